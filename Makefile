@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint figures benchmarks
+
+run: .venv/installed
+	$(BIN)/vfl-repro $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Redraws every figure from the committed numbers.
+figures: .venv/installed
+	$(BIN)/vfl-repro study=paper figure=all redraw=outputs/reference $(ARGS)
+
+benchmarks: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[benchmarks]"
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 14) else \
+		"vfl_repro needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a few minutes."
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# Tests run in parallel, and their models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    """One cache for the session, so that each model trains once, and never the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        home = tmp_path_factory.mktemp("home")
+        patch.setenv("VFL_REPRO_HOME", str(home))
+        for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+            patch.setenv(name, str(home / "wandb"))
+        yield home
+
+
+@pytest.fixture
+def empty_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the real data in ../shared/data is not here")
+    return SHARED_DATA
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    """Run one job in this process, which spares the imports, and return its record."""
+    from vfl_repro.studies.configs import compose
+    from vfl_repro.studies.runner import run_job
+
+    def run(*overrides, folder=None):
+        overrides = ["logger=none", *map(str, overrides)]
+        config, choices = compose(overrides)
+        return run_job(config, folder or tmp_path_factory.mktemp("run"), choices, overrides)
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command in `tmp_path`."""
+
+    def cli(*arguments, check=True, **options):
+        command = [sys.executable, "-m", "vfl_repro", *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result
+
+    return cli

@@ -1,0 +1,43 @@
+"""Progress of long work: a bar on a terminal, a plain line now and then elsewhere."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Advance(Protocol):
+    def __call__(self, steps: int = 1, /) -> None: ...
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Advance]:
+    """Yield a function to call with the number of steps just done."""
+    if not sys.stderr.isatty():
+        yield _Lines(description, total)
+        return
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(escape(description), total=total)
+        yield lambda steps=1: bar.advance(task, steps)
+
+
+class _Lines:
+    def __init__(self, description: str, total: int) -> None:
+        self.description, self.total, self.done = description, total, 0
+        self.started = self.printed = time.monotonic()
+
+    def __call__(self, steps: int = 1, /) -> None:
+        self.done += steps
+        now = time.monotonic()
+        if now - self.printed >= SECONDS_BETWEEN_LINES:
+            self.printed = now
+            line = f"{self.description}: {self.done:,}/{self.total:,} ({now - self.started:.0f} s)"
+            print(line, file=sys.stderr, flush=True)
