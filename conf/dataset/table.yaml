@@ -1,0 +1,18 @@
+# Your own table: CSV, TSV, Excel or Parquet, with a header row.
+_target_: vfl_repro.data.Table
+path: null
+label: null  # the column with each row's class
+clients: null  # share the columns evenly; null is 4, or as many as columns names
+columns: null  # each client's columns: {bank: [income, debt], shop: [orders]}
+drop: []  # columns to leave out
+categorical: []  # columns whose numbers are codes
+scale: true  # false keeps the numbers as they are in the file
+decimal: null  # point or comma, where the file leaves 1,234 in doubt
+encoding: null  # of a text file; null detects it
+sheet: null  # of a workbook; null takes the one with the label
+samples: null  # use a stratified sample of this size
+split_seed: 0  # draws the split and the sample
+
+batch_size: 32  # test samples a round
+warmup: 80  # rounds of plain Thompson sampling before E-TS prunes
+task: null  # the paper has no architecture for this dataset

@@ -1,0 +1,111 @@
+"""IMDB film reviews (Maas et al. 2011), each review's sentences shared among the clients."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vfl_repro.cache import digest
+from vfl_repro.data import limits
+from vfl_repro.data.base import PublishedTask
+from vfl_repro.data.downloads import Remote
+from vfl_repro.data.labels import require_classes
+from vfl_repro.data.readers.reviews import read_reviews
+from vfl_repro.data.scaling import standardise
+from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.text_encoder import TextEncoder
+from vfl_repro.data.types import Client, VerticalData
+from vfl_repro.errors import UserError, require_int
+
+REVIEWS = 50_000
+CLASSES = ("negative", "positive")
+DEFAULT_ENCODER = "google/bert_uncased_L-4_H-512_A-8"
+SENTENCE_END = re.compile(
+    r"<br\s*/?>|(?<=[.!?])(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bSt\.)(?<!\bvs\.)(?<!\bMrs\.)"
+    r"(?<!\b[A-Za-z]\.)\s+|(?<=[.!?][\"')])\s+"
+)
+
+
+def share_sentences(text: str, clients: int) -> list[str]:
+    """Consecutive runs of sentences. In a short review the last clients get none."""
+    sentences = [part.strip() for part in SENTENCE_END.split(text) if part.strip()]
+    runs = np.array_split(np.arange(len(sentences)), clients)
+    return [" ".join(sentences[place] for place in run) for run in runs]
+
+
+@dataclass(kw_only=True)
+class Imdb(PublishedTask):
+    clients: int = 6
+    encoder: str | Path = DEFAULT_ENCODER
+
+    folders = ("imdb",)
+    files = ("aclImdb_v1.tar.gz", "aclImdb", "imdb_subset.csv.gz")
+    remotes = (
+        Remote(
+            "http://ai.stanford.edu/~amaas/data/sentiment/aclImdb_v1.tar.gz",
+            "c40f74a18d3b61f90feba1e17730e0d38e8b97c05fde7008942e91923d1658fe",
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.clients = require_int("dataset.clients", self.clients, low=1, high=100)
+        if not isinstance(self.encoder, str | Path) or not self.encoder:
+            raise UserError(
+                f"dataset.encoder={self.encoder} is not valid. Give a name or a folder."
+            )
+
+    def load(self) -> VerticalData:
+        path = self.locate()
+        reviews = read_reviews(path)
+        labels = np.array([review.label for review in reviews], dtype=np.int64)
+        is_train = np.array([review.is_train for review in reviews], dtype=bool)
+        require_classes([CLASSES[label] for label in np.unique(labels)], len(labels), str(path))
+        notes = []
+        if len(reviews) != REVIEWS:
+            notes.append(
+                f"Not the complete IMDB: a sample of {len(reviews):,} of its {REVIEWS:,} reviews."
+            )
+        kept, sampled = self.subsample(labels, is_train)
+        texts = np.array([review.text for review in reviews], dtype=object)[kept]
+        labels, is_train = labels[kept], is_train[kept]
+        rows = split_rows(labels, self.split_seed, is_train)
+        notes += sampled
+        if repeated := set(texts[is_train]) & set(texts[~is_train]):
+            notes.append(
+                f"{len(repeated)} reviews occur among both the training and the test reviews."
+            )
+
+        parts = np.array([share_sentences(text, self.clients) for text in texts], dtype=object)
+        embeddings = self._embed(parts, path)
+        shares = [standardise(embeddings[:, client], rows.train) for client in range(self.clients)]
+        if self.encoder != DEFAULT_ENCODER:
+            name = (
+                Path(self.encoder).resolve().name if Path(self.encoder).is_dir() else self.encoder
+            )
+            notes.append(
+                f"The encoder is {name}, {embeddings.shape[2]} wide: a stand-in for the paper's "
+                "512-wide BERT."
+            )
+        clients = tuple(
+            Client(f"part {number}", (f"part {number} of {self.clients} of a review's sentences",))
+            for number in range(1, self.clients + 1)
+        )
+        checksum = digest(texts, labels, is_train)
+        return VerticalData(
+            "imdb", *gather(shares, labels, rows), clients, CLASSES, checksum, tuple(notes)
+        )
+
+    def _embed(self, parts: np.ndarray, path: Path) -> np.ndarray:
+        """(reviews, clients, width). A client without a sentence has NaN, which scaling makes 0."""
+        spoken = parts != ""
+        if not spoken.any():
+            raise UserError(f"The reviews in {path} are empty. Check the file.")
+        encoder = TextEncoder(str(self.encoder))
+        width = encoder.embed(parts[spoken][:1].tolist()).shape[1]
+        fix = "Use fewer clients or dataset.samples."
+        limits.require_values(parts.size * width, "IMDB, once embedded,", fix)
+        embeddings = np.full((*parts.shape, width), np.nan, dtype=np.float32)
+        embeddings[spoken] = encoder.embed(parts[spoken].tolist())
+        return embeddings

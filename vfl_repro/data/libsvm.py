@@ -1,0 +1,104 @@
+"""Sparse datasets: the user's own LIBSVM file, and Real-sim (Andrew McCallum)."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from scipy import sparse
+
+from vfl_repro.cache import cached_arrays, digest
+from vfl_repro.data.base import OwnTask, PublishedTask, Task
+from vfl_repro.data.downloads import Remote
+from vfl_repro.data.labels import number_classes
+from vfl_repro.data.layouts import even_shares, run_client
+from vfl_repro.data.readers.libsvm import read_libsvm
+from vfl_repro.data.scaling import scale_sparse
+from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.types import VerticalData
+from vfl_repro.errors import require_flag, require_int
+
+REAL_SIM_ROWS, REAL_SIM_WIDTH = 72_309, 20_958
+
+
+@dataclass(kw_only=True)
+class _SparseTask(Task):
+    clients: int = 4
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.clients = require_int("dataset.clients", self.clients, low=1)
+
+    def share(
+        self,
+        features: sparse.csr_matrix,
+        values: np.ndarray,
+        path: Path,
+        scale: bool,
+        notes: tuple[str, ...] = (),
+    ) -> VerticalData:
+        labels, class_names = number_classes(values, str(path))
+        runs = even_shares(features.shape[1], self.clients)
+        kept, sampled = self.subsample(labels)
+        features, labels = features[kept], labels[kept]
+        features.eliminate_zeros()
+        checksum = digest(features, labels)
+        rows = split_rows(labels, self.split_seed)
+        if scale:
+            features = scale_sparse(features, rows.train)
+        splits = gather([features[:, run] for run in runs], labels, rows)
+        clients = tuple(run_client("features", run) for run in runs)
+        return VerticalData(self.name, *splits, clients, class_names, checksum, notes + sampled)
+
+
+@dataclass(kw_only=True)
+class Libsvm(_SparseTask, OwnTask):
+    scale: bool = True
+
+    name = "libsvm"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_flag("dataset.scale", self.scale)
+
+    def load(self) -> VerticalData:
+        path = self.locate()
+        return self.share(*read_libsvm(path), path, self.scale)
+
+
+def _verify_real_sim(path: Path) -> None:
+    """No checksum is published, so the shape stands in. A file that passed is not parsed again."""
+
+    def count_rows() -> dict[str, np.ndarray]:
+        return {"rows": np.array([len(read_libsvm(path, REAL_SIM_WIDTH)[1])])}
+
+    rows = cached_arrays("shapes", digest(path.read_bytes()), count_rows)["rows"].item()
+    if rows != REAL_SIM_ROWS:
+        raise ValueError(f"the file has {rows:,} rows and should have {REAL_SIM_ROWS:,}")
+
+
+@dataclass(kw_only=True)
+class RealSim(_SparseTask, PublishedTask):
+    clients: int = 10
+
+    name = "real_sim"
+    folders = ("real_sim", "realsim")
+    files = ("real-sim.bz2", "real-sim", "real-sim_3k.bz2")
+    remotes = (
+        Remote(
+            "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary/real-sim.bz2",
+            verify=_verify_real_sim,
+        ),
+    )
+
+    def load(self) -> VerticalData:
+        path = self.locate()
+        features, values = read_libsvm(path, REAL_SIM_WIDTH)
+        note = (
+            f"Not the complete Real-sim: a sample of {len(values):,} of its {REAL_SIM_ROWS:,} rows."
+        )
+        notes = () if len(values) == REAL_SIM_ROWS else (note,)
+        # Its rows are published with length 1.
+        return self.share(features, values, path, scale=False, notes=notes)

@@ -1,0 +1,118 @@
+"""The files in a folder, a tar or a zip archive. Nothing is ever unpacked to disk."""
+
+import io
+import os
+import tarfile
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from vfl_repro.data import limits
+from vfl_repro.data.readers.streams import read_bytes, reading, require_file
+from vfl_repro.errors import UserError
+
+ZIP_MAGIC = b"PK\x03\x04"
+Wanted = Callable[[PurePosixPath], bool]
+Members = Iterator[tuple[PurePosixPath, bytes]]
+
+
+def members(path: Path, wanted: Wanted) -> Members:
+    """The name and content of each wanted file. Hidden files and macOS's leftovers are skipped."""
+
+    def visible(name: PurePosixPath) -> bool:
+        return not any(map(_is_hidden, name.parts)) and wanted(name)
+
+    if path.is_dir():
+        yield from _folder_members(path, visible)
+        return
+    with reading(path, "a tar or zip archive"):
+        content = read_bytes(path)
+        if content.startswith((b"Rar!", b"7z\xbc\xaf")):
+            raise UserError(f"{path} is a RAR or 7z archive. Unpack it and give the folder.")
+        read = _zip_members if content.startswith(ZIP_MAGIC) else _tar_members
+        yield from read(content, path, visible)
+
+
+def read_document(path: Path) -> bytes:
+    """One file's content, also where it was zipped. A workbook, itself a zip, stays whole."""
+    content = read_bytes(path)
+    if not content.startswith(ZIP_MAGIC):
+        return content
+    with reading(path, "a workbook or zip archive"):
+        if "[Content_Types].xml" in checked_zip(content, path).namelist():
+            return content
+    files = dict(members(path, lambda _: True))
+    if len(files) != 1:
+        listed = ", ".join(map(str, list(files)[:5]))
+        raise UserError(
+            f"{path} holds {len(files)} files ({listed}). Give the one with the data, "
+            "unpacked; save a spreadsheet as .xlsx or .csv."
+        )
+    return files.popitem()[1]
+
+
+def checked_zip(content: bytes, source: Path) -> zipfile.ZipFile:
+    """A zip whose declared sizes are within the limit. `zipfile` never reads past them."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
+    limits.require_bytes(sum(entry.file_size for entry in archive.infolist()), source)
+    for name in archive.namelist():
+        _inside(name, source)
+    return archive
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _inside(name: str, source: Path) -> PurePosixPath:
+    spelled = PureWindowsPath(name)  # knows both kinds of slash, and drives
+    if spelled.anchor or ".." in spelled.parts:
+        raise UserError(
+            f"{source} holds the path {name!r}, which leaves the archive's folder. "
+            "The archive is unsafe: get it again from its publisher."
+        )
+    return PurePosixPath(*spelled.parts)
+
+
+def _zip_members(content: bytes, source: Path, wanted: Wanted) -> Members:
+    archive = checked_zip(content, source)
+    for entry in archive.infolist():
+        name = _inside(entry.filename, source)
+        if not entry.is_dir() and wanted(name):
+            yield name, archive.read(entry)
+
+
+def _tar_members(content: bytes, source: Path, wanted: Wanted) -> Members:
+    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+        entries = archive.getmembers()
+        limits.require_bytes(sum(entry.size for entry in entries), source)  # sparse files
+        for entry in entries:
+            name = _inside(entry.name, source)
+            if entry.issym() or entry.islnk():
+                raise UserError(
+                    f"{source} holds the link {entry.name!r}, which could leave the archive's "
+                    "folder. Pack the files themselves."
+                )
+            if entry.isfile() and wanted(name) and (file := archive.extractfile(entry)):
+                yield name, file.read()
+
+
+def _folder_members(root: Path, wanted: Wanted) -> Members:
+    def refuse(error: OSError) -> None:
+        raise UserError(f"{error.filename} cannot be listed: {error.strerror}.") from error
+
+    for folder, subfolders, files in os.walk(root, onerror=refuse, followlinks=True):
+        here = Path(folder)
+        above = {parent.resolve() for parent in (here, *here.parents)}  # a link there would loop
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if not _is_hidden(name) and (here / name).resolve() not in above
+        )
+        for file in sorted(files):
+            name = PurePosixPath(*here.relative_to(root).parts, file)
+            if wanted(name):
+                require_file(here / file)
+                with reading(here / file, "a file"):
+                    content = (here / file).read_bytes()
+                yield name, content

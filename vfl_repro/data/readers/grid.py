@@ -1,0 +1,137 @@
+"""Finding the table among a file's rows: below titles, above totals, without empty rows."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from vfl_repro.data import limits
+from vfl_repro.data.names import has_name, listing, tidy
+from vfl_repro.data.readers.delimited import Row
+from vfl_repro.data.readers.patterns import matching
+from vfl_repro.errors import UserError
+
+TOP_ROWS = 50
+CHUNK_CELLS = 200_000
+TEXT = pd.StringDtype("pyarrow")
+UNNAMED = "unnamed column"
+TOTAL = re.compile(r"(grand )?totals?|sum(me|a)?|gesamt|totale|average|mean|合计|合計|итого")
+
+
+@dataclass
+class Grid:
+    """`cells` is indexed by line number. A column is tidy text, or floats if stored as such."""
+
+    cells: pd.DataFrame
+    source: str
+    notes: list[str] = field(default_factory=list)
+    unit: str = "row"
+    decimal: str | None = "point"  # what 1.234 means if nothing else in the file tells
+
+    def where(self, line: object, column: object) -> str:
+        return f"{self.source}, {self.unit} {line}, column {column!r}"
+
+
+def filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row[1])))
+
+
+def find_header(top: Sequence[Row], label: str) -> int:
+    """The fullest row that names the label, or else the first one that is as full as most."""
+    counts = [sum(map(bool, map(str.strip, cells))) for _, cells in top]
+    naming = [place for place, (_, cells) in enumerate(top) if has_name(cells, label)]
+    usual = sorted(counts)[len(counts) // 2]
+    if naming:
+        return max(naming, key=lambda place: counts[place])
+    return next(place for place, count in enumerate(counts) if count >= usual)
+
+
+def build_grid(rows: Iterator[Row], label: str, source: str, *, is_text: bool) -> Grid:
+    """In a text file every row must be as wide as the header. A workbook omits empty cells."""
+    rows, unit = filled(rows), "line" if is_text else "row"
+    top = list(islice(rows, TOP_ROWS))
+    if not top:
+        raise UserError(f"{source} is empty. Save or download it again.")
+    place = find_header(top, label)
+    header_line, header = top[place]
+    notes = [f"Skipped what stands above the header in {unit} {header_line}."] if place else []
+    if not has_name(header, label):
+        rows, top = iter(()), top[: place + 1]  # only the names are needed, for the message
+    body = _even_rows(chain(top[place + 1 :], rows), header, source, is_text, notes)
+    lines: list[np.ndarray] = []
+    chunks: list[list[pa.Array]] = [[] for _ in header]
+    while chunk := list(islice(body, max(100, CHUNK_CELLS // len(header)))):
+        numbers, cells = zip(*chunk, strict=True)
+        lines.append(np.array(numbers))
+        limits.require_values(sum(map(len, lines)) * len(header), source)
+        for parts, column in zip(chunks, zip(*cells, strict=True), strict=True):
+            parts.append(pa.array(column, pa.large_string()))
+    columns = [text_column(pa.chunked_array(parts, pa.large_string())) for parts in chunks]
+    frame = named_frame(header, columns, source)
+    frame.index = np.concatenate(lines) if lines else []
+    return Grid(_without_total(frame, unit, notes), source, notes, unit)
+
+
+def text_column(cells: pa.ChunkedArray) -> pd.Series:
+    column = pd.Series(pd.array(cells.fill_null(""), dtype=TEXT))
+    untidy = ~matching(column, "(?:[!-~]+(?: [!-~]+)*)?")
+    if untidy.any():
+        column[untidy] = [tidy(cell) for cell in column[untidy]]
+    return column
+
+
+def named_frame(header: Sequence[str], columns: Sequence[pd.Series], source: str) -> pd.DataFrame:
+    named = {}
+    for number, (name, column) in enumerate(zip(map(tidy, header), columns, strict=True), start=1):
+        if not name and (column == "").all():
+            continue
+        if name in named:
+            raise UserError(f"{source} has two columns called {name!r}. Rename one of them.")
+        named[name or f"{UNNAMED} {number}"] = column
+    return pd.DataFrame(named)
+
+
+def _even_rows(
+    rows: Iterator[Row], header: list[str], source: str, is_text: bool, notes: list[str]
+) -> Iterator[Row]:
+    width = len(header)
+    named = max(number for number, name in enumerate(header, start=1) if name.strip())
+    remarks: list[Row] = []  # lone cells: a footer if no data follows them
+    for line, cells in rows:
+        if len(cells) != width:
+            if is_text and len(cells) == 1 < named:
+                if not cells[0].startswith("#"):
+                    remarks.append((line, cells))
+                continue
+            if (is_text and len(cells) < named) or any(map(str.strip, cells[width:])):
+                raise _wrong_width(source, "line" if is_text else "row", line, cells, named)
+            cells = (cells + [""] * width)[:width]
+        if remarks:
+            raise _wrong_width(source, "line", *remarks[0], named)
+        if cells != header:  # files joined end to end repeat it
+            yield line, cells
+    if remarks:
+        texts = listing([cells[0] for _, cells in remarks], 3)
+        notes.append(f"Skipped the text below the table, from line {remarks[0][0]}: {texts}.")
+
+
+def _wrong_width(source: str, unit: str, line: int, cells: list[str], width: int) -> UserError:
+    return UserError(
+        f"{source}, {unit} {line} has {len(cells)} cells, but the header names {width}. Give each "
+        "row a cell for each name, quote cells that hold the separator, and check that the file "
+        "is not truncated."
+    )
+
+
+def _without_total(frame: pd.DataFrame, unit: str, notes: list[str]) -> pd.DataFrame:
+    while len(frame):
+        name, text = next(((name, text) for name, text in frame.iloc[-1].items() if text), ("", ""))
+        if not TOTAL.fullmatch(text.casefold().rstrip(":")) or (frame[name] == text).sum() > 1:
+            break
+        notes.append(f"Skipped the row {text!r} below the table, in {unit} {frame.index[-1]}.")
+        frame = frame.iloc[:-1]
+    return frame
