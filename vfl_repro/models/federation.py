@@ -1,0 +1,56 @@
+"""The clients' bottom models, the server's top model, and the federation that joins them."""
+
+from collections.abc import Sequence
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+Batch = tuple[Sequence[Tensor], Tensor]
+
+
+class BottomModel(LightningModule):
+    """One client's features to its embedding, (samples, width)."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.net(features).reshape(len(features), -1)
+
+
+class TopModel(LightningModule):
+    """The joined embeddings to logits, (samples, classes)."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return self.net(embeddings)
+
+
+class Federation(LightningModule):
+    """Trains end to end, which gives the gradients that the parties would exchange."""
+
+    def __init__(
+        self, bottoms: Sequence[BottomModel], top: TopModel, learning_rate: float = 1e-3
+    ) -> None:
+        super().__init__()
+        self.bottoms = nn.ModuleList(bottoms)
+        self.top = top
+        self.learning_rate = learning_rate
+
+    def embed(self, features: Sequence[Tensor]) -> list[Tensor]:
+        return [bottom(share) for bottom, share in zip(self.bottoms, features, strict=True)]
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        return self.top(torch.cat(self.embed(features), dim=1))
+
+    def training_step(self, batch: Batch) -> Tensor:
+        features, labels = batch
+        return nn.functional.cross_entropy(self(features), labels)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.learning_rate, fused=True)

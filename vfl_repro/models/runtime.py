@@ -1,0 +1,81 @@
+"""Where and how torch and Lightning run: the device, seeded randomness, a quiet trainer."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+from vfl_repro.errors import UserError
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(str(name))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(
+            f"device={name} is not available here. Use device=auto, cpu or cuda:N."
+        ) from error
+    return device
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the layers that take no generator, and restore the global state afterwards."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn off cuDNN's TF32, whose rounding would swamp finite differences."""
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
+
+
+@contextmanager
+def quiet_trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
+    """A single-process trainer that prints nothing and writes no files."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), full_precision():
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            yield Trainer(
+                accelerator=device.type,
+                devices=1 if device.type == "cpu" else [device.index or 0],
+                # Without this, Lightning takes a Slurm job for a multi-node run of its own.
+                plugins=[LightningEnvironment()],
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                enable_model_summary=False,
+                **{"logger": False, **options},
+            )
+    except SystemExit as error:
+        # Lightning turns Ctrl-C into an exit.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
