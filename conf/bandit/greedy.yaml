@@ -1,0 +1,2 @@
+_target_: vfl_repro.bandits.Greedy
+trials: 5  # plays of each candidate before a client is added

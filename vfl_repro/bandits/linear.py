@@ -1,0 +1,82 @@
+"""Thompson sampling on a Bayesian linear model of the reward, which never lists the arms."""
+
+import numpy as np
+
+from vfl_repro.bandits.arms import Arms
+from vfl_repro.bandits.base import Bandit
+from vfl_repro.errors import UserError, require_number
+
+MAX_WEIGHTS = 2100  # the posterior is a dense square matrix; this allows 64 clients with pairs
+SEARCH_STARTS = 4
+
+
+class LinearTS(Bandit):
+    """The reward is a constant, plus a weight for each corrupted client and for each pair of them.
+
+    The arguments are standard deviations: the priors of the two kinds of weight (`pair_scale=0`
+    drops the pairs), and of a reward around the model's value.
+    """
+
+    def __init__(
+        self, client_scale: float = 0.05, pair_scale: float = 0.007, noise: float = 0.02
+    ) -> None:
+        self.client_scale = require_number("bandit.client_scale", client_scale, above=True)
+        self.pair_scale = require_number("bandit.pair_scale", pair_scale)
+        self.noise = require_number("bandit.noise", noise, above=True)
+
+    def start(self, arms: Arms, rng: np.random.Generator) -> None:
+        super().start(arms, rng)
+        paired = arms.clients if self.pair_scale > 0 and arms.corrupt > 1 else 0
+        pairs = paired * (paired - 1) // 2
+        if 1 + arms.clients + pairs > MAX_WEIGHTS:
+            raise UserError(
+                f"bandit=linear_ts would need {1 + arms.clients + pairs:,} weights, and the limit "
+                f"is {MAX_WEIGHTS:,}. Use bandit.pair_scale=0 or fewer clients."
+            )
+        self._pairs = np.triu_indices(paired, 1)
+        prior = [1.0] + [self.client_scale] * arms.clients + [self.pair_scale] * pairs
+        self._mean = np.zeros(len(prior))
+        self._root = np.diag(prior)  # the covariance is root @ root.T
+        self._last = arms.random(rng)
+
+    def choose(self) -> int:
+        weights = self._mean + self._root @ self.rng.standard_normal(len(self._mean))
+        singles, pair_weights = np.split(weights[1:], [self.arms.clients])
+        if not len(pair_weights):
+            return self.arms.number(np.argsort(-singles)[: self.arms.corrupt].tolist())
+        pairs = np.zeros((len(singles), len(singles)))
+        pairs[self._pairs] = pair_weights
+        pairs += pairs.T
+        starts = [self._last, *(self.arms.random(self.rng) for _ in range(SEARCH_STARTS - 1))]
+        peaks = [_climb(self._mask(start), singles, pairs) for start in starts]
+        best = max(peaks, key=lambda mask: mask @ singles + mask @ pairs @ mask / 2)
+        self._last = self.arms.number(np.flatnonzero(best).tolist())
+        return self._last
+
+    def observe(self, arm: int, reward: float) -> None:
+        mask = self._mask(arm)
+        features = np.concatenate([[1.0], mask, mask[self._pairs[0]] * mask[self._pairs[1]]])
+        # Potter's square-root update: no factorisation, and the covariance stays positive.
+        projected = features @ self._root
+        variance = projected @ projected + self.noise**2
+        gain = self._root @ projected / variance
+        self._mean += gain * (reward - features @ self._mean)
+        self._root -= np.outer(gain / (1 + self.noise / np.sqrt(variance)), projected)
+
+    def _mask(self, arm: int) -> np.ndarray:
+        mask = np.zeros(self.arms.clients)
+        mask[list(self.arms.members(arm))] = 1
+        return mask
+
+
+def _climb(mask: np.ndarray, singles: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Swap one client for another, the best swap first, until none helps."""
+    while not mask.all():
+        inside, outside = np.flatnonzero(mask), np.flatnonzero(mask == 0)
+        worth = singles + pairs @ mask
+        gains = worth[outside] - worth[inside, None] - pairs[inside][:, outside]
+        leaver, joiner = divmod(int(gains.argmax()), len(outside))
+        if gains[leaver, joiner] <= 1e-12:
+            break
+        mask[inside[leaver]], mask[outside[joiner]] = 0, 1
+    return mask
