@@ -1,0 +1,1 @@
+_target_: vfl_repro.records.tracking.Tracker

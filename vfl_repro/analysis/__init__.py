@@ -1,0 +1,1 @@
+"""Statistics, figures, verdicts and reports. Reads records, and never imports torch."""

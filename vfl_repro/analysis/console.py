@@ -1,0 +1,31 @@
+"""Results in the terminal."""
+
+from pathlib import Path
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vfl_repro.analysis.formatting import headline, show
+from vfl_repro.records.record import Record
+
+PIPED_WIDTH = 200
+
+
+def print_table(table: pd.DataFrame) -> None:
+    # Text, unlike a plain string, is never read as markup.
+    view = Table(box=box.SIMPLE_HEAD)
+    for name in table:
+        view.add_column(Text(str(name)), overflow="fold")
+    for row in table.itertuples(index=False):
+        view.add_row(*(Text(show(cell)) for cell in row))
+    Console(width=None if Console().is_terminal else PIPED_WIDTH).print(view)
+
+
+def print_result(record: Record, folder: Path) -> None:
+    print_table(headline(record))
+    for note in record.notes:
+        print(f"Note: {note}")
+    print(f"Report: {folder / 'report.html'}", flush=True)

@@ -1,0 +1,94 @@
+"""What figures plot and claims test: each measure turns one record into numbers.
+
+A measure gives one number, a curve (a Series indexed by x), or one number per image (an array).
+A name that is not listed here is a key of the record's metrics.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vfl_repro.analysis.grouping import seeds_of
+from vfl_repro.analysis.statistics import block_means
+from vfl_repro.records.record import Record
+
+COLUMNS = ["measure", "panel", "series", "x", "replicate", "value"]
+TEST_EPOCH = 25
+SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
+CURVE_POINTS = 60
+
+
+def _mean_asr(record: Record, rounds: int) -> pd.Series:
+    x, y = block_means(record.rounds["round"], record.rounds["asr"], rounds)
+    return pd.Series(y, index=x)
+
+
+def _thinned(curve: pd.Series) -> pd.Series:
+    stride = -(-len(curve) // CURVE_POINTS)
+    return curve.iloc[(len(curve) - 1) % stride :: stride]
+
+
+def _arm_by_round(record: Record) -> pd.Series:
+    """For seed 0 only: arms cannot be averaged."""
+    arms = record.rounds.set_index("round")["arm"]
+    return arms if record.config["seed"] == 0 else arms.iloc[:0]
+
+
+def _late_clients(record: Record) -> pd.Series:
+    return record.rounds["clients"][record.rounds["round"] > SETTLED_BY]
+
+
+def _rounds_to_one_arm(record: Record) -> float:
+    """Rounds after the warm-up until one arm is left; all that were run, if that never happens."""
+    sizes = record.rounds["competitive"].to_numpy()[record.config["bandit"]["warmup"] :]
+    return float(np.argmax(sizes == 1) + 1 if (sizes == 1).any() else len(sizes))
+
+
+def _queries_to_half(record: Record) -> float:
+    """The least budget at which the run's ASR is 50%; the whole budget, if it never is."""
+    needed = record.tables["queries_needed"]
+    enough = needed["queries"][needed["successes"].cumsum() >= record.rounds["attacked"].sum() / 2]
+    return float(enough.iloc[0] if len(enough) else record.config["threat"]["queries"])
+
+
+def _regret_growth(record: Record) -> float:
+    """Regret in the last half over that in the quarter before: 1 for log T, 2 for linear growth."""
+    regret = record.rounds["regret"].to_numpy()
+    quarter, half, end = (regret[max(0, len(regret) // part - 1)] for part in (4, 2, 1))
+    return float((end - half + 1) / (half - quarter + 1))
+
+
+MEASURES: dict[str, Callable[[Record], Any]] = {
+    "asr_by_epoch": lambda r: _mean_asr(r, TEST_EPOCH),
+    "asr_by_twentieth": lambda r: _mean_asr(r, -(-len(r.rounds) // 20)),
+    "regret_by_round": lambda r: _thinned(r.rounds.set_index("round")["regret"]),
+    "competitive_by_round": lambda r: _thinned(r.rounds.set_index("round")["competitive"]),
+    "arm_by_round": _arm_by_round,
+    "late_share_of_favourite": lambda r: _late_clients(r).value_counts(normalize=True).max(),
+    "late_share_of_1_and_7": lambda r: (_late_clients(r) == "1 7").mean(),
+    "rounds_to_one_arm": _rounds_to_one_arm,
+    "queries_to_half": _queries_to_half,
+    "regret_growth": _regret_growth,
+    "psnr_by_image": lambda r: r.tables["images"]["psnr_paper"].to_numpy(),
+    "psnr_by_epoch": lambda r: _thinned(r.tables["timeline"].groupby("epoch")["psnr_paper"].last()),
+}
+
+
+def measure_rows(
+    record: Record, names: Sequence[str], place: Mapping[str, Any]
+) -> list[pd.DataFrame]:
+    """The record's numbers in `COLUMNS`. `place` has its panel, series and x."""
+    seed, frames = max(seeds_of(record)), []
+    for name in names:
+        value = MEASURES[name](record) if name in MEASURES else record.metrics.get(name)
+        if isinstance(value, pd.Series):
+            own = {"x": value.index, "replicate": seed, "value": value.to_numpy()}
+        elif isinstance(value, np.ndarray):
+            own = {"replicate": seed * len(value) + np.arange(len(value)), "value": value}
+        else:
+            own = {"replicate": seed, "value": [np.nan if value is None else value]}
+        frame = pd.DataFrame({"measure": name, **place, **own})[COLUMNS]
+        frames.append(frame.astype({"x": float, "value": float}).round({"value": 5}))
+    return frames
