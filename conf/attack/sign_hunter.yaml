@@ -1,0 +1,1 @@
+_target_: vfl_repro.evasion.SignHunter

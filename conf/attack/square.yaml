@@ -1,0 +1,2 @@
+_target_: vfl_repro.evasion.Square
+share: 0.1  # of the columns flipped at first; it halves on the original's schedule

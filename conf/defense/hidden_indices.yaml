@@ -1,0 +1,2 @@
+# Leakage: the server does not learn which images a batch holds.
+_target_: vfl_repro.leakage.defenses.HiddenIndices

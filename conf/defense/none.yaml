@@ -1,0 +1,2 @@
+# No defence, in either study.
+{}

@@ -1,0 +1,1 @@
+"""Attacks on embeddings. Each holds only an oracle."""

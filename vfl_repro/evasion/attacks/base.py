@@ -1,0 +1,68 @@
+"""What every attack implements, and the steps that attacks share."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vfl_repro.evasion.oracle import Oracle
+
+
+class Attack(ABC):
+    """Looks for perturbations through an oracle.
+
+    Set `has_memory` if a sample's outcome depends on other samples: such an attack never uses the
+    outcome store. `white_box` asks for an oracle with gradients.
+    """
+
+    has_memory: ClassVar[bool] = False
+    white_box: ClassVar[bool] = False
+
+    @property
+    def min_queries(self) -> int:
+        """The budget that one step needs."""
+        return 1
+
+    def reset(self) -> None:  # noqa: B027
+        """Called before a run. An attack with memory forgets it here."""
+
+    @abstractmethod
+    def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
+        """Return the final (samples, columns) perturbations, in units of the bound.
+
+        For an attack without memory, `generator` (on the CPU) starts from the same state for every
+        batch. Share each draw among the samples, and an outcome will not depend on its batch.
+        """
+
+
+class Incumbents:
+    """Each sample's best perturbation so far, for searches that keep whatever helps."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        self.oracle = oracle
+        self.points = torch.zeros_like(oracle.embeddings)
+        self.losses = torch.full_like(oracle.epsilon, torch.inf)
+
+    def offer(self, samples: Tensor, points: Tensor) -> None:
+        """Spend a query on each of the points, and keep those with a lower loss."""
+        losses = self.oracle.query(samples, points.unsqueeze(1)).loss.squeeze(1)
+        self.keep(samples, points, losses)
+
+    def keep(self, samples: Tensor, points: Tensor, losses: Tensor) -> None:
+        better = (losses < self.losses[samples]).nonzero().squeeze(1)
+        self.points[samples[better]] = points[better]
+        self.losses[samples[better]] = losses[better]
+
+
+def random_signs(generator: torch.Generator, device: torch.device, *shape: int) -> Tensor:
+    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(device)
+
+
+def corner_of(direction: Tensor) -> Tensor:
+    """The corner of the box that `direction` points to."""
+    return torch.where(direction >= 0, 1.0, -1.0)
+
+
+def unit_rms(rows: Tensor) -> Tensor:
+    return rows / rows.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)

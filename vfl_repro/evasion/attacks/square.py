@@ -1,0 +1,38 @@
+"""The Square attack (Andriushchenko et al., ECCV 2020), adapted to embeddings."""
+
+import torch
+from torch import Tensor
+
+from vfl_repro.errors import require_number
+from vfl_repro.evasion.attacks.base import Attack, Incumbents, random_signs
+from vfl_repro.evasion.oracle import Oracle
+
+# The original's schedule for 10,000 queries. Not rescaled, so that no step depends on the budget.
+HALVED_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+class Square(Attack):
+    """Random search over corners.
+
+    Embeddings have no neighbourhoods, so a "square" is a random set of columns: at first `share`
+    of them, then ever fewer. They are flipped, so that no query repeats the current point.
+    """
+
+    def __init__(self, share: float = 0.1) -> None:
+        self.share = require_number("attack.share", share, 0, 1, above=True)
+
+    def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
+        best, width = Incumbents(oracle), len(oracle.columns)
+        samples = oracle.active()
+        best.offer(samples, random_signs(generator, oracle.device, width).expand(len(samples), -1))
+        step, untried = 0, torch.arange(0)
+        while len(samples := oracle.active()):
+            step += 1
+            size = max(1, round(width * self.share / 2 ** sum(step > n for n in HALVED_AFTER)))
+            if len(untried) < size:
+                untried = torch.randperm(width, generator=generator)
+            columns, untried = untried[:size].to(oracle.device), untried[size:]
+            points = best.points[samples]
+            points[:, columns] *= -1
+            best.offer(samples, points)
+        return best.points

@@ -1,0 +1,57 @@
+"""Manifold projection: an autoencoder of clean embeddings in front of the top model."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from vfl_repro import cache
+from vfl_repro.errors import require_int
+from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.top import Queries, Top
+from vfl_repro.models.runtime import seeded, threads
+from vfl_repro.progress import progress
+
+HIDDEN, BATCH, LEARNING_RATE = 256, 128, 2e-3
+
+
+class ManifoldProjection(Server):
+    """The autoencoder has a bottleneck of `width` values and trains for `steps` batches."""
+
+    def __init__(self, width: int = 32, steps: int = 1500, seed: int = 0) -> None:
+        self.width = require_int("defense.width", width, 1, 4096)
+        self.steps = require_int("defense.steps", steps, 1)
+        self.seed = require_int("defense.seed", seed, 0, 2**32)
+
+    def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
+        super().deploy(top, training, generator)
+        clean = training()
+        self._centre, self._scale = clean.mean(0), clean.std().clamp_min(1e-12)
+        with seeded(self.seed):
+            self._net = nn.Sequential(
+                *(nn.Linear(clean.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, self.width)),
+                *(nn.Linear(self.width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, clean.shape[1])),
+            ).to(clean.device)
+        key = cache.digest(repr(self._net), self.steps, self.seed, clean.cpu().numpy())
+        weights = cache.cached_arrays("weights", key, lambda: self._fit(clean))
+        self._net.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        self._net.requires_grad_(False)
+
+    def _fit(self, clean: Tensor) -> cache.Arrays:
+        scaled = (clean - self._centre) / self._scale
+        optimizer = torch.optim.Adam(self._net.parameters(), LEARNING_RATE, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        generator = torch.Generator().manual_seed(self.seed)
+        with torch.enable_grad(), threads(1), progress("Autoencoder", self.steps) as advance:
+            for _ in range(self.steps):
+                batch = scaled[torch.randint(len(scaled), (BATCH,), generator=generator)]
+                optimizer.zero_grad()
+                nn.functional.mse_loss(self._net(batch), batch).backward()
+                optimizer.step()
+                schedule.step()
+                advance()
+        return {name: value.cpu().numpy() for name, value in self._net.state_dict().items()}
+
+    def scores(self, queries: Queries) -> Tensor:
+        projected = self._net((queries.rows() - self._centre) / self._scale)
+        return self.top(projected * self._scale + self._centre)

@@ -1,0 +1,88 @@
+"""Defences that make the server's replies random."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError, require_int, require_number
+from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.top import Queries, Top
+
+
+def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(values.shape, generator=generator, device=values.device)
+
+
+class Smoothing(Server):
+    """Replies with the shares of `votes` predictions on embeddings with Gaussian noise.
+
+    `sigma` is a multiple of the standard deviation of clean embeddings.
+    """
+
+    randomised = True
+
+    def __init__(self, sigma: float = 0.5, votes: int = 10) -> None:
+        self.sigma = require_number("defense.sigma", sigma)
+        self.votes = require_int("defense.votes", votes, 1, 100_000)
+
+    def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
+        super().deploy(top, training, generator)
+        self._deviation = self.sigma * float(training().std())
+
+    def _noisy(self, rows: Tensor) -> Tensor:
+        return self.top(rows.add(_noise_like(rows, self.generator), alpha=self._deviation))
+
+    def scores(self, queries: Queries) -> Tensor:
+        return self._noisy(queries.rows())
+
+    def reply(self, queries: Queries) -> Tensor:
+        rows = queries.rows()
+        # A hundredth of a vote for each class keeps the logarithm finite.
+        tally = torch.tensor(0.01, device=rows.device)
+        for _ in range(self.votes):
+            scores = self._noisy(rows)
+            tally = tally + nn.functional.one_hot(scores.argmax(1), scores.shape[1])
+        return (tally / tally.sum(1, keepdim=True)).log()
+
+
+class InferenceDropout(Server):
+    """Leaves the top model's dropout layers on, at `rate`. If it has none, drops embeddings."""
+
+    randomised = True
+
+    def __init__(self, rate: float = 0.3) -> None:
+        self.rate = require_number("defense.rate", rate, 0, 1)
+        if self.rate == 1:
+            raise UserError("defense.rate=1 would drop everything. Use a rate below 1.")
+
+    def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
+        model = copy.deepcopy(top.model) if isinstance(top.model, nn.Module) else nn.Identity()
+        self._has_layers = False
+        for layer in model.modules():
+            if isinstance(layer, nn.Dropout):
+                # Torch's own dropout would draw from the global generator.
+                layer.forward = self._drop  # type: ignore[method-assign, assignment]
+                self._has_layers = True
+        super().deploy(Top(model, top.outputs) if self._has_layers else top, training, generator)
+
+    def _drop(self, values: Tensor) -> Tensor:
+        kept = torch.rand(values.shape, generator=self.generator, device=values.device) >= self.rate
+        return values * kept / (1 - self.rate)
+
+    def scores(self, queries: Queries) -> Tensor:
+        return queries.scores() if self._has_layers else self.top(self._drop(queries.rows()))
+
+
+class ReplyNoise(Server):
+    """Adds Gaussian noise to each log-probability, which may change the class."""
+
+    randomised = True
+
+    def __init__(self, sigma: float = 0.3) -> None:
+        self.sigma = require_number("defense.sigma", sigma)
+
+    def reply(self, queries: Queries) -> Tensor:
+        scores = self.scores(queries)
+        return scores.add(_noise_like(scores, self.generator), alpha=self.sigma).log_softmax(1)

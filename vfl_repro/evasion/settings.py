@@ -1,0 +1,37 @@
+"""How an evasion run is carried out, apart from what is attacked and by what."""
+
+from dataclasses import dataclass
+
+from vfl_repro.errors import require_flag, require_int
+
+MAX_ROUNDS = 1_000_000
+MAX_SEED = 2**32
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields are the config keys of the same names; see docs/configuration.md."""
+
+    rounds: int = 750
+    batch_size: int = 32
+    seed: int = 0
+    attack_seed: int = 0
+    pool: int | None = None
+    pool_seed: int = 0
+    measure_arms: bool | None = None
+    store: bool = True
+    fast: bool = True
+    chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        limits = {"rounds": (1, MAX_ROUNDS), "batch_size": (1, 2**31)}
+        limits |= dict.fromkeys(("seed", "attack_seed", "pool_seed"), (0, MAX_SEED))
+        limits |= {
+            name: (1, 2**31) for name in ("pool", "chunk") if getattr(self, name) is not None
+        }
+        for name, (low, high) in limits.items():
+            object.__setattr__(self, name, require_int(name, getattr(self, name), low, high))
+        require_flag("store", self.store)
+        require_flag("fast", self.fast)
+        if self.measure_arms is not None:
+            require_flag("measure_arms", self.measure_arms)

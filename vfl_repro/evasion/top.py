@@ -1,0 +1,100 @@
+"""The top model as the server runs it: embeddings in, log-probabilities out."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError, require_choice
+from vfl_repro.models.federation import TopModel
+
+LOG_FLOOR = math.log(1e-30)
+
+
+class Top:
+    """Wraps a module (tensors) or any other function (NumPy arrays) of the joined embeddings."""
+
+    def __init__(self, model: Callable[[Any], Any], outputs: str = "logits") -> None:
+        self.model = model.net if isinstance(model, TopModel) else model
+        self.outputs = require_choice("outputs", outputs, ("logits", "probabilities"))
+        self.differentiable = isinstance(self.model, nn.Module)
+        self.first: nn.Linear | None = None
+        # Exact types and no hooks: a subclass or a hook could compute something else.
+        if type(self.model) is nn.Sequential and len(self.model):
+            first = self.model[0]
+            hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (self.model, first))
+            if type(first) is nn.Linear and not hooked:
+                self.first, self.rest = first, self.model[1:]
+
+    def __call__(self, embeddings: Tensor) -> Tensor:
+        """(rows, width) to (rows, classes)."""
+        if self.differentiable:
+            return self.log_probabilities(self.model(embeddings))
+        outputs = np.array(self.model(embeddings.cpu().numpy()))
+        return self.log_probabilities(torch.as_tensor(outputs, device=embeddings.device))
+
+    def log_probabilities(self, outputs: Tensor) -> Tensor:
+        outputs = outputs.reshape(len(outputs), -1)
+        if self.outputs == "logits":
+            if outputs.shape[1] == 1:
+                outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
+            # Transposed, because torch's softmax is slow along a short last axis.
+            scores = outputs.T.log_softmax(0).T
+        else:
+            if outputs.shape[1] == 1:
+                outputs = torch.cat([1 - outputs, outputs], dim=1)
+            if (outputs < -1e-6).any() or ((outputs.sum(1) - 1).abs() > 1e-2).any():
+                raise UserError(
+                    "The top model's outputs are not probabilities: they must be at least 0 and "
+                    "sum to 1. If they are logits, set outputs to logits."
+                )
+            scores = outputs.clamp_min(math.exp(LOG_FLOOR)).log()
+        if not math.isfinite(scores.detach().sum()):
+            raise UserError(
+                "The top model returned NaN or infinite values. Check its weights, and that it "
+                "accepts embeddings outside the range it was trained on."
+            )
+        return scores.float()
+
+
+class Inputs:
+    """The clean embeddings of the samples under attack, and the columns that may change."""
+
+    def __init__(self, top: Top, clean: Tensor, columns: Tensor, fast: bool = True) -> None:
+        self.top, self.clean, self.columns, self.fast = top, clean, columns, fast
+
+    @cached_property
+    def first_layer(self) -> tuple[Tensor, Tensor]:
+        """The first layer's clean output, and its weights for the columns that may change."""
+        assert self.top.first is not None
+        return self.top.first(self.clean), self.top.first.weight[:, self.columns].T.contiguous()
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Perturbed copies of some inputs. `offsets` is (samples, copies, corrupted columns)."""
+
+    inputs: Inputs
+    samples: Tensor
+    offsets: Tensor
+
+    def rows(self) -> Tensor:
+        """What the clients send: (samples × copies, width)."""
+        rows = self.inputs.clean[self.samples].repeat_interleave(self.offsets.shape[1], dim=0)
+        rows[:, self.inputs.columns] += self.offsets.flatten(0, 1)
+        return rows
+
+    def scores(self) -> Tensor:
+        """The undefended top model's log-probabilities for `rows()`."""
+        top = self.inputs.top
+        if top.first is None or not self.inputs.fast:
+            return top(self.rows())
+        # A linear first layer lets the honest clients' share be computed once per sample.
+        clean, weights = self.inputs.first_layer
+        hidden = (self.offsets @ weights).add_(clean[self.samples].unsqueeze(1))
+        return top.log_probabilities(top.rest(hidden.flatten(0, 1)))
