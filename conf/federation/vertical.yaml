@@ -1,0 +1,3 @@
+# Each worker holds one tile of every image, and has its own bottom model.
+_target_: vfl_repro.leakage.layouts.Vertical
+workers: 4

@@ -1,0 +1,123 @@
+"""An inversion holds only what the server sees."""
+
+import gc
+import importlib
+import re
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from vfl_repro.leakage.layouts import Horizontal
+from vfl_repro.leakage.network import first_linears
+from vfl_repro.leakage.scores import psnr
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.leakage.trial import Trial
+from vfl_repro.leakage.workers import Workers
+from vfl_repro.studies.configs import CONF
+from vfl_repro.studies.job import instantiate
+
+CONFIGS = {
+    path.stem: yaml.safe_load(path.read_text()) for path in Path(CONF, "inversion").iterdir()
+}
+EVERY_INVERSION = pytest.mark.parametrize("name", sorted(CONFIGS))
+
+
+def quick(name):
+    config = CONFIGS[name]
+    return instantiate("inversion", config | ({"steps": 2} if "steps" in config else {}))
+
+
+def reachable(*roots):
+    """Every object behind the roots' attributes, containers, closures and gradients."""
+    seen, stack = {}, list(roots)
+    while stack:
+        item = stack.pop()
+        if id(item) in seen or isinstance(item, type | types.ModuleType):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, types.FunctionType):
+            stack += item.__closure__ or ()
+        else:
+            stack += gc.get_referents(item)
+        if isinstance(item, torch.Tensor) and item.is_leaf:
+            stack += [item.grad, item._base]
+    return list(seen.values())
+
+
+def leaks(side, *roots):
+    """What of the workers, their images or their true H can be reached from the roots."""
+    features = first_linears(side.model)[0].encoder(side.images / 255).detach()
+    secrets = [*side.images.flatten(1), *(side.images / 255).flatten(1), *features]
+    found = []
+    for item in reachable(*roots):
+        if isinstance(item, Workers | Trial):
+            found.append(item)
+        elif isinstance(item, torch.Tensor):
+            # A graph would lead back to the activations that it saved.
+            found += [item] if item.grad_fn is not None else []
+            for secret in secrets:
+                if item.dtype == secret.dtype and item.numel() % len(secret) == 0:
+                    found += [row for row in item.reshape(-1, len(secret)) if row.equal(secret)]
+    return found
+
+
+@EVERY_INVERSION
+def test_nothing_handed_to_an_inversion_leads_to_the_secrets(workers, name):
+    side, inversion, handed = workers(Horizontal(2), count=8, learning_rate=0.01), quick(name), []
+    observe = type(inversion).observe
+
+    def spy(observation):
+        handed.append(leaks(side, observation, inversion.model, inversion.setting))
+        observe(inversion, observation)
+
+    inversion.observe = spy
+    Trial(side, inversion, 2).run()
+    del inversion.observe
+    assert handed == [[], []]
+    assert leaks(side, inversion) == []
+
+
+def test_the_search_finds_a_planted_leak(workers):
+    side = workers(Horizontal(2))
+    side.model.planted = {"h": first_linears(side.model)[0].encoder(side.images / 255).detach()}
+    assert leaks(side, side.model)
+    assert leaks(side, lambda: side)
+
+
+@EVERY_INVERSION
+def test_a_recovery_is_a_function_of_the_observations(workers, photos, name):
+    """Workers that hold other images but replay the same rounds get the same answer."""
+    side, other = (workers(Horizontal(2), images=photos(4, seed=n), batch_size=2) for n in (0, 1))
+    recorded = [side.respond(number) for number in range(12)]
+    answers = []
+    for holder in (side, other):
+        holder.respond = lambda number, watched: recorded[number]
+        answers.append(Trial(holder, quick(name), 12).run().images)
+    assert answers[0].equal(answers[1])
+
+
+def test_gradients_of_other_images_recover_nothing(workers, photos):
+    own, unseen = photos(8), photos(8, seed=1).roll(1, 0)
+    recovered = Trial(workers(Horizontal(2), images=own), Solve(60), 20).run().images
+    assert psnr(recovered, own / 255).mean() > 35
+    assert psnr(recovered, unseen / 255).mean() < 15
+
+
+def imported_by(module, found):
+    found.add(module)
+    source = Path(importlib.import_module(module).__file__).read_text(encoding="utf-8")
+    for name in re.findall(r"^\s*(?:from|import) (vfl_repro[\w.]*)", source, re.MULTILINE):
+        if name not in found:
+            imported_by(name, found)
+    return found
+
+
+@EVERY_INVERSION
+def test_inversions_import_none_of_the_private_side(name):
+    modules = imported_by(CONFIGS[name]["_target_"].rpartition(".")[0], set())
+    assert "vfl_repro.leakage.server" in modules
+    private = r"\.(data|studies|workers|sample|scores|trial|training)\b"
+    assert [module for module in modules if re.search(private, module)] == []

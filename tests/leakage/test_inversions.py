@@ -1,0 +1,134 @@
+import pytest
+import torch
+from torch import nn
+
+from vfl_repro.leakage.cafe import Cafe
+from vfl_repro.leakage.defenses import ClippedNoise, HiddenIndices
+from vfl_repro.leakage.layouts import Horizontal, Vertical
+from vfl_repro.leakage.network import first_linears
+from vfl_repro.leakage.regression import FeatureRegression, rounds_for_full_rank
+from vfl_repro.leakage.single_batch import Dlg, InvertingGradients
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.leakage.trial import Trial
+from vfl_repro.models.cafe import Cafe as CafeModel
+from vfl_repro.models.lenet import LeNet
+
+BOTH = pytest.mark.parametrize(
+    "layout", [Vertical(2), Horizontal(2)], ids=["vertical", "horizontal"]
+)
+
+
+@BOTH
+def test_regression_gives_the_true_features(workers, layout):
+    side = workers(layout)
+    layers = first_linears(side.model)
+    regression = FeatureRegression(side.setting, layers)
+    for number in range(rounds_for_full_rank(side.setting) + 12):
+        if number == 10:
+            assert regression.features() is None
+        regression.observe(side.respond(number)[0])
+    parts = layout.split(side.images / 255)
+    true = torch.stack([layer.encoder(part) for layer, part in zip(layers, parts, strict=True)])
+    assert (regression.features() - true).norm() < 1e-4 * true.norm()
+    assert regression.misfit() < 1e-4
+
+
+@BOTH
+def test_solve_recovers_colour_images_exactly(workers, attack, layout):
+    model = CafeModel(vertical_widths=(64,), horizontal_widths=(64,))
+    result = attack(workers(layout, count=10, model=model), Solve(450))
+    assert result.metrics["psnr"] > 60
+    assert result.metrics["exact_share"] >= result.metrics["confirmed_share"] > 0.5
+    assert result.metrics["separated_share"] == 1
+
+
+def test_solve_recovers_grey_images_of_odd_sizes(workers, attack, photos):
+    result = attack(workers(Horizontal(1), images=photos(8, 8, 9)[:, :1]), Solve())
+    assert result.metrics["psnr"] > 30
+
+
+@pytest.mark.parametrize(
+    "conditions",
+    [
+        {"learning_rate": 0.05},
+        {"learning_rate": 1e-4, "optimizer": "adam"},
+        {"defense": HiddenIndices()},
+    ],
+    ids=["sgd", "adam", "hidden indices"],
+)
+def test_solve_needs_neither_a_still_model_nor_indices(workers, attack, conditions):
+    metrics = attack(workers(count=8, **conditions), Solve(60), rounds=16).metrics
+    assert metrics["separated_share"] > 0.8
+    assert metrics["psnr"] > 30
+
+
+def test_one_horizontal_gradient_gives_its_whole_batch(workers, attack):
+    result = attack(workers(Horizontal(2), count=8, batch_size=8), Solve(60))
+    assert result.rounds == 1
+    assert result.metrics["psnr"] > 30
+
+
+def test_solve_averages_noise_away_and_says_so(workers, attack):
+    noise = ClippedNoise(1e3, 1e-4)
+    short, long = (
+        attack(workers(Horizontal(1), defense=noise), Solve(30), rounds) for rounds in (12, 60)
+    )
+    assert "Too few rounds" in short.findings
+    assert "noisy" in long.findings
+    assert long.metrics["psnr"] > short.metrics["psnr"] + 1
+
+
+class Linear:
+    """Identical labels give this network's first layer identical rows of V."""
+
+    def networks(self, shape, parts, classes):
+        return [nn.Sequential(nn.Flatten(), nn.Linear(192, 16))], nn.Linear(16, classes)
+
+
+def test_solve_names_an_ill_conditioned_batch(workers, attack):
+    result = attack(workers(Horizontal(1), model=Linear()), Solve(30), rounds=9)
+    assert "ill-conditioned: its gradient has rank 2, not 4" in result.findings
+
+
+@BOTH
+def test_cafe_recovers_images_and_labels(workers, attack, layout):
+    result = attack(workers(layout, count=8), Cafe(), rounds=80)
+    assert result.metrics["psnr"] > 25
+    assert result.metrics["label_accuracy"] == 1
+    assert not result.findings
+
+
+def test_cafe_says_when_it_has_no_features(workers, attack):
+    assert "H was not recovered" in attack(workers(), Cafe(), rounds=3).findings
+
+
+def test_each_of_cafes_terms_can_be_switched_off(workers):
+    side = workers(Horizontal(1), count=4, batch_size=2)
+
+    def fakes(rounds, **weights):
+        cafe = Cafe(**({"beta": 0, "xi": 0, "gamma": 0} | weights))
+        return Trial(side, cafe, rounds).run().images
+
+    plain = fakes(2)
+    assert fakes(2, beta=1, xi=2).equal(plain)
+    assert fakes(2, gamma=1).equal(plain), "H cannot be known yet"
+    assert not fakes(2, beta=1).allclose(plain)
+    assert not fakes(2, distance="cosine").allclose(plain)
+    assert not fakes(12, gamma=1).allclose(fakes(12))
+
+
+def test_dlg_recovers_a_single_image_from_a_smooth_network(workers, attack):
+    result = attack(workers(Horizontal(1), count=1, batch_size=1, model=LeNet()), Dlg(200, 0))
+    assert result.metrics["psnr"] > 25
+    assert result.metrics["label_accuracy"] == 1
+
+
+def test_inverting_gradients_recovers_a_single_image_through_relus(workers, attack, photos):
+    side = workers(Horizontal(1), images=photos(1, 16, 16), batch_size=1)
+    result = attack(side, InvertingGradients(150, tv=0.03))
+    assert result.metrics["psnr"] > 20
+    assert result.metrics["label_accuracy"] == 1
+
+
+def test_dlg_counts_its_restarts(workers, attack):
+    assert attack(workers(count=8), Dlg(steps=2, restarts=2)).metrics["restarts"] == 4

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from vfl_repro.errors import UserError
+from vfl_repro.records.record import read_record
+
+SMALL = ("study=leakage", "images=8", "batch_size=4", "model.channels=[16,64]")
+
+
+def folder_of(path, sizes):
+    generator = np.random.default_rng(0)
+    for number, size in enumerate(sizes):
+        (path / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
+        pixels = generator.integers(0, 256, (*size, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(path / f"class{number % 2}" / f"{number}.png")
+    return "dataset=image_folder", f"dataset.path={path}"
+
+
+def test_a_run_writes_its_record_and_repeats(run, tmp_path):
+    command = (*SMALL, "federation=horizontal", "inversion.steps=120")
+    record = run(*command, folder=tmp_path)
+    assert record.metrics["psnr"] > 40
+    assert record.metrics["psnr_min"] == pytest.approx(record.tables["images"]["psnr"].min())
+    assert record.metrics["rounds_observed"] == len(record.rounds)
+    assert record.tables["timeline"]["psnr"].iloc[-1] == pytest.approx(record.metrics["psnr"])
+    assert "not the CAFE paper's" in " ".join(record.notes)
+    assert set(read_record(tmp_path).images) == {"first", "worst"}
+    assert (tmp_path / "report.html").read_text().count("<img") == 4
+    again = run(*command)
+    assert again.rounds.equals(record.rounds)
+    assert again.tables["images"].equals(record.tables["images"])
+
+
+def test_a_defence_is_scored_by_leakage_and_accuracy(run):
+    command = (*SMALL, "federation=horizontal", "inversion=cafe", "rounds=2", "accuracy_rounds=40")
+    mild, total = (run(*command, "defense=pruning", f"defense.share={n}").metrics for n in (0.5, 1))
+    assert mild["defended_accuracy"] > 0.5 > 0.2 > total["defended_accuracy"]
+    trained = run(*command, "defense=pruning", "defense.share=0.5", "trained_rounds=40").metrics
+    assert trained["test_accuracy"] == mild["defended_accuracy"] > mild["test_accuracy"]
+
+
+def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
+    data = "dataset=cifar10", f"dataset.path={shared_data / 'cifar10' / 'cifar10_subset.npz'}"
+    metrics = run("study=leakage", *data, "images=4", "batch_size=2").metrics
+    assert metrics["exact_share"] == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("batch_size=9", "larger than images=8"),
+        ("images=100000", "has only"),
+        ("images=1.5", "whole number"),
+        ("federation.workers=3", "cannot share images of 8×8"),
+        ("federation.workers=16", "needs 4×4"),
+        ("federation=horizontal images=10", "cannot share images=10"),
+        ("images=600 batch_size=300", "wider than the layer"),
+        ("rounds=1", "Too few rounds"),
+        ("rounds=0", "rounds=0"),
+        ("model.channels=[65536,65536]", "GB of memory"),
+        ("model.channels=3", "list of sizes"),
+        ("learning_rate=-1", "learning_rate"),
+        ("optimizer=adamw", "Did you mean 'adam'"),
+        ("labels_given=maybe", "true or false"),
+        ("inversion=cafe inversion.distance=l2", "squared, cosine"),
+        ("defense=smoothing", "does not work with study=leakage"),
+        ("model=small", "does not work with study=leakage"),
+        ("learning_rate=1e6", "Training diverged"),
+    ],
+)
+def test_mistakes_are_named(run, overrides, message):
+    command = [item for item in SMALL if not ("model=" in overrides and "model." in item)]
+    with pytest.raises(UserError, match=message):
+        run(*command, *overrides.split())
+
+
+def test_a_plain_folder_works_without_test_images(run, tmp_path):
+    data = folder_of(tmp_path, [(8, 16)] * 8)
+    record = run(*SMALL, *data, "inversion=dlg", "inversion.steps=2")
+    assert record.images["worst"].shape == (68, 8 * 66, 3)
+    assert "test_accuracy" not in record.metrics
+    with pytest.raises(UserError, match="needs test images"):
+        run(*SMALL, *data, "accuracy_rounds=5")
+
+
+def test_mixed_sizes_and_unreadable_files_are_named(run, tmp_path):
+    with pytest.raises(UserError, match=r"7\.png"):
+        run(*SMALL, *folder_of(tmp_path / "mixed", [(8, 8)] * 7 + [(8, 12)]))
+    data = folder_of(tmp_path / "broken", [(8, 8)] * 8)
+    (tmp_path / "broken" / "class0" / "2.png").write_bytes(b"not an image")
+    with pytest.raises(UserError, match=r"2\.png"):
+        run(*SMALL, *data)

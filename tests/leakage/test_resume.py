@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from vfl_repro.leakage.cafe import Cafe
+from vfl_repro.leakage.checkpoint import Checkpoint
+from vfl_repro.leakage.layouts import Horizontal
+from vfl_repro.leakage.single_batch import Dlg
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.leakage.trial import Trial
+
+
+class Killed(Exception):
+    pass
+
+
+class Fatal(Checkpoint):
+    """Saves after its n-th piece of work, and then the run is killed."""
+
+    def __init__(self, path, pieces):
+        super().__init__(path, seconds_between=0)
+        self.pieces = pieces
+
+    def save(self, groups):
+        self.pieces -= 1
+        if self.pieces == 0:
+            super().save(groups)
+            raise Killed
+
+
+@pytest.mark.parametrize(
+    ("make", "pieces"),
+    [(Cafe, 13), (lambda: Solve(60), 5), (lambda: Solve(60), 17), (lambda: Dlg(3, 1), 1)],
+    ids=["cafe", "solve while watching", "solve while inverting", "dlg"],
+)
+def test_a_killed_run_ends_as_an_unbroken_one(workers, tmp_path, make, pieces):
+    def trial(checkpoint=None):
+        side = workers(Horizontal(1), 4, 2, learning_rate=1e-5, optimizer="adam")
+        return Trial(side, make(), 16, checkpoint)
+
+    with pytest.raises(Killed):
+        trial(Fatal(tmp_path / "state", pieces)).run()
+    whole, resumed, played = trial(), trial(Checkpoint(tmp_path / "state")), []
+    respond = resumed.workers.respond
+    resumed.workers.respond = lambda number, names: played.append(number) or respond(number, names)
+    assert torch.equal(resumed.run().images, whole.run().images)
+    assert resumed.round_table().equals(whole.round_table())
+    assert played == list(range(pieces, len(whole.losses)))
+
+
+def test_a_damaged_checkpoint_starts_the_run_again(workers, tmp_path):
+    (tmp_path / "state").write_bytes(b"half a file")
+    trial = Trial(workers(), Cafe(), 2, Checkpoint(tmp_path / "state"))
+    trial.run()
+    assert len(trial.losses) == 2

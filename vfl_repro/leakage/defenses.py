@@ -1,0 +1,122 @@
+"""What workers can do to a gradient before the server sees it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vfl_repro.errors import require_int, require_number
+
+Gradients = dict[str, Tensor]
+
+
+class GradientDefense:
+    """Changes nothing. Subclasses override `protect`, or `protect_tensor` to treat each apart."""
+
+    hides_indices = False
+
+    def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
+        return {name: self.protect_tensor(value, generator) for name, value in gradients.items()}
+
+    def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
+        return gradient
+
+    @property
+    def changes_gradients(self) -> bool:
+        own, base = type(self), GradientDefense
+        return own.protect is not base.protect or own.protect_tensor is not base.protect_tensor
+
+
+class HiddenIndices(GradientDefense):
+    """The workers agree on each batch among themselves."""
+
+    hides_indices = True
+
+
+class ClippedNoise(GradientDefense):
+    """Scale the batch's gradient to a norm of at most `clip`, and add N(0, sigma²) to each entry.
+
+    This clips the batch and not each sample, so it gives no differential privacy guarantee.
+    """
+
+    def __init__(self, clip: float = 3.0, sigma: float = 1e-3) -> None:
+        self.clip = require_number("defense.clip", clip, above=True)
+        self.sigma = require_number("defense.sigma", sigma, high=1e6)
+
+    def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
+        norm = torch.stack([value.norm() for value in gradients.values()]).norm()
+        scale = (self.clip / norm).clamp(max=1.0)
+        return {
+            name: scale * value
+            + self.sigma * torch.randn(value.shape, generator=generator).to(value)
+            for name, value in gradients.items()
+        }
+
+
+class Pruning(GradientDefense):
+    """Zero the smallest `share` of each tensor's entries."""
+
+    def __init__(self, share: float = 0.9) -> None:
+        self.share = require_number("defense.share", share, high=1.0)
+
+    def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
+        dropped = int(self.share * gradient.numel())
+        if dropped == 0:
+            return gradient
+        sizes = gradient.abs()
+        # NumPy's selection is several times faster than torch.kthvalue.
+        largest_dropped = np.partition(sizes.cpu().numpy().ravel(), dropped - 1)[dropped - 1]
+        return gradient * (sizes > float(largest_dropped))
+
+
+class Quantization(GradientDefense):
+    """Round each tensor to 2^bits − 1 even levels about zero, at random and without bias."""
+
+    def __init__(self, bits: int = 4) -> None:
+        self.bits = require_int("defense.bits", bits, 2, 24)
+
+    def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
+        levels = 2 ** (self.bits - 1) - 1
+        step = gradient.abs().max() / levels
+        if step == 0:
+            return gradient
+        dither = torch.rand(gradient.shape, generator=generator).to(gradient)
+        return (gradient / step + dither).floor().clamp(-levels, levels) * step
+
+
+class FakeGradients(GradientDefense):
+    """Clip each entry to the entry of the same rank in a Gaussian vector (Jin et al. 2021).
+
+    Of `candidates` vectors (ν), the one nearest to the sorted gradient is taken, and more are
+    drawn while it is further than `tau` (τ), up to `max_draws` times. `sigma` is a multiple of the
+    tensor's root mean square and `tau` of its norm, so that one setting suits every tensor.
+    """
+
+    def __init__(
+        self, sigma: float = 1.1, tau: float = 1.0, candidates: int = 2, max_draws: int = 2
+    ) -> None:
+        self.sigma = require_number("defense.sigma", sigma, high=1e6, above=True)
+        self.tau = require_number("defense.tau", tau)
+        self.candidates = require_int("defense.candidates", candidates, 1, 10_000)
+        self.max_draws = require_int("defense.max_draws", max_draws, 1, 1000)
+
+    def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
+        # NumPy sorts several times faster than torch on a CPU.
+        sizes = gradient.abs().cpu().numpy().ravel()
+        order = np.argsort(sizes)
+        ranked = sizes[order]
+        norm = float(np.linalg.norm(ranked))
+        scale = self.sigma * norm / math.sqrt(len(ranked))
+        nearest, distance = ranked, math.inf
+        for _ in range(self.max_draws):
+            for _ in range(self.candidates):
+                fake = scale * np.sort(torch.randn(len(ranked), generator=generator).abs().numpy())
+                if (gap := float(np.linalg.norm(fake - ranked))) < distance:
+                    nearest, distance = fake, gap
+            if distance <= self.tau * norm:
+                break
+        limits = np.empty_like(sizes)
+        limits[order] = nearest
+        limit = torch.from_numpy(limits).view(gradient.shape).to(gradient)
+        return gradient.clamp(-limit, limit)

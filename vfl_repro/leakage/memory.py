@@ -1,0 +1,59 @@
+"""Refusing a run that cannot fit, before it allocates anything."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError
+from vfl_repro.leakage.inversion import Inversion
+from vfl_repro.leakage.network import ImageArchitecture, build_federation
+from vfl_repro.leakage.server import Setting
+
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Copies held at once: weights, gradients, optimiser state and their second-order counterparts.
+WEIGHT_COPIES = 8
+ACTIVATION_COPIES = 12
+
+
+def check_run(
+    architecture: ImageArchitecture,
+    inversion: Inversion,
+    setting: Setting,
+    rounds: int,
+    device: torch.device,
+) -> int:
+    """Run the inversion's own checks, and return an estimate of the bytes that the run needs."""
+    with torch.device("meta"):
+        model = build_federation(architecture, setting)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    activations: list[int] = []
+
+    def count(_: nn.Module, __: object, output: Tensor) -> None:
+        activations.append(output.numel() if isinstance(output, Tensor) else 0)
+
+    for module in model.modules():
+        if not list(module.children()):
+            module.register_forward_hook(count)
+    model(setting.layout.split(torch.empty(setting.batch_size, *setting.shape, device="meta")))
+    needed = 4 * (WEIGHT_COPIES * weights + ACTIVATION_COPIES * sum(activations))
+    needed += inversion.check(setting, model, rounds)
+    if needed > (limit := memory_of(device)):
+        raise UserError(
+            f"This run needs about {needed / 2**30:,.1f} GB of memory, and {device} has "
+            f"{limit / 2**30:,.1f} GB. Lower images or batch_size, or use smaller images."
+        )
+    return needed
+
+
+def memory_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    limits = [float("inf")]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for path in map(Path, CGROUP_LIMITS):
+        if path.is_file() and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits)

@@ -1,0 +1,40 @@
+"""Which of a dataset's images are private, which train the model and which test it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vfl_repro.data.types import ImageSet
+from vfl_repro.errors import UserError
+from vfl_repro.leakage.randomness import numpy_stream
+
+MAX_TEST_IMAGES = 2000
+Labelled = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`private` is the start of `train`, and `indices` its rows in the dataset."""
+
+    private: Labelled
+    train: Labelled
+    test: Labelled | None
+    indices: np.ndarray
+
+
+def draw_sample(data: ImageSet, count: int, seed: int) -> Sample:
+    train = numpy_stream(seed, "images").permutation(np.flatnonzero(data.is_train))
+    if count > len(train):
+        raise UserError(
+            f"images={count}, but {data.name} has only {len(train):,} training images. Use fewer."
+        )
+    test = numpy_stream(0, "test").permutation(np.flatnonzero(~data.is_train))[:MAX_TEST_IMAGES]
+
+    def rows(chosen: np.ndarray) -> Labelled:
+        return torch.from_numpy(data.images[chosen]), torch.from_numpy(data.labels[chosen]).long()
+
+    return Sample(
+        rows(train[:count]), rows(train), rows(test) if len(test) else None, train[:count]
+    )

@@ -1,0 +1,49 @@
+"""All that the server knows. An inversion receives these two types and the model, nothing else."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vfl_repro.errors import require_flag, require_int
+from vfl_repro.leakage.layouts import Layout, Shape
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What is public before the first round. `shape` is (channels, height, width)."""
+
+    layout: Layout
+    images: int
+    batch_size: int
+    shape: Shape
+    classes: int
+    labels_given: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("images", "batch_size"):
+            object.__setattr__(self, name, require_int(name, getattr(self, name), 1))
+        require_flag("labels_given", self.labels_given)
+        self.layout.check(self.images, self.batch_size)
+        self.layout.part_shape(self.shape)
+
+    @property
+    def part_shape(self) -> Shape:
+        return self.layout.part_shape(self.shape)
+
+    @property
+    def epoch_rounds(self) -> int:
+        return -(-self.images // self.batch_size)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One round, numbered from 0: the gradient of the batch's mean loss, by parameter name.
+
+    `indices` is None if a defence hides them, and `labels` is None unless they are given.
+    """
+
+    round: int
+    gradients: dict[str, Tensor]
+    indices: Tensor | None
+    labels: Tensor | None

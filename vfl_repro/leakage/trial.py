@@ -1,0 +1,126 @@
+"""Plays the rounds between the workers and an inversion, and scores the inversion as it goes."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import pandas as pd
+import torch
+
+from vfl_repro.leakage.checkpoint import Checkpoint
+from vfl_repro.leakage.inversion import Inversion, Recovery
+from vfl_repro.leakage.network import device_of
+from vfl_repro.leakage.scores import pairing, paper_psnr, psnr
+from vfl_repro.leakage.workers import Workers
+from vfl_repro.progress import progress
+
+TIMELINE = ("round", "attack_seconds", "worker_seconds", "psnr", "psnr_min", "psnr_paper")
+
+log = logging.getLogger(__name__)
+
+
+class Trial:
+    """The only place where the private images and the inversion meet. It passes on observations."""
+
+    def __init__(
+        self,
+        workers: Workers,
+        inversion: Inversion,
+        rounds: int,
+        checkpoint: Checkpoint | None = None,
+        on_round: Callable[[dict[str, float]], None] = lambda row: None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.workers, self.inversion, self.rounds = workers, inversion, rounds
+        self.checkpoint, self.on_round, self.clock = checkpoint, on_round, clock
+        self.losses: list[float] = []
+        self.points: list[list[float]] = []
+        self.seconds = {"attack": 0.0, "worker": 0.0}
+
+    def run(self) -> Recovery:
+        with self._timed("attack"):
+            self.inversion.start(self.workers.setting, self.workers.model, self.rounds)
+        self._resume()
+        with progress("Rounds", self.rounds) as advance:
+            advance(len(self.losses))
+            while len(self.losses) < self.rounds and not self.inversion.has_seen_enough():
+                self._play_round()
+                self._save_if_due()
+                advance()
+        with progress("Inverting", 100) as advance:
+            shown = 0
+            while True:
+                with self._timed("attack"):
+                    worked = self.inversion.refine()
+                self._score()
+                if not worked:
+                    break
+                self._save_if_due()
+                percent = int(100 * self.inversion.share_refined())
+                advance(percent - shown)
+                shown = percent
+        return self.inversion.recovery()
+
+    def round_table(self) -> pd.DataFrame:
+        return pd.DataFrame({"round": range(1, len(self.losses) + 1), "loss": self.losses})
+
+    def timeline(self) -> pd.DataFrame:
+        """The scores after each epoch, and then after each piece of refinement."""
+        table = pd.DataFrame(self.points, columns=TIMELINE).astype({"round": int})
+        table.insert(1, "epoch", table["round"] / self.workers.setting.epoch_rounds)
+        return table
+
+    def _play_round(self) -> None:
+        with self._timed("worker"):
+            observation, loss = self.workers.respond(len(self.losses), self.inversion.watched())
+        with self._timed("attack"):
+            self.inversion.observe(observation)
+        with self._timed("worker"):
+            self.workers.update(observation)
+        self.losses.append(loss)
+        row = {"round": len(self.losses), "loss": loss}
+        if len(self.losses) % self.workers.setting.epoch_rounds == 0:
+            row |= self._score()
+        self.on_round(row)
+
+    def _score(self) -> dict[str, float]:
+        recovery, true = self.inversion.recovery(), self.workers.images.cpu() / 255
+        recovered = recovery.images.cpu()[pairing(recovery, true)].clamp(0, 1)
+        values = psnr(recovered, true)
+        scores = {"psnr": float(values.mean()), "psnr_min": float(values.min())}
+        scores["psnr_paper"] = float(paper_psnr(recovered, true).mean())
+        self.points.append([len(self.losses), *self.seconds.values(), *scores.values()])
+        return scores
+
+    @contextmanager
+    def _timed(self, party: str) -> Iterator[None]:
+        started = self.clock()
+        yield
+        self.seconds[party] += self.clock() - started
+
+    def _save_if_due(self) -> None:
+        if self.checkpoint is not None and self.checkpoint.is_due:
+            own = {
+                "losses": self.losses,
+                "points": self.points,
+                "seconds": [*self.seconds.values()],
+            }
+            state = {name: torch.tensor(value, dtype=torch.float64) for name, value in own.items()}
+            groups = {"trial": state, "workers": self.workers.state()}
+            self.checkpoint.save(groups | self.inversion.states())
+
+    def _resume(self) -> None:
+        device = device_of(self.workers.model)
+        if self.checkpoint is None or not (groups := self.checkpoint.load(device)):
+            return
+        own = groups["trial"]
+        self.losses, self.points = own["losses"].tolist(), own["points"].tolist()
+        self.seconds = dict(zip(self.seconds, own["seconds"].tolist(), strict=True))
+        self.workers.restore(groups.get("workers", {}))
+        for name, state in self.inversion.states().items():
+            state.clear()
+            state.update(groups.get(name, {}))
+        log.warning("Continuing from a checkpoint, after round %d.", len(self.losses))
+        for number, loss in enumerate(self.losses, 1):
+            self.on_round({"round": number, "loss": loss})
