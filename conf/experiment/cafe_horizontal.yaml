@@ -1,0 +1,10 @@
+# @package _global_
+# The horizontal CIFAR-10 setting of Table 6 in the CAFE paper.
+defaults:
+  - override /study: leakage
+  - override /dataset: cifar10
+  - override /federation: horizontal
+  - override /inversion: cafe
+
+images: 400
+batch_size: 40

@@ -1,0 +1,10 @@
+# @package _global_
+# The vertical CIFAR-10 setting of Table 6 in the CAFE paper.
+defaults:
+  - override /study: leakage
+  - override /dataset: cifar10
+  - override /federation: vertical
+  - override /inversion: cafe
+
+images: 400
+batch_size: 40

@@ -1,0 +1,16 @@
+name: cafe_large
+title: CAFE on more than 2,000 images
+about: >-
+  PSNR in the paper's form, from one run each. Intervals are over that run's images.
+  Horizontal, CIFAR-10. "Recovered" is a mean of 25 dB in our reading.
+base: study=leakage inversion=cafe dataset=cifar10 federation=horizontal labels_given=false
+sweeps:
+  - run: images=2040 batch_size=40 rounds=40800
+    quick: images=48 batch_size=8 rounds=360
+    panel: horizontal
+    series: "N={images}"
+    measures: [psnr_by_epoch, psnr_by_image]
+plots:
+  - {measure: psnr_by_epoch, kind: curves, xlabel: Epoch, ylabel: PSNR (dB)}
+claims:
+  - {text: "CAFE recovers more than 2,000 images", measure: psnr_by_image, of: {series: N=2040}, above: 25}

@@ -1,0 +1,23 @@
+name: ets_fig4
+title: Larger federations
+about: >-
+  FashionMNIST in runs of pixels, with 120 to 3,276 arms. Our choice: untargeted, β=0.15, t0=2N,
+  and 4N rounds. Where a pool is no larger than a round, rewards have no noise, which favours E-TS.
+base: >-
+  study=evasion model=paper dataset=fashion_mnist dataset.layout=pixels threat.goal=untargeted
+  threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts dataset.warmup=null
+quick: pool=32 batch_size=32 threat.queries=127
+every_sweep:
+  panel: "{dataset.clients} clients, C={threat.corrupt}"
+  series: "{bandit}"
+  measures: [asr_by_twentieth, asr]
+sweeps:
+  - {run: dataset.clients=16 threat.corrupt=2 rounds=480, quick: rounds=480}
+  - {run: dataset.clients=16 threat.corrupt=3 rounds=2240, quick: rounds=2240}
+  - {run: dataset.clients=28 threat.corrupt=2 rounds=1512, quick: rounds=1512}
+  - {run: dataset.clients=28 threat.corrupt=3 rounds=13104, quick: rounds=8190}
+columns: 2
+plots:
+  - {measure: asr_by_twentieth, kind: curves, xlabel: Round, ylabel: ASR}
+claims:
+  - {text: E-TS still beats TS, measure: asr, of: {series: E-TS}, minus: {series: TS}, above: 0, each_panel: true}

@@ -1,0 +1,18 @@
+name: ets_fig8
+title: Simulated regret with many arms
+about: >-
+  Means 0, 0.01 … 0.99 repeated, and one arm of mean 1. Our choice: t0=2N, 60,000 rounds, and
+  "converged" for arms of mean above 0.9 in the last tenth.
+base: study=simulation best_mean=1 rounds=60000 seed=range(10)
+quick: seed=range(3)
+sweeps:
+  - run: arms=11440,12870 bandit=ets,ts
+    panel: "{arms} arms"
+    series: "{bandit}"
+    measures: [regret_by_round, regret, final_mean]
+plots:
+  - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
+claims:
+  - {text: E-TS has less regret than TS, measure: regret, of: {series: E-TS}, minus: {series: TS}, below: 0, each_panel: true}
+  - {text: E-TS converges, measure: final_mean, of: {series: E-TS}, above: 0.9, each_panel: true}
+  - {text: TS does not converge, measure: final_mean, of: {series: TS}, below: 0.9, each_panel: true}

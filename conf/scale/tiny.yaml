@@ -1,0 +1,10 @@
+# Seconds for a figure, on the embedded digits. It checks the machinery and tests no claim.
+defaults:
+  - quick
+  - _self_
+
+name: tiny
+last:
+  evasion: dataset=digits model=small seed=0,1 rounds=30 pool=16 threat.queries=22
+  simulation: seed=0,1 rounds=100
+  leakage: dataset=digits images=8 batch_size=4 rounds=4

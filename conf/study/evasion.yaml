@@ -1,0 +1,28 @@
+# @package _global_
+defaults:
+  - /dataset: digits
+  - /model: small
+  - /bandit: ets
+  - /attack: nes
+  - /defense: none
+  - _self_
+
+study: evasion
+threat:
+  goal: untargeted  # or targeted
+  corrupt: 2  # C, the clients corrupted in a round
+  beta: 0.3  # the bound, as a share of the range of a sample's corrupted embeddings
+  queries: 2000  # Q, the budget for each sample
+  target: null  # a class's number; null draws a wrong class for each sample
+  repeats: 1  # copies of each query whose replies are averaged; all of them count
+rounds: 750
+batch_size: ${oc.select:dataset.batch_size,32}  # B, the samples in a round
+split: test  # validation is for tuning
+pool: null  # draw rounds from only this many samples
+pool_seed: 0  # draws the pool and the targets
+attack_seed: 0  # the attack's noise, and a randomised server's
+measure_arms: null  # find every arm's ASR, for regret; null does when it costs no more than the rounds
+regression: false  # also report a logistic regression's accuracy on the same split
+store: true  # share outcomes among runs
+fast: true  # compute the honest clients' share of a linear first layer once per sample
+chunk: null  # rows evaluated at once, which bounds memory; null follows from the model's width

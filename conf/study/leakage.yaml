@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - /dataset: digits
+  - /model: cafe
+  - /federation: vertical
+  - /inversion: solve
+  - /defense: none
+  - _self_
+
+study: leakage
+images: 80  # private images, over all workers
+batch_size: 40  # images a round, over all workers
+rounds: null  # at most; null follows from images and the inversion
+labels_given: false
+learning_rate: 0.0  # while the server watches; 0 freezes the model
+optimizer: sgd  # or adam
+trained_rounds: 0  # of training before the server starts to watch
+accuracy_rounds: 0  # if set, also train a model this long under the defence, and report its accuracy

@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - /bandit: ets
+  - _self_
+
+study: simulation
+rounds: 5000
+arms: 100
+clients: null  # with `corrupt`, replaces `arms` by all sets of clients, their means shuffled
+corrupt: null
+levels: 100  # the means are 0, 1/levels, 2/levels ... repeated; fewer arms spread evenly
+best_mean: null  # if set, the last arm's mean
+variance: 0.1  # of the Gaussian rewards, which are clipped to [0, 1]
+means_seed: 0  # shuffles the means among sets of clients

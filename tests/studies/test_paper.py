@@ -1,0 +1,108 @@
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from vfl_repro.analysis.figures import result
+from vfl_repro.analysis.figures.measures import MEASURES
+from vfl_repro.analysis.pages import page_of
+from vfl_repro.studies import figure_plan
+from vfl_repro.studies.configs import CONF, compose
+from vfl_repro.studies.figure_jobs import _products
+from vfl_repro.studies.paper import NAMES, figure_specs
+
+ROOT = Path(__file__).resolve().parents[2]
+SPECS = figure_specs(compose(["study=paper"])[0]["figure"])
+SCALES = {n: compose(["study=paper", f"scale={n}"])[0]["scale"] for n in ("paper", "quick", "tiny")}
+
+
+def test_all_lists_every_figure():
+    files = {path.stem for path in (CONF / "figure").iterdir()} - {"all", "ets", "cafe"}
+    assert {spec["name"] for spec in SPECS} == files
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "experiment").iterdir()))
+def test_every_preset_composes(preset):
+    config, _ = compose([f"experiment={preset}"])
+    assert config != compose([f"study={config['study']}"])[0]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec["name"])
+def test_every_figure_composes_and_measures_what_it_plots_and_claims(spec):
+    for name in ("paper", "quick"):
+        jobs = figure_plan.plan(spec, SCALES[name], {})
+        last_of_each_sweep = {job.sweep["run"] + job.sweep["series"]: job for job in jobs}.values()
+        measured = set()
+        for job in last_of_each_sweep:
+            assert job.place(NAMES)["series"]
+            known = {*MEASURES, *page_of(job.composed[0]["study"]).HEADLINE}
+            assert set(job.sweep["measures"]) <= known
+            measured |= set(job.sweep["measures"])
+        assert {part["measure"] for part in (*spec["plots"], *spec.get("claims", []))} <= measured
+    assert figure_plan.reductions(spec, SCALES["paper"], {}) == []
+    assert figure_plan.reductions(spec, SCALES["quick"], {})
+
+
+@pytest.mark.parametrize("figure", ["ets_fig6", "ets_fig8", "cafe_table5"])
+def test_a_tiny_figure_is_made_reused_and_redrawn(figure, run, tmp_path):
+    common = ["study=paper", f"figure={figure}", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
+    run(*common, folder=tmp_path / "made")
+    made = tmp_path / "made" / figure
+    assert (made / f"{figure}.pdf").read_bytes().startswith(b"%PDF")
+    assert (
+        (made / f"{figure}.tex").exists() == (made / f"{figure}.md").exists() == ("table" in figure)
+    )
+    assert set(pd.read_csv(made / "claims.csv")["verdict"]) == {"not tested"}
+    assert pd.read_csv(made / "plotted.csv")["mean"].notna().all()
+    assert any(line.startswith("rounds=") for line in result.load(made).reduced)
+
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("jobs/*/summary.json")}
+    run(*common, folder=tmp_path / "again")
+    assert all(path.stat().st_mtime_ns == before for path, before in written.items())
+    run(*common, f"redraw={tmp_path / 'made'}", folder=tmp_path / "redrawn")
+    for other, name in product(("again", "redrawn"), ("plotted.csv", f"{figure}.png")):
+        assert (tmp_path / other / figure / name).read_bytes() == (made / name).read_bytes()
+
+
+def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_path):
+    tiny = ["study=paper", "figure=cafe_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
+    run(*tiny, "overrides='dataset=linnaeus5,digits'", folder=tmp_path)
+    figure = result.load(tmp_path / "cafe_fig8")
+    assert set(figure.data["panel"]) == {"digits"}
+    assert "linnaeus5 could not be had" in figure.missing[0]
+
+
+def test_a_launcher_runs_a_figures_jobs(run, tmp_path):
+    tiny = ["study=paper", "figure=ets_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
+    run(*tiny, "launcher='hydra/launcher=joblib hydra.launcher.n_jobs=2'", folder=tmp_path)
+    assert not result.load(tmp_path / "ets_fig8").missing
+    assert len(list(tmp_path.glob("jobs/*/.hydra"))) == 8
+
+
+def test_launched_sweeps_cover_exactly_the_waiting_jobs():
+    jobs = [(f"a={a}", f"b={b}") for a, b in product("123", "xy")]
+    jobs[-1] = ("c=1",)
+    sweeps = _products(jobs)
+    covered = [
+        job for sweep in sweeps for job in product(*([f"{k}={v}" for v in vs] for k, vs in sweep))
+    ]
+    assert sorted(covered) == sorted(jobs)
+    assert len(sweeps) == 3
+
+
+@pytest.mark.parametrize("figure", ["ets_fig6", "ets_fig8", "cafe_fig8"])
+def test_a_dry_run_lists_the_jobs_and_runs_none(figure, run, tmp_path, capsys):
+    run(
+        "study=paper", f"figure={figure}", "scale=tiny", "dry_run=true", f"jobs={tmp_path / 'jobs'}"
+    )
+    lines = capsys.readouterr().out.splitlines()
+    listed = [line for line in lines if line.startswith(f"{figure}: ")]
+    assert len(listed) >= 2
+    assert all(line.endswith(" s]") for line in listed)
+    assert not (tmp_path / "jobs").exists()
+
+
+def test_the_claims_page_follows_from_the_committed_numbers(run, tmp_path):
+    run("study=paper", f"redraw={ROOT / 'outputs/reference'}", folder=tmp_path)
+    assert (ROOT / "docs/claims.md").read_text().endswith((tmp_path / "claims.md").read_text())

@@ -1,0 +1,101 @@
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from vfl_repro import UserError, read_record
+from vfl_repro.cli import _threads_per_job
+from vfl_repro.studies.sweeps import job_folder
+
+COMMON = ["-m", "logger=none", "plots=false"]
+SIMULATIONS = [*COMMON, "study=simulation", "bandit=ets,ts"]
+
+
+def rounds_by_job(folder):
+    return {
+        p.parent.name: (p.parent / "rounds.csv").read_text() for p in folder.rglob("summary.json")
+    }
+
+
+def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path):
+    sweep = [*SIMULATIONS, "seed=0,1,2", "rounds=6000"]
+    cli(*sweep, "hydra.sweep.dir=whole")
+    command = [sys.executable, "-m", "vfl_repro", *sweep, "hydra.sweep.dir=killed"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        while not list(tmp_path.glob("killed/*/summary.json")) and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("killed/*/summary.json")}
+
+    result = cli(*sweep, "hydra.sweep.dir=killed")
+    assert result.stdout.count("Already finished") == len(written) > 0
+    assert all(path.stat().st_mtime_ns == before for path, before in written.items())
+    assert len(rounds_by_job(tmp_path / "whole")) == 6
+    assert rounds_by_job(tmp_path / "killed") == rounds_by_job(tmp_path / "whole")
+
+
+def test_every_launcher_gives_the_same_results(cli, tmp_path, monkeypatch):
+    sweep = [*COMMON, "seed=0,1", "rounds=10", "pool=48", "threat.queries=64", "model.epochs=3"]
+    found = []
+    for launcher in ("basic", "joblib", "submitit_local"):
+        monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / f"{launcher}_home"))
+        cli(*sweep, f"hydra/launcher={launcher}", f"hydra.sweep.dir={launcher}")
+        found.append(rounds_by_job(tmp_path / launcher))
+        assert len(list(tmp_path.glob(f"{launcher}_home/weights/*.safetensors"))) == 1
+    assert len(set(found[0].values())) == 2
+    assert found[0] == found[1] == found[2]
+
+
+def test_parallel_jobs_share_the_cores(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
+
+    def threads(**launcher):
+        return _threads_per_job(OmegaConf.create({"launcher": launcher}))
+
+    assert [threads(n_jobs=2), threads(n_jobs=16), threads(cpus_per_task=3)] == [4, 1, 3]
+    assert threads() is None
+
+
+def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(cli, run, tmp_path):
+    result = cli(*SIMULATIONS, "rounds=50", "seed=-1,0,1", "hydra.sweep.dir=s", check=False)
+    assert result.returncode == 1
+    assert "bandit=ets rounds=50 seed=-1]: seed=-1 is not valid" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert len(rounds_by_job(tmp_path / "s")) == 4
+
+    next(tmp_path.glob("s/bandit=ts*seed=1*/summary.json")).unlink()
+    run("study=report", f"runs={tmp_path / 's'}", folder=tmp_path / "report")
+    page = (tmp_path / "report/report.html").read_text()
+    assert page.count("is missing") == 3
+    assert "bandit=ts is averaged over 1 of 2 seeds" in page
+    assert not (tmp_path / "report/summary.json").exists()
+    assert (tmp_path / "report/cumulative_regret_by_round.png").stat().st_size > 0
+
+    numbers = pd.read_csv(tmp_path / "report/simulation_comparison.csv")
+    (row,) = numbers.query("group == 'bandit=ets' and metric == 'regret'").itertuples()
+    folders = tmp_path.glob("s/bandit=ets*seed=[01]*")
+    regrets = [read_record(folder).metrics["regret"] for folder in folders]
+    assert (row.low, row.mean, row.high) == pytest.approx(
+        (min(regrets), sum(regrets) / 2, max(regrets))
+    )
+
+
+def test_a_report_on_nothing_says_so(run, tmp_path):
+    with pytest.raises(UserError, match="no finished run"):
+        run("study=report", f"runs={tmp_path}")
+
+
+@given(st.lists(st.text(max_size=200), max_size=4))
+def test_a_jobs_folder_is_one_short_name_whatever_the_overrides(values):
+    overrides = [f"key{number}={value}" for number, value in enumerate(values)]
+    name = job_folder(overrides)
+    assert (
+        name == job_folder([*reversed(overrides), "logger=none"]) != job_folder([*overrides, "a=1"])
+    )
+    assert len(name) < 100
+    assert not set(name) & set("/\\ $;'\"")

@@ -1,0 +1,1 @@
+"""A module per study. They wire the other packages to a config and hold no algorithm."""

@@ -1,0 +1,63 @@
+"""study=evasion: a bandit picks clients to corrupt, and an attack perturbs their embeddings."""
+
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from vfl_repro.bandits import Arms, Bandit
+from vfl_repro.data.types import VerticalData
+from vfl_repro.errors import require_choice, require_flag
+from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.threat import Threat
+from vfl_repro.records.record import Record
+from vfl_repro.studies.job import Job, instantiate
+
+if TYPE_CHECKING:
+    from vfl_repro.evasion.victim import Victim
+
+
+def run(job: Job) -> Record:
+    config = job.config
+    threat: Threat = instantiate("threat", {"_target_": "vfl_repro.Threat", **config["threat"]})
+    settings = Settings(**{field.name: config[field.name] for field in fields(Settings)})
+    require_choice("split", config["split"], ("test", "validation"))
+    require_flag("regression", config["regression"])
+    bandit = job.build("bandit", Bandit)
+    data = job.data()
+    Arms(len(data.clients), threat.corrupt)
+    threat.check_target(len(data.class_names))
+
+    # torch and Lightning take seconds to import, so they wait until the plain checks have passed.
+    from vfl_repro.evasion import Attack, Server
+    from vfl_repro.evasion.campaign import Campaign
+    from vfl_repro.models.reference import regression_accuracy
+
+    server = job.build("defense", Server) if config["defense"] else Server()
+    attack = job.build("attack", Attack)
+    campaign = Campaign(len(data.clients), bandit, attack, server, threat, settings)
+    victim, model_notes = load_victim(job, data)
+    record = campaign.run(victim, job.tracker.lightning_logger)
+
+    record.data_checksum = data.checksum
+    record.notes = [*data.notes, *model_notes, *record.notes]
+    if config["split"] != "test":
+        record.notes.append("For tuning: the samples come from the validation split.")
+    if config["regression"]:
+        record.metrics["regression_accuracy"] = regression_accuracy(data)
+    return record
+
+
+def load_victim(job: Job, data: VerticalData) -> tuple["Victim", list[str]]:
+    """The configured model, trained if need be, and the notes on it."""
+    from vfl_repro.evasion.top import Top
+    from vfl_repro.evasion.victim import make_victim
+    from vfl_repro.models.own import EvasionModel
+    from vfl_repro.models.runtime import choose_device, full_precision
+
+    device = choose_device(job.config["device"])
+    model = job.build("model", EvasionModel)
+    federation = model.federation(data, device)
+    top, split = Top(federation.top, model.outputs), getattr(data, job.config["split"])
+    with full_precision():
+        bottoms = list(federation.bottoms)
+        victim = make_victim(bottoms, top, split, data.train.features, data.clients, device)
+    return victim, model.notes()

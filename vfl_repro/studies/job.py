@@ -1,0 +1,93 @@
+"""What a study receives. A study is a module with `run(job) -> Record | None`."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hydra.utils import get_object
+
+from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
+from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.records.tracking import Tracker
+
+T = TypeVar("T")
+# The dataset read last, by its config. Jobs that run in a row may share one of these.
+Loaded = dict[str, Any]
+
+# A dataset's YAML file also holds these defaults for other groups; its class never sees them.
+TASK_KEYS = ("batch_size", "warmup", "task")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`config` is resolved and plain. `choices` maps each config group to the option chosen."""
+
+    config: dict[str, Any]
+    folder: Path
+    tracker: Tracker
+    choices: Mapping[str, str]
+    loaded: Loaded = field(default_factory=dict)
+
+    def data(self) -> VerticalData:
+        return self._once("data", lambda: self.build("dataset", Dataset).load())
+
+    def images(self) -> ImageSet:
+        return self._once("images", lambda: self.build("dataset", ImageDataset).load_images())
+
+    def _once(self, form: str, load: Callable[[], T]) -> T:
+        key = repr([form, self.config["dataset"]])
+        if key not in self.loaded:
+            self.loaded.clear()
+            self.loaded[key] = load()
+        return self.loaded[key]
+
+    def build(self, group: str, kind: Callable[..., T]) -> T:
+        """The object that a config group describes, which must be an instance of `kind`."""
+        built = instantiate(group, self.config[group], TASK_KEYS if group == "dataset" else ())
+        if not isinstance(built, cast(type, kind)):
+            raise UserError(
+                f"{group}={self.choices.get(group, type(built).__name__)} does not work with "
+                f"study={self.config['study']}. See the options in `vfl-repro --help`."
+            )
+        return cast(T, built)
+
+
+def instantiate(key: str, node: Any, ignored: Collection[str] = ()) -> Any:
+    """Call each `_target_` in plain, resolved config.
+
+    Hydra's own would resolve interpolations a second time, in users' text too, and would bury
+    our error messages.
+    """
+    if isinstance(node, list):
+        return [instantiate(key, item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    arguments = {
+        name: instantiate(f"{key}.{name}", value)
+        for name, value in node.items()
+        if name != "_target_" and name not in ignored
+    }
+    if "_target_" not in node:
+        return arguments
+    target = _locate(key, node["_target_"])
+    positional = arguments.pop("_args_", ())
+    try:
+        return target(*positional, **arguments)
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        known = inspect.signature(target).parameters
+        hint = "".join(did_you_mean(name, known) for name in arguments if name not in known)
+        raise UserError(f"The settings of {key} do not fit its class: {error}.{hint}") from error
+
+
+def _locate(key: str, name: object) -> Any:
+    try:
+        return get_object(str(name))
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"Cannot import {key}._target_={name} ({error.__cause__ or error}). "
+            "Check its spelling, and install its package or add its folder to PYTHONPATH."
+        ) from error

@@ -1,0 +1,66 @@
+"""The jobs of a Hydra sweep: their folders, and which ones it planned."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+# Overrides that leave a job the same job.
+UNNAMED = re.compile(r"[+~]*(logger|threads|plots|hydra)\b")
+READABLE_LENGTH = 80
+
+
+def job_folder(overrides: Iterable[str]) -> str:
+    """A name that follows from a job's overrides, so that it survives extending the sweep."""
+    named = sorted(item for item in overrides if not UNNAMED.match(item))
+    readable = ",".join(item for item in named if "/" not in item)
+    readable = re.sub(r"[^A-Za-z0-9=,._-]", "_", readable)[:READABLE_LENGTH]
+    checksum = hashlib.sha256("\n".join(named).encode(errors="replace")).hexdigest()[:8]
+    return f"{readable or 'job'}-{checksum}"
+
+
+def expand(overrides: Sequence[str]) -> list[list[str]]:
+    """The overrides of each job in a sweep such as `bandit=ets,ts seed=range(3)`."""
+    parsed = OverridesParser.create().parse_overrides(list(overrides))
+    return [list(job) for job in BasicSweeper.split_arguments(parsed, None)[0]]
+
+
+def unfinished_jobs(root: Path) -> list[str]:
+    """Jobs under `root` that a sweep planned or that were started, and that have no record."""
+    folders = {marker.parent for marker in root.rglob(".hydra") if _is_job(marker)}
+    for plan in root.rglob("multirun.yaml"):
+        folders |= _planned(plan)
+    return sorted(
+        str(folder.relative_to(root))
+        for folder in folders
+        if not (folder / "summary.json").exists()
+    )
+
+
+def _is_job(marker: Path) -> bool:
+    """False for the folders of studies that write no record, such as a report."""
+    try:
+        study = yaml.safe_load((marker / "config.yaml").read_text(encoding="utf-8"))["study"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return True
+    return study in ("evasion", "simulation", "leakage")
+
+
+def _planned(plan: Path) -> set[Path]:
+    try:
+        hydra = yaml.safe_load(plan.read_text(encoding="utf-8"))["hydra"]
+        given = hydra["overrides"]["task"]
+        keys = {item.partition("=")[0] for item in given}
+        preset = [
+            f"{k}={v}" for k, v in (hydra["sweeper"]["params"] or {}).items() if k not in keys
+        ]
+        jobs = expand([*preset, *given])
+        named = "job_folder" in hydra["sweep"]["subdir"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
+        return set()
+    return {plan.parent / job_folder(job) for job in jobs} if named else set()
