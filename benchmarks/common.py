@@ -1,0 +1,87 @@
+"""What the evasion benchmarks share: victims, timed runs and intervals over seeds."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vfl_repro.analysis.statistics import bootstrap
+from vfl_repro.evasion import Attack, Server, Threat
+from vfl_repro.evasion.attacker import Attacker
+from vfl_repro.evasion.oracle import Outcomes
+from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.victim import Victim
+from vfl_repro.records.record import Record
+from vfl_repro.records.tracking import Tracker
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.evasion import load_victim
+from vfl_repro.studies.job import Job
+from vfl_repro.studies.runner import run_job
+
+T = TypeVar("T")
+Row = dict[str, Any]
+
+SEEDS = range(5)
+TUNING_SEED = 100
+SMALL = "dataset=fashion_mnist model=small"
+WIDE = "dataset=fashion_mnist model=paper"
+CREDIT = "dataset=credit model=paper"
+IMDB = (
+    "dataset=imdb model=paper dataset.samples=2000 "
+    "dataset.encoder=sentence-transformers/all-MiniLM-L6-v2"
+)
+
+
+def overrides(text: str) -> list[str]:
+    root = os.environ.get("VFL_REPRO_DATA")
+    return [*text.split(), "logger=none", *([f"data_root='{root}'"] if root else [])]
+
+
+def record(text: str) -> Record:
+    config, choices = compose(overrides(text))
+    with tempfile.TemporaryDirectory() as folder:
+        result = run_job(config, Path(folder), choices, [])
+    assert result is not None
+    return result
+
+
+@cache
+def victim(text: str, split: str = "test") -> Victim:
+    config, choices = compose(overrides(f"{text} split={split}"))
+    job = Job(config, Path(), Tracker(), choices)
+    return load_victim(job, job.data())[0]
+
+
+def attack_outer_pair(
+    target: Victim,
+    attack: Attack,
+    threat: Threat,
+    seed: int,
+    pool: int,
+    batch: int = 128,
+    server: Server | None = None,
+) -> Outcomes:
+    """A fresh run on the first and last client. The seed draws samples, targets and noise."""
+    settings = Settings(pool=pool, pool_seed=seed, attack_seed=seed)
+    attacker = Attacker(target, server or Server(), attack, threat, settings)
+    arm = attacker.arms.number([0, attacker.arms.clients - 1])
+    samples = np.flatnonzero(attacker.attackable)
+    size = batch if attack.has_memory else pool
+    parts = [attacker.outcomes(arm, samples[i : i + size]) for i in range(0, len(samples), size)]
+    success = np.concatenate([part.success for part in parts])
+    return Outcomes(success, np.concatenate([part.queries for part in parts]))
+
+
+def over_seeds(values: Sequence[float], name: str = "asr") -> Row:
+    mean, low, high = (round(float(part), 4) for part in bootstrap(values))
+    return {name: mean, f"{name}_low": low, f"{name}_high": high}
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    started = time.process_time()
+    return work(), time.process_time() - started

@@ -1,0 +1,66 @@
+"""Every attack against every evasion defence, on the small FashionMNIST model."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, attack_outer_pair, over_seeds, victim
+from vfl_repro import evasion
+from vfl_repro.evasion import Attack, Server, Threat
+from vfl_repro.evasion.attacker import Attacker
+from vfl_repro.evasion.settings import Settings
+
+BETA, BUDGET, POOL, TUNING_POOL = 0.15, 250, 128, 96
+REPEATS = (1, 3, 10)
+DEFENSES: dict[str, Callable[[], Server]] = {
+    "none": Server,
+    "smoothing": evasion.Smoothing,
+    "dropout": evasion.InferenceDropout,
+    "manifold": evasion.ManifoldProjection,
+    "reply_noise": evasion.ReplyNoise,
+    "label_only": evasion.LabelOnly,
+    "refuse_repeats": evasion.RepeatGuard,
+    "cache_repeats": partial(evasion.RepeatGuard, refuse=False),
+}
+# Settings to choose from on validation samples: larger moves survive noise and repeat guards.
+ATTACKS: dict[str, list[Attack]] = {
+    "nes": [evasion.Nes(sigma=s, step=0.5, momentum=0.9) for s in (0.1, 1.0)],
+    "sign_hunter": [evasion.SignHunter()],
+    "square": [evasion.Square(share) for share in (0.1, 0.5)],
+    "label_search": [evasion.LabelSearch()],
+    "corner": [evasion.Corner(blocks) for blocks in (48, 6)],
+    "white_box": [evasion.WhiteBox()],
+}
+
+
+def run() -> list[Row]:
+    rows = []
+    for defense, make in DEFENSES.items():
+        attacker = Attacker(victim(SMALL), make(), evasion.Nes(), Threat(), Settings())
+        accuracy = round((attacker.predictions == victim(SMALL).labels).mean(), 4)
+        found = [{"attack": name} | _measure(options, make) for name, options in ATTACKS.items()]
+        best = max(row["asr"] for row in found if row["attack"] != "white_box")
+        for row in found:
+            strongest = row["asr"] == best and row["attack"] != "white_box"
+            rows.append({"defense": defense, "accuracy": accuracy, **row, "strongest": strongest})
+        print(rows[-len(found) :], flush=True)
+    return rows
+
+
+def _measure(options: list[Attack], make: Callable[[], Server]) -> Row:
+    def asr(choice: tuple[Attack, int], split: str, seed: int, pool: int) -> float:
+        threat = Threat("untargeted", beta=BETA, queries=BUDGET, repeats=choice[1])
+        found = attack_outer_pair(
+            victim(SMALL, split), choice[0], threat, seed, pool, server=make()
+        )
+        return float(found.success.mean())
+
+    averaged = make().randomised and not options[0].white_box
+    choices = [
+        (attack, repeats) for attack in options for repeats in (REPEATS if averaged else [1])
+    ]
+    best = choices[0]
+    if len(choices) > 1:
+        best = max(choices, key=lambda choice: asr(choice, "validation", TUNING_SEED, TUNING_POOL))
+    settings = " ".join(f"{k}={v}" for k, v in vars(best[0]).items() if k[0] != "_")
+    values = [asr(best, "test", seed, POOL) for seed in SEEDS]
+    return {"settings": settings, "repeats": best[1]} | over_seeds(values)

@@ -1,0 +1,85 @@
+"""NES's query rate against the bare top model's, and against the straightforward loop."""
+
+import copy
+
+import numpy as np
+import torch
+
+from benchmarks.common import SMALL, WIDE, Row, timed, victim
+from vfl_repro.evasion import Nes, Server, Threat
+from vfl_repro.evasion.attacker import Attacker
+from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.victim import Victim
+
+BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 3
+CLIENTS = (0, 6)
+
+
+def bare_rate(target: Victim, sizes: tuple[int, ...], rows: int) -> float:
+    """Forward passes a second at the best batch size, with nothing else done."""
+
+    def rate(size: int) -> float:
+        batch, calls = target.embeddings[:size], max(1, rows // size)
+        with torch.no_grad():
+            return calls * size / timed(lambda: [target.top.model(batch) for _ in range(calls)])[1]
+
+    return max(rate(size) for size in sizes)
+
+
+def straightforward_rate(target: Victim, steps: int) -> float:
+    """NES with one forward per probe over the whole batch, autograd on, finished samples kept."""
+
+    model = copy.deepcopy(target.top.model).requires_grad_(True)
+    clean, columns = target.embeddings[:BATCH], target.columns(CLIENTS)
+    goals = torch.as_tensor((target.labels[:BATCH, None] + 1) % target.classes)
+    own = clean[:, columns]
+    bound = BETA * (own.amax(1, keepdim=True) - own.amin(1, keepdim=True))
+    generator = torch.Generator().manual_seed(0)
+
+    def loss(offsets: torch.Tensor) -> torch.Tensor:
+        rows = clean.clone()
+        rows[:, columns] += offsets.clamp(-bound, bound)
+        scores = model(rows).log_softmax(1)
+        rival = scores.scatter(1, goals, -torch.inf).amax(1, keepdim=True)
+        return (rival - scores.gather(1, goals)).detach()
+
+    def attack() -> None:
+        offsets = torch.zeros_like(own)
+        for _ in range(steps):
+            loss(offsets)
+            gradient = torch.zeros_like(own)
+            for _ in range(POPULATION // 2):
+                noise = torch.randn(own.shape, generator=generator)
+                probe = 0.1 * bound * noise
+                gradient += noise * (loss(offsets + probe) - loss(offsets - probe))
+            offsets = (offsets - 0.25 * bound * gradient.sign()).clamp(-bound, bound)
+
+    return steps * (POPULATION + 1) * BATCH / timed(attack)[1]
+
+
+def run() -> list[Row]:
+    return [
+        _measure("small", victim(SMALL), (256, 512, 1024, 2048, 4096), 100_000, steps=95),
+        _measure("paper", victim(WIDE), (128, 256, 512), 1024, steps=1),
+    ]
+
+
+def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:
+    """The three take turns, and each keeps its best of three. Nothing comes from the store."""
+    threat = Threat("targeted", beta=BETA, queries=steps * (POPULATION + 1) + 1)
+    attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
+    arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
+    rates = []
+    for _ in range(REPEATS):
+        found, seconds = timed(lambda: attacker.outcomes(arm, samples))
+        ours = (found.queries.sum() / seconds, 1 / seconds)
+        rates.append((bare_rate(target, sizes, rows), straightforward_rate(target, steps), *ours))
+    bare, baseline, nes, rounds = np.max(rates, axis=0)
+    return {
+        "model": name,
+        "bare_per_second": round(bare),
+        "baseline_per_second": round(baseline),
+        "nes_per_second": round(nes),
+        "nes_over_bare": round(nes / bare, 3),
+        "round_speedup": round(rounds * steps * (POPULATION + 1) * BATCH / baseline, 2),
+    }

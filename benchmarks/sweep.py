@@ -1,0 +1,69 @@
+"""The paper's sweep from a cold store, against the straightforward loop; and a pool's error.
+
+3 bandits × 10 seeds × 750 rounds on the paper's FashionMNIST model. A pool of 256 takes about an
+hour on two cores; SWEEP_POOL measures a smaller one, from which 256 is then extrapolated.
+"""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import SMALL, WIDE, Row, overrides, victim
+from benchmarks.speed import BATCH, straightforward_rate
+from vfl_repro import cache
+from vfl_repro.evasion import Nes, Server, Threat
+from vfl_repro.evasion.attacker import Attacker
+from vfl_repro.evasion.settings import Settings
+
+JOBS, ROUNDS, BUDGET, POOL = 30, 750, 2000, 256
+SWEEP = f"{WIDE} bandit=ets,ts,random seed=range(10) threat.goal=targeted threat.beta=0.15"
+
+
+def run() -> list[Row]:
+    pool = int(os.environ.get("SWEEP_POOL", POOL))
+    target = victim(WIDE)
+    baseline = JOBS * ROUNDS * BATCH * BUDGET / straightforward_rate(target, steps=3)
+    with tempfile.TemporaryDirectory() as home:
+        shutil.copytree(cache.folder("weights"), Path(home, "weights"))
+        cold, warm = (_sweep_seconds(Path(home), name, pool) for name in ("cold", "warm"))
+    rows = [{"what": "baseline, extrapolated", "cpu_seconds": round(baseline)}]
+    rows.append({"what": "warm store", "cpu_seconds": round(warm)})
+    for size in sorted({pool, POOL, len(target.labels)}):
+        seconds = warm + (cold - warm) * size / pool
+        what = f"cold store, pool of {size}" + ("" if size == pool else ", extrapolated")
+        rows.append(
+            {"what": what, "cpu_seconds": round(seconds), "ratio": round(baseline / seconds)}
+        )
+    return [*rows, _pool_error()]
+
+
+def _sweep_seconds(home: Path, name: str, pool: int) -> float:
+    def spent() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    arguments = overrides(f"{SWEEP} pool={pool} plots=false hydra.sweep.dir={home / name}")
+    before, environment = spent(), os.environ | {"VFL_REPRO_HOME": str(home)}
+    command = [sys.executable, "-m", "vfl_repro", "-m", *arguments]
+    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
+    return spent() - before
+
+
+def _pool_error() -> Row:
+    """On the small model, where the whole test set is affordable: 1,000 pools against it."""
+    attacker = Attacker(victim(SMALL), Server(), Nes(), Threat(), Settings())
+    samples = np.flatnonzero(attacker.attackable)
+    wins = np.array([attacker.outcomes(arm, samples).success for arm in range(attacker.arms.count)])
+    truth, rng = wins.mean(1), np.random.default_rng(0)
+    sizes = rng.binomial(POOL, attacker.attackable.mean(), 1000)
+    pools = np.array([wins[:, rng.choice(len(samples), n, replace=False)].mean(1) for n in sizes])
+    return {
+        "what": f"error of a pool of {POOL}, small model",
+        "asr_rms_error": round(float(np.sqrt(((pools - truth) ** 2).mean())), 4),
+        "finds_best_arm": float((pools.argmax(1) == truth.argmax()).mean()),
+    }
