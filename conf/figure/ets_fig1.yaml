@@ -4,7 +4,6 @@ about: >-
   Means of 25 rounds, with 95% intervals over seeds. The paper gives C=2, β=0.15 and Q=2000 for
   targeted FashionMNIST; using them elsewhere, and clients 1 and 2 as the fixed arm, is our choice.
   With two classes the two goals are the same.
-  Where a pool is no larger than a round, rewards have no noise, which favours E-TS.
 base: >-
   study=evasion model=paper dataset=credit,real_sim,fashion_mnist,cifar10,caltech7,imdb
   threat.goal=targeted,untargeted threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)

@@ -2,7 +2,7 @@ name: ets_fig4
 title: Larger federations
 about: >-
   FashionMNIST in runs of pixels, with 120 to 3,276 arms. Our choice: untargeted, β=0.15, t0=2N,
-  and 4N rounds. Where a pool is no larger than a round, rewards have no noise, which favours E-TS.
+  and 4N rounds.
 base: >-
   study=evasion model=paper dataset=fashion_mnist dataset.layout=pixels threat.goal=untargeted
   threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts dataset.warmup=null

@@ -6,7 +6,7 @@ defaults:
 name: quick
 variant: quick
 studies:
-  evasion: seed=range(3) rounds=300 pool=128 threat.queries=500
+  evasion: seed=range(3) rounds=300 pool=128 resample=true threat.queries=500
 datasets:
   evasion:
     fashion_mnist: model=small

@@ -19,6 +19,7 @@ rounds: 750
 batch_size: ${oc.select:dataset.batch_size,32}  # B, the samples in a round
 split: test  # validation is for tuning
 pool: null  # draw rounds from only this many samples
+resample: false  # draw rounds with replacement, so that a small pool's rewards keep their noise
 pool_seed: 0  # draws the pool and the targets
 attack_seed: 0  # the attack's noise, and a randomised server's
 measure_arms: null  # find every arm's ASR, for regret; null does when it costs no more than the rounds

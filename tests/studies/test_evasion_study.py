@@ -107,3 +107,14 @@ def test_both_credit_files_give_identical_results(run, shared_data):
     first, second = (run(*common, f"dataset.path={file}") for file in files)
     assert first.rounds.equals(second.rounds)
     assert (first.metrics, first.data_checksum) == (second.metrics, second.data_checksum)
+
+
+def test_resampling_gives_a_small_pool_binomial_noise(run):
+    fixed = [*SHORT, "rounds=200", "pool=32", "batch_size=64", "bandit=fixed", "threat.queries=200"]
+    assert run(*fixed).rounds["asr"].nunique() == 1
+    rounds = run(*fixed, "resample=true").rounds
+    assert set(rounds["samples"]) == {64}
+    share = rounds["asr"].mean()
+    expected = share * (1 - share) / rounds["attacked"].mean()
+    assert expected > 0
+    assert rounds["asr"].var() == pytest.approx(expected, rel=0.35)

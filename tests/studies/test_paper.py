@@ -65,6 +65,14 @@ def test_a_tiny_figure_is_made_reused_and_redrawn(figure, run, tmp_path):
         assert (tmp_path / other / figure / name).read_bytes() == (made / name).read_bytes()
 
 
+def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
+    stored = ROOT / "outputs/reference"
+    run("study=paper", "figure=ets_fig9", f"redraw={stored}", folder=tmp_path)
+    found = result.load_scales(tmp_path / "ets_fig9")
+    assert {str(path): one.scale for path, one in found.items()} == {"paper": "paper", ".": "quick"}
+    assert (tmp_path / "claims.md").read_text().count("## ets_fig9") == 2
+
+
 def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_path):
     tiny = ["study=paper", "figure=cafe_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
     run(*tiny, "overrides='dataset=linnaeus5,digits'", folder=tmp_path)

@@ -10,7 +10,7 @@ import pandas as pd
 from vfl_repro.analysis.formatting import show_interval
 from vfl_repro.analysis.grouping import group_runs, seeds_of
 from vfl_repro.analysis.pages import Curve, Section, page_of
-from vfl_repro.analysis.statistics import Interval, block_means, bootstrap
+from vfl_repro.analysis.statistics import Interval, block_means, bootstrap, thinning
 from vfl_repro.analysis.style import log_scale, new_axes, plot_band, styled
 from vfl_repro.records.record import Record
 
@@ -26,8 +26,7 @@ def curve_of(record: Record, curve: Curve) -> pd.Series | None:
     if curve.averaged:
         x, y = block_means(table[curve.x], table[curve.y], -(-len(table) // AVERAGED_POINTS))
         return pd.Series(y, index=x)
-    stride = -(-len(table) // MAX_POINTS)
-    kept = table.iloc[(len(table) - 1) % stride :: stride]
+    kept = table.iloc[thinning(len(table), MAX_POINTS)]
     return kept.groupby(curve.x)[curve.y].mean()
 
 

@@ -45,6 +45,12 @@ def wilson(successes: ArrayLike, trials: ArrayLike) -> Interval:
     return Interval(share, np.clip(centre - half, 0, share), np.clip(centre + half, share, 1))
 
 
+def thinning(length: int, most: int) -> slice:
+    """At most `most` evenly spaced positions, of which the last is the end."""
+    stride = -(-length // most)
+    return slice((length - 1) % stride, None, stride)
+
+
 def block_means(x: ArrayLike, y: ArrayLike, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The last x and the mean y of each run of `size` points, leaving NaN out."""
     xs, ys = np.asarray(x), np.asarray(y, dtype=float)

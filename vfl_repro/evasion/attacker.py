@@ -93,13 +93,14 @@ class Attacker:
         return (cache.cached_arrays("predictions", key, predict) if key else predict())["classes"]
 
     def outcomes(self, arm: int, samples: np.ndarray) -> Outcomes:
-        """Attack distinct samples, a chunk at a time."""
-        success, queries = np.zeros(len(samples), bool), np.zeros(len(samples), np.int64)
-        for start in range(0, len(samples), self.chunk):
-            part = slice(start, start + self.chunk)
-            found = self._find(arm, samples[part])
+        """Attack the samples, a chunk at a time. One that is named twice is attacked once."""
+        distinct = samples[np.sort(np.unique(samples, return_index=True)[1])]
+        success, queries = np.zeros(len(self.pool), bool), np.zeros(len(self.pool), np.int64)
+        for start in range(0, len(distinct), self.chunk):
+            part = distinct[start : start + self.chunk]
+            found = self._find(arm, part)
             success[part], queries[part] = found.success, found.queries
-        return Outcomes(success, queries)
+        return Outcomes(success[samples], queries[samples])
 
     def _find(self, arm: int, samples: np.ndarray) -> Outcomes:
         if self.store is None:

@@ -54,8 +54,8 @@ def audit(
     Modules are copied, so yours stay as they are. Defences that calibrate need
     `training_features`. With `output_dir`, the run record and its report are written there.
 
-    `settings` are the config keys rounds, batch_size, seed, attack_seed, pool, pool_seed,
-    measure_arms, store, fast and chunk.
+    `settings` are the config keys rounds, batch_size, seed, attack_seed, pool, resample,
+    pool_seed, measure_arms, store, fast and chunk.
     """
     started = time.perf_counter()
     if unknown := sorted(settings.keys() - asdict(Settings()).keys()):

@@ -103,9 +103,10 @@ class Campaign:
                 f"Sample: rounds draw from a pool of {pool:,} samples. Intervals over "
                 "seeds leave out the choice of pool and the attack's noise."
             )
-        if pool <= self.settings.batch_size:
+        if pool <= self.settings.batch_size and not self.settings.resample:
             notes.append(
-                f"Every round has the same {pool} samples, so rewards vary less than usual."
+                f"Every round has the same {pool} samples, so rewards vary less than usual. "
+                "Set resample=true to keep their noise."
             )
         if self.attack.white_box:
             notes.append("White-box reference: it reads gradients, outside the threat model.")

@@ -79,8 +79,12 @@ class _Arrivals(LightningModule):
         return None
 
 
-def arrivals(pool: int, size: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Endless batches of distinct samples, reshuffling whenever too few are left for one."""
+def arrivals(
+    pool: int, size: int, rng: np.random.Generator, resample: bool = False
+) -> Iterator[np.ndarray]:
+    """Endless batches: independent draws, or else shuffled passes over the pool."""
+    while resample:
+        yield rng.integers(pool, size=size)
     size = min(size, pool)
     while True:
         yield from rng.permutation(pool)[: pool - pool % size].reshape(-1, size)
@@ -104,6 +108,6 @@ def play_rounds(
             limit_test_batches=settings.rounds,
             inference_mode=False,  # the white-box attack needs autograd
         ) as trainer:
-            batches = arrivals(len(attacker.pool), settings.batch_size, rng)
+            batches = arrivals(len(attacker.pool), settings.batch_size, rng, settings.resample)
             trainer.test(_Arrivals(), batches, verbose=False)
     return callback.rows

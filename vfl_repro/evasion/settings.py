@@ -6,6 +6,7 @@ from vfl_repro.errors import require_flag, require_int
 
 MAX_ROUNDS = 1_000_000
 MAX_SEED = 2**32
+MAX_RESAMPLED = 1_000_000  # in a round; without replacement the pool is the limit
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Settings:
     seed: int = 0
     attack_seed: int = 0
     pool: int | None = None
+    resample: bool = False
     pool_seed: int = 0
     measure_arms: bool | None = None
     store: bool = True
@@ -31,7 +33,9 @@ class Settings:
         }
         for name, (low, high) in limits.items():
             object.__setattr__(self, name, require_int(name, getattr(self, name), low, high))
-        require_flag("store", self.store)
-        require_flag("fast", self.fast)
+        for name in ("resample", "store", "fast"):
+            require_flag(name, getattr(self, name))
+        if self.resample:
+            require_int("batch_size", self.batch_size, 1, MAX_RESAMPLED)
         if self.measure_arms is not None:
             require_flag("measure_arms", self.measure_arms)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from vfl_repro import cache
-from vfl_repro.data.types import ImageDataset
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.leakage.checkpoint import Checkpoint
 from vfl_repro.leakage.defenses import GradientDefense
@@ -40,7 +39,7 @@ def run(job: Job) -> Record:
     )
     device, seed = choose_device(config["device"]), int(config["seed"])
 
-    data = job.build("dataset", ImageDataset).load_images()
+    data = job.images()
     sample = draw_sample(data, count, seed)
     if accuracy_rounds and sample.test is None:
         raise UserError(

@@ -1,6 +1,6 @@
 """study=paper: regenerate the papers' figures and tables, and judge their claims."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,18 +46,17 @@ def run(job: Job) -> None:
     figures, sections = [], []
     for spec in specs:
         if stored is None:
-            figure = _measure(spec, config["scale"], user, jobs)
-        elif (stored / spec["name"]).is_dir():
-            figure = result.load(stored / spec["name"])
+            found = {Path(): _measure(spec, config["scale"], user, jobs)}
         else:
-            empty = pd.DataFrame(columns=COLUMNS)
-            figure = FigureData(spec["name"], "none", empty, missing=["no numbers are stored."])
-        sections += result.write(job.folder / spec["name"], spec, figure)
-        figures.append((spec, figure))
-        verdicts = result.readable_verdicts(figure.verdicts(spec))
-        print(f"{spec['name']}: {job.folder / spec['name']}", flush=True)
-        if len(verdicts):
-            print_table(verdicts.drop(columns=["Rule", "Published"]))
+            found = result.load_scales(stored / spec["name"])
+        for subfolder, figure in found.items():
+            folder = job.folder / spec["name"] / subfolder
+            sections += result.write(folder, spec, figure)
+            figures.append((spec, figure))
+            verdicts = result.readable_verdicts(figure.verdicts(spec))
+            print(f"{spec['name']}: {folder}", flush=True)
+            if len(verdicts):
+                print_table(verdicts.drop(columns=["Rule", "Published"]))
 
     missing = [f"{figure.name}: {line}" for _, figure in figures for line in figure.missing]
     write_text(job.folder / "claims.md", result.claims_page(figures))
@@ -105,9 +104,15 @@ def _measure(
             checksums[dataset] = record.data_checksum
     frames = [frame for frame in frames if len(frame)]
     data = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
-    named = [
-        note if len(whose) >= len(checksums) else f"{', '.join(whose)}: {note}"
-        for note, whose in notes.items()
-    ]
+    named = _attributed(notes, len(checksums))
     reduced = figure_plan.reductions(spec, scale, user)
     return FigureData(spec["name"], scale["name"], data, reduced, named, missing, checksums)
+
+
+def _attributed(notes: Mapping[str, Collection[str]], datasets: int) -> list[str]:
+    """Each note under the datasets that it is about, unless it is about all of them."""
+    by_subject: dict[str, list[str]] = {"": []}
+    for note, whose in notes.items():
+        subject = "" if len(whose) >= datasets else f"{', '.join(whose)}: "
+        by_subject.setdefault(subject, []).append(note)
+    return [subject + " ".join(own) for subject, own in by_subject.items() if own]

@@ -1,5 +1,6 @@
 """study=simulation: a bandit on Gaussian arms."""
 
+from vfl_repro.analysis.statistics import thinning
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.errors import UserError, require_int
@@ -25,8 +26,7 @@ def run(job: Job) -> Record:
     )
     rounds = simulate(job.build("bandit", Bandit), problem, config["rounds"], config["seed"])
 
-    stride = -(-len(rounds) // MAX_LOGGED_ROUNDS)
-    for row in rounds.iloc[(len(rounds) - 1) % stride :: stride].to_dict("records"):
+    for row in rounds.iloc[thinning(len(rounds), MAX_LOGGED_ROUNDS)].to_dict("records"):
         job.tracker.log(row)
     last_tenth = rounds.tail(max(1, len(rounds) // 10))
     metrics = {

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.grouping import seeds_of
-from vfl_repro.analysis.statistics import block_means
+from vfl_repro.analysis.statistics import block_means, thinning
 from vfl_repro.records.record import Record
 
 COLUMNS = ["measure", "panel", "series", "x", "replicate", "value"]
@@ -26,8 +26,7 @@ def _mean_asr(record: Record, rounds: int) -> pd.Series:
 
 
 def _thinned(curve: pd.Series) -> pd.Series:
-    stride = -(-len(curve) // CURVE_POINTS)
-    return curve.iloc[(len(curve) - 1) % stride :: stride]
+    return curve.iloc[thinning(len(curve), CURVE_POINTS)]
 
 
 def _arm_by_round(record: Record) -> pd.Series:

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from vfl_repro.analysis.figures import claims, plots, text_tables
+from vfl_repro.analysis.figures.measures import COLUMNS
 from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.statistics import Interval
@@ -42,6 +43,9 @@ class FigureData:
             return "paper, with departures"
         return self.scale
 
+    def heading(self, spec: Mapping[str, Any]) -> str:
+        return f"{self.name}: {spec['title']} ({self.scale} scale)"
+
     def caption(self, spec: Mapping[str, Any]) -> list[str]:
         lines = [f"Scale: {self.scope}. {spec.get('about', '')}".strip()]
         lines += [f"Reduced: {'; '.join(self.reduced)}."] if self.reduced else []
@@ -62,6 +66,16 @@ def load(folder: Path) -> FigureData:
         raise UserError(f"Cannot read the figure in {folder}: {error}. Make it again.") from error
 
 
+def load_scales(folder: Path) -> dict[Path, FigureData]:
+    """The figure in `folder`, and those in its subfolders, such as `paper/`, by relative path."""
+    others = [file.parent for file in sorted(folder.glob(f"*/{FACTS}"))]
+    own = [folder] if (folder / FACTS).exists() or (folder.is_dir() and not others) else []
+    found = {path.relative_to(folder): load(path) for path in (*others, *own)}
+    empty = pd.DataFrame(columns=COLUMNS)
+    absent = FigureData(folder.name, "none", empty, missing=["no numbers are stored."])
+    return found or {Path(): absent}
+
+
 def write(folder: Path, spec: Mapping[str, Any], figure: FigureData) -> list[Section]:
     """Write every file of one figure, and return its part of the report."""
     write_table(folder / "data.csv", figure.data)
@@ -71,7 +85,7 @@ def write(folder: Path, spec: Mapping[str, Any], figure: FigureData) -> list[Sec
     write_table(folder / "claims.csv", verdicts.round(5))
     numbers = plots.plotted_numbers(spec, figure.data)
     write_table(folder / "plotted.csv", numbers)
-    title, table = f"{figure.name}: {spec['title']}", readable_verdicts(verdicts)
+    title, table = figure.heading(spec), readable_verdicts(verdicts)
     if numbers.empty:
         return [Section(title, " ".join(caption), table=table)]
     with styled():
@@ -102,7 +116,7 @@ def claims_page(figures: Sequence[tuple[Mapping[str, Any], FigureData]]) -> str:
         caption = "\n".join(f"- {text_tables.markdown_text(line)}" for line in figure.caption(spec))
         verdicts = readable_verdicts(figure.verdicts(spec))
         table = f"\n{text_tables.markdown(verdicts)}" if len(verdicts) else ""
-        parts.append(f"## {figure.name}: {spec['title']}\n\n{caption}\n{table}")
+        parts.append(f"## {figure.heading(spec)}\n\n{caption}\n{table}")
     return "\n".join(parts)
 
 
