@@ -2,7 +2,8 @@ name: ets_fig7
 title: Queries to reach 50% attack success against C
 about: >-
   E-TS with β=0.8 and t0=2N. Our choice: untargeted, and the least budget at which half of all
-  attacked samples fall; a run that never gets there counts as its whole budget.
+  attacked samples fall; a run that never gets there counts as its whole budget. Each top is trained
+  once, so intervals leave out the variation between trainings.
 base: >-
   study=evasion model=paper bandit.warmup=null threat.goal=untargeted threat.beta=0.8
   threat.queries=2000 rounds=750 seed=range(10)
@@ -15,8 +16,8 @@ sweeps:
 plots:
   - {measure: queries_to_half, kind: curves, xlabel: "{panel}", ylabel: Queries, log_y: true}
 claims:
-  - {text: Fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: Credit}, below: 0}
-  - {text: Fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: "Real-sim, standard"}, below: 0}
+  - {text: Credit needs fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: Credit}, below: 0}
+  - {text: Real-sim needs fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: "Real-sim, standard"}, below: 0}
   - {text: Credit needs fewer than Real-sim, measure: queries_to_half, of: {series: Credit}, minus: {series: "Real-sim, standard"}, below: 0}
   - {text: The deep top needs fewer than the standard, measure: queries_to_half, of: {series: "Real-sim, deep"}, minus: {series: "Real-sim, standard"}, below: 0}
   - {text: The dropout top needs more than the deep, measure: queries_to_half, of: {series: "Real-sim, dropout"}, minus: {series: "Real-sim, deep"}, above: 0}

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from vfl_repro.analysis.console import print_table
 from vfl_repro.analysis.figures import result
-from vfl_repro.analysis.figures.measures import COLUMNS, measure_rows
+from vfl_repro.analysis.figures.measures import COLUMNS, caveats, measure_rows
 from vfl_repro.analysis.figures.result import FigureData
 from vfl_repro.analysis.report import render
 from vfl_repro.errors import UserError, require_flag
@@ -98,7 +98,7 @@ def _measure(
     for job, record in records:
         frames += measure_rows(record, job.sweep["measures"], job.place(NAMES))
         dataset = NAMES.get(name := record.choices.get("dataset", ""), name)
-        for note in record.notes:
+        for note in caveats(record):
             notes.setdefault(note, {})[dataset] = None
         if record.data_checksum:
             checksums[dataset] = record.data_checksum

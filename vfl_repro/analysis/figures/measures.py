@@ -18,6 +18,7 @@ COLUMNS = ["measure", "panel", "series", "x", "replicate", "value"]
 TEST_EPOCH = 25
 SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
 CURVE_POINTS = 60
+RISING_DB = 0.5  # gained in the last tenth of a run
 
 
 def _mean_asr(record: Record, rounds: int) -> pd.Series:
@@ -73,6 +74,16 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
     "psnr_by_image": lambda r: r.tables["images"]["psnr_paper"].to_numpy(),
     "psnr_by_epoch": lambda r: _thinned(r.tables["timeline"].groupby("epoch")["psnr_paper"].last()),
 }
+
+
+def caveats(record: Record) -> list[str]:
+    """What a figure must say about this record: its notes, and whether it was cut short."""
+    if record.study == "leakage":
+        curve = record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
+        earlier = curve[curve.index <= 0.9 * curve.index[-1]]
+        if len(earlier) and curve.iloc[-1] - earlier.iloc[-1] > RISING_DB:
+            return [*record.notes, "PSNR was still rising when some runs ended."]
+    return record.notes
 
 
 def measure_rows(

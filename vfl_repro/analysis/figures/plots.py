@@ -16,6 +16,7 @@ from vfl_repro.analysis.style import COLOURS, DASHES, log_scale, plot_band
 
 PANEL_WIDTH, PANEL_HEIGHT, MIN_WIDTH = 3.3, 2.5, 6.6
 CAPTION_SIZE, CAPTION_CHARACTERS_PER_INCH, CAPTION_LINE_INCHES = 7, 18, 0.125
+LEGEND_HANDLE_INCHES, LEGEND_CHARACTERS_PER_INCH = 0.6, 15
 Spec = Mapping[str, Any]
 
 
@@ -43,7 +44,7 @@ def draw(spec: Spec, numbers: pd.DataFrame, caption: Sequence[str]) -> Figure:
     lines = math.ceil(len(panels) / columns)
     width = max(MIN_WIDTH, spec.get("panel_width", PANEL_WIDTH) * columns)
     limit = int(width * CAPTION_CHARACTERS_PER_INCH)
-    text = [line for sentence in caption for line in textwrap.wrap(sentence, limit)]
+    text = [line for sentence in caption for line in textwrap.wrap(sentence, limit, break_on_hyphens=False)]
     heights = [PANEL_HEIGHT * lines + 0.7, CAPTION_LINE_INCHES * len(text) + 0.1]
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     body, foot = figure.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
@@ -67,7 +68,9 @@ def draw(spec: Spec, numbers: pd.DataFrame, caption: Sequence[str]) -> Figure:
     labels = sorted(legend, key=lambda label: order.index(label) if label in order else len(order))
     if labels:
         handles = [legend[label] for label in labels]
-        body.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 5))
+        entry = LEGEND_HANDLE_INCHES + max(map(len, labels)) / LEGEND_CHARACTERS_PER_INCH
+        across = max(1, min(len(labels), int(width / entry)))
+        body.legend(handles, labels, loc="outside lower center", ncols=across)
     return figure
 
 
