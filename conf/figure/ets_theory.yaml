@@ -7,9 +7,9 @@ base: study=simulation seed=range(20)
 quick: seed=range(5)
 every_sweep: {measures: [regret_by_round, regret, regret_growth]}
 sweeps:
-  - {run: bandit=ts bandit.scale=0.2 rounds=5000, panel: Tuned widths, series: TS}
   - {run: bandit=ets bandit.scale=0.3 bandit.warmup=150 rounds=5000, panel: Tuned widths, series: E-TS}
-  - {run: "bandit=ts,ets rounds=80000", panel: "The paper's width", series: "{bandit}"}
+  - {run: bandit=ts bandit.scale=0.2 rounds=5000, panel: Tuned widths, series: TS}
+  - {run: "bandit=ets,ts rounds=80000", panel: "The paper's width", series: "{bandit}"}
 plots:
   - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
 claims:
