@@ -1,5 +1,5 @@
 name: cafe_large
-title: CAFE on more than 2,000 images
+title: CAFE on a large set of images
 about: >-
   PSNR in the paper's form, from one run each. Intervals are over that run's images.
   Horizontal, CIFAR-10. "Recovered" is a mean of 25 dB in our reading.
