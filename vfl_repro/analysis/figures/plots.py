@@ -44,7 +44,11 @@ def draw(spec: Spec, numbers: pd.DataFrame, caption: Sequence[str]) -> Figure:
     lines = math.ceil(len(panels) / columns)
     width = max(MIN_WIDTH, spec.get("panel_width", PANEL_WIDTH) * columns)
     limit = int(width * CAPTION_CHARACTERS_PER_INCH)
-    text = [line for sentence in caption for line in textwrap.wrap(sentence, limit, break_on_hyphens=False)]
+    text = [
+        line
+        for sentence in caption
+        for line in textwrap.wrap(sentence, limit, break_on_hyphens=False)
+    ]
     heights = [PANEL_HEIGHT * lines + 0.7, CAPTION_LINE_INCHES * len(text) + 0.1]
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     body, foot = figure.subfigures(2, 1, height_ratios=heights, squeeze=False).flat

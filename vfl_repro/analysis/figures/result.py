@@ -44,7 +44,7 @@ class FigureData:
         return self.scale
 
     def heading(self, spec: Mapping[str, Any]) -> str:
-        return f"{self.name}: {spec['title']} ({self.scale} scale)"
+        return f"{self.name}: {spec['title']} (scale: {self.scope})"
 
     def caption(self, spec: Mapping[str, Any]) -> list[str]:
         lines = [f"Scale: {self.scope}. {spec.get('about', '')}".strip()]
