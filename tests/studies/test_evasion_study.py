@@ -111,6 +111,7 @@ def test_both_credit_files_give_identical_results(run, shared_data):
 
 def test_resampling_gives_a_small_pool_binomial_noise(run):
     fixed = [*SHORT, "rounds=200", "pool=32", "batch_size=64", "bandit=fixed", "threat.queries=200"]
+    fixed.append("threat.beta=1")  # this arm never succeeds at the default, which leaves no noise
     assert run(*fixed).rounds["asr"].nunique() == 1
     rounds = run(*fixed, "resample=true").rounds
     assert set(rounds["samples"]) == {64}
