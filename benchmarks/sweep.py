@@ -1,7 +1,7 @@
 """The paper's sweep from a cold store, against the straightforward loop; and a pool's error.
 
-3 bandits × 10 seeds × 750 rounds on the paper's FashionMNIST model. A pool of 256 takes about an
-hour on two cores; SWEEP_POOL measures a smaller one, from which 256 is then extrapolated.
+3 bandits × 10 seeds × 750 rounds on the paper's FashionMNIST model. A pool of 256 takes one to
+three hours; SWEEP_POOL measures a smaller one, from which 256 is then extrapolated.
 """
 
 import os
