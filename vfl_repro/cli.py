@@ -28,6 +28,8 @@ class JobFailedError(Exception):
 
 def job(config: DictConfig) -> None:
     """What Hydra runs for each job, in this process or in a launcher's worker."""
+    # Read when torch loads. Spinning threads crawl once another program takes a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from vfl_repro.analysis.console import print_result
     from vfl_repro.studies.runner import is_finished, run_job
 
