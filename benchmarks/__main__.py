@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from vfl_repro.allocator import keep_freed_memory
 from vfl_repro.analysis.console import print_table
 from vfl_repro.errors import UserError
 from vfl_repro.records.tables import write_table
+from vfl_repro.support.allocator import keep_freed_memory
 
 NAMES = (
     *("tasks", "attacks", "wide_attacks", "defenses", "bandits", "regret"),

@@ -14,9 +14,9 @@ from vfl_repro import bandits
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.evasion import Server, SignHunter, Threat
-from vfl_repro.evasion.attacker import Attacker
-from vfl_repro.evasion.rounds import arrivals
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.callback import arrivals
+from vfl_repro.evasion.rounds.settings import Settings
 
 MODEL = f"{SMALL} dataset.clients=16 dataset.layout=pixels"
 POOL, BATCH, ROUNDS, HALF_ROUNDS = 256, 128, 4000, 600

@@ -12,16 +12,16 @@ import numpy as np
 
 from vfl_repro.analysis.statistics import bootstrap
 from vfl_repro.evasion import Attack, Server, Threat
-from vfl_repro.evasion.attacker import Attacker
 from vfl_repro.evasion.oracle import Outcomes
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import Tracker
-from vfl_repro.studies.configs import compose
 from vfl_repro.studies.evasion import load_victim
-from vfl_repro.studies.job import Job
-from vfl_repro.studies.runner import run_job
+from vfl_repro.studies.runner.configs import compose
+from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.runner.run import run_job
 
 T = TypeVar("T")
 Row = dict[str, Any]

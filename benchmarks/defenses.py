@@ -6,8 +6,8 @@ from functools import partial
 from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, attack_outer_pair, over_seeds, victim
 from vfl_repro import evasion
 from vfl_repro.evasion import Attack, Server, Threat
-from vfl_repro.evasion.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.settings import Settings
 
 BETA, BUDGET, POOL, TUNING_POOL = 0.15, 250, 128, 96
 REPEATS = (1, 3, 10)

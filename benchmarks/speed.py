@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.common import SMALL, WIDE, Row, timed, victim
 from vfl_repro.evasion import Nes, Server, Threat
-from vfl_repro.evasion.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.victim import Victim
 
 BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 3

@@ -16,10 +16,10 @@ import numpy as np
 
 from benchmarks.common import SMALL, WIDE, Row, overrides, victim
 from benchmarks.speed import BATCH, straightforward_rate
-from vfl_repro import cache
 from vfl_repro.evasion import Nes, Server, Threat
-from vfl_repro.evasion.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.support import cache
 
 JOBS, ROUNDS, BUDGET, POOL = 30, 750, 2000, 256
 SWEEP = f"{WIDE} bandit=ets,ts,random seed=range(10) threat.goal=targeted threat.beta=0.15"

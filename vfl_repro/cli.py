@@ -14,9 +14,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from vfl_repro.allocator import keep_freed_memory
 from vfl_repro.errors import UserError, did_you_mean
-from vfl_repro.studies.configs import CONF, group_choices, resolve
+from vfl_repro.studies.runner.configs import CONF, group_choices, resolve
+from vfl_repro.support.allocator import keep_freed_memory
 
 MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
@@ -31,7 +31,7 @@ def job(config: DictConfig) -> None:
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from vfl_repro.analysis.console import print_result
-    from vfl_repro.studies.runner import is_finished, run_job
+    from vfl_repro.studies.runner.run import is_finished, run_job
 
     keep_freed_memory()
     settings = HydraConfig.get()

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from vfl_repro import cache, progress
 from vfl_repro.data import Libsvm, Table, limits
 from vfl_repro.data.downloads import Remote, fetch
 from vfl_repro.data.readers.archives import members
 from vfl_repro.errors import UserError
+from vfl_repro.support import cache, progress
 
 CONTENT = bytes(range(256)) * 1024
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 from scipy import sparse
 
-from vfl_repro import cache
 from vfl_repro.data import Libsvm, RealSim, libsvm
 from vfl_repro.data.readers.libsvm import read_libsvm
 from vfl_repro.errors import UserError
+from vfl_repro.support import cache
 
 TEXT = "+1 1:0.5 4:-2\n-1 2:1e1\n-1\n+1 3:7\n"
 SAVED = {

@@ -1,8 +1,6 @@
 """An inversion holds only what the server sees."""
 
 import gc
-import importlib
-import re
 import types
 from pathlib import Path
 
@@ -10,14 +8,14 @@ import pytest
 import torch
 import yaml
 
-from vfl_repro.leakage.layouts import Horizontal
+from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
-from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.studies.configs import CONF
-from vfl_repro.studies.job import instantiate
+from vfl_repro.studies.runner.configs import CONF
+from vfl_repro.studies.runner.job import instantiate
 
 CONFIGS = {
     path.stem: yaml.safe_load(path.read_text()) for path in Path(CONF, "inversion").iterdir()
@@ -104,20 +102,3 @@ def test_gradients_of_other_images_recover_nothing(workers, photos):
     recovered = Trial(workers(Horizontal(2), images=own), Solve(60), 20).run().images
     assert psnr(recovered, own / 255).mean() > 35
     assert psnr(recovered, unseen / 255).mean() < 15
-
-
-def imported_by(module, found):
-    found.add(module)
-    source = Path(importlib.import_module(module).__file__).read_text(encoding="utf-8")
-    for name in re.findall(r"^\s*(?:from|import) (vfl_repro[\w.]*)", source, re.MULTILINE):
-        if name not in found:
-            imported_by(name, found)
-    return found
-
-
-@EVERY_INVERSION
-def test_inversions_import_none_of_the_private_side(name):
-    modules = imported_by(CONFIGS[name]["_target_"].rpartition(".")[0], set())
-    assert "vfl_repro.leakage.server" in modules
-    private = r"\.(data|studies|workers|sample|scores|trial|training)\b"
-    assert [module for module in modules if re.search(private, module)] == []

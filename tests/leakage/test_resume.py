@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from vfl_repro.leakage.cafe import Cafe
-from vfl_repro.leakage.checkpoint import Checkpoint
-from vfl_repro.leakage.layouts import Horizontal
-from vfl_repro.leakage.single_batch import Dlg
-from vfl_repro.leakage.solve import Solve
+from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.inversions.cafe import Cafe
+from vfl_repro.leakage.inversions.single_batch import Dlg
+from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
+from vfl_repro.support.checkpoint import Checkpoint
 
 
 class Killed(Exception):

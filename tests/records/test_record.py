@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vfl_repro import Record, UserError, cache, read_record
+from vfl_repro import Record, UserError, read_record
 from vfl_repro.analysis.report import run_report
 from vfl_repro.records.record import write_record
 from vfl_repro.records.tables import read_table, write_table
+from vfl_repro.support import cache
 
 VERSION_1 = Path(__file__).parent / "version_1"
 

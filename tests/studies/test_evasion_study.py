@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from vfl_repro import UserError
-from vfl_repro.models.training import TrainedModel
+from vfl_repro.federation.trained import TrainedModel
 
 SHORT = ["rounds=6", "pool=48", "threat.queries=45", "plots=false"]
 

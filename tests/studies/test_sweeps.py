@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from vfl_repro import UserError, read_record
 from vfl_repro.cli import _threads_per_job
-from vfl_repro.studies.sweeps import job_folder
+from vfl_repro.studies.runner.sweeps import job_folder
 
 COMMON = ["-m", "logger=none", "plots=false"]
 SIMULATIONS = [*COMMON, "study=simulation", "bandit=ets,ts"]

@@ -8,7 +8,7 @@ import pandas as pd
 from vfl_repro.bandits.arms import Arms
 from vfl_repro.bandits.base import Bandit, checked_choice
 from vfl_repro.errors import require_int, require_number
-from vfl_repro.progress import progress
+from vfl_repro.support.progress import progress
 
 MAX_ROUNDS = 5_000_000
 

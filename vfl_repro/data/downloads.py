@@ -10,10 +10,10 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from vfl_repro import cache
 from vfl_repro.data import limits
 from vfl_repro.errors import UserError
-from vfl_repro.progress import Advance, progress
+from vfl_repro.support import cache
+from vfl_repro.support.progress import Advance, progress
 
 TIMEOUT_SECONDS = 30
 KIB = 1024

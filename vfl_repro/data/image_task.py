@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vfl_repro.cache import digest
 from vfl_repro.data.base import Task
 from vfl_repro.data.layouts import LAYOUTS, cut_images, image_shares, run_client
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.data.splits import split_rows
 from vfl_repro.data.types import ImageSet, Split, VerticalData
 from vfl_repro.errors import require_choice, require_int
+from vfl_repro.support.cache import digest
 
 
 @dataclass(kw_only=True)

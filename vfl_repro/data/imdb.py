@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from vfl_repro.cache import digest
 from vfl_repro.data import limits
 from vfl_repro.data.base import PublishedTask
 from vfl_repro.data.downloads import Remote
@@ -17,6 +16,7 @@ from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_int
+from vfl_repro.support.cache import digest
 
 REVIEWS = 50_000
 CLASSES = ("negative", "positive")

@@ -7,7 +7,6 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
-from vfl_repro.cache import cached_arrays, digest
 from vfl_repro.data.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.labels import number_classes
@@ -17,6 +16,7 @@ from vfl_repro.data.scaling import scale_sparse
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import require_flag, require_int
+from vfl_repro.support.cache import cached_arrays, digest
 
 REAL_SIM_ROWS, REAL_SIM_WIDTH = 72_309, 20_958
 

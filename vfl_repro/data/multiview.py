@@ -8,7 +8,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from vfl_repro.cache import digest
 from vfl_repro.data.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.labels import number_classes
@@ -19,6 +18,7 @@ from vfl_repro.data.scaling import standardise
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_flag, require_int
+from vfl_repro.support.cache import digest
 
 CALTECH_SAMPLES = 1_474
 CALTECH_VIEWS = {

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from vfl_repro.cache import digest
 from vfl_repro.data import limits
 from vfl_repro.data.base import OwnTask, Task
 from vfl_repro.data.layouts import even_shares
@@ -15,6 +14,7 @@ from vfl_repro.data.readers.text import require_encoding
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_choice, require_flag, require_int
+from vfl_repro.support.cache import digest
 
 if TYPE_CHECKING:
     from vfl_repro.data.readers.columns import Column

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vfl_repro.cache import Arrays, cached_arrays, digest
 from vfl_repro.errors import UserError
-from vfl_repro.progress import progress
+from vfl_repro.support.cache import Arrays, cached_arrays, digest
+from vfl_repro.support.progress import progress
 
 METHOD = "mean of the last layer, at most 512 tokens"  # part of the cache key
 MAX_TOKENS = 512

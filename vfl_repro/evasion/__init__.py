@@ -5,7 +5,7 @@ Names load on first use, so that checking a threat model does not import torch.
 
 from typing import TYPE_CHECKING
 
-from vfl_repro.lazy import lazy_exports
+from vfl_repro.support.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from vfl_repro.evasion.attacks.base import Attack as Attack

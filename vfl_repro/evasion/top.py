@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError, require_choice
-from vfl_repro.models.federation import TopModel
+from vfl_repro.federation.modules import TopModel
 
 LOG_FLOOR = math.log(1e-30)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from vfl_repro.data.types import Client, Features, Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.top import Top
-from vfl_repro.models.batches import in_order, take
+from vfl_repro.federation.batches import in_order, take
 
 MAX_EMBEDDING_BYTES = 4 * 2**30
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.models.federation import Federation
 
 State = dict[str, Tensor]
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
-from vfl_repro.leakage.layouts import Shape
-from vfl_repro.leakage.randomness import stream_seed
+from vfl_repro.federation.layouts import Shape
+from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.models.federation import BottomModel, Federation, TopModel
-from vfl_repro.models.runtime import seeded
+from vfl_repro.support.randomness import stream_seed
+from vfl_repro.support.runtime import seeded
 
 
 @runtime_checkable

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vfl_repro.data.types import ImageSet
 from vfl_repro.errors import UserError
-from vfl_repro.leakage.randomness import numpy_stream
+from vfl_repro.support.randomness import numpy_stream
 
 MAX_TEST_IMAGES = 2000
 Labelled = tuple[Tensor, Tensor]

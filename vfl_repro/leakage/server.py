@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vfl_repro.errors import require_flag, require_int
-from vfl_repro.leakage.layouts import Layout, Shape
+from vfl_repro.federation.layouts import Layout, Shape
 
 
 @dataclass(frozen=True)

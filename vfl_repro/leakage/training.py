@@ -5,15 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vfl_repro import cache
+from vfl_repro.federation.layouts import Layout
+from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.defenses import GradientDefense
-from vfl_repro.leakage.layouts import Layout
 from vfl_repro.leakage.network import device_of
-from vfl_repro.leakage.randomness import stream_seed
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.models.federation import Federation
-from vfl_repro.progress import progress
+from vfl_repro.support import cache
+from vfl_repro.support.progress import progress
+from vfl_repro.support.randomness import stream_seed
 
 VERSION = 1
 BATCH_SIZE = 40

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import pandas as pd
 import torch
 
-from vfl_repro.leakage.checkpoint import Checkpoint
 from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.scores import pairing, paper_psnr, psnr
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.progress import progress
+from vfl_repro.support.checkpoint import Checkpoint
+from vfl_repro.support.progress import progress
 
 TIMELINE = ("round", "attack_seconds", "worker_seconds", "psnr", "psnr_min", "psnr_paper")
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import require_choice, require_number
+from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Diverged, State
 from vfl_repro.leakage.network import device_of
-from vfl_repro.leakage.randomness import numpy_stream, torch_stream
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.models.federation import Federation
+from vfl_repro.support.randomness import numpy_stream, torch_stream
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 

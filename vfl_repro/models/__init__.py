@@ -1,7 +1,7 @@
-"""Bottom and top Lightning modules, the architectures built from them, and their training."""
+"""The architectures of the papers and our own, and the class that loads a user's."""
 
-from vfl_repro.lazy import lazy_exports
+from vfl_repro.federation.own import OwnModel
+from vfl_repro.models.paper import PaperModel
+from vfl_repro.models.small import SmallModel
 
-__all__, __getattr__ = lazy_exports(
-    __name__, {"own": ["OwnModel"], "paper": ["PaperModel"], "small": ["SmallModel"]}
-)
+__all__ = ["OwnModel", "PaperModel", "SmallModel"]

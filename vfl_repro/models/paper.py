@@ -11,11 +11,11 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError, require_choice
-from vfl_repro.models.federation import BottomModel, Federation, TopModel
+from vfl_repro.federation.modules import BottomModel, Federation, TopModel
+from vfl_repro.federation.trained import MIN_EPOCHS, TrainedModel
+from vfl_repro.models.kernels.winograd import SmallMapConv
 from vfl_repro.models.layers import JoinStrips, SigmoidLogits
 from vfl_repro.models.small import hidden_layers, linear_bottom
-from vfl_repro.models.training import MIN_EPOCHS, TrainedModel
-from vfl_repro.models.winograd import SmallMapConv
 
 Parts = tuple[list[BottomModel], list[nn.Module]]
 

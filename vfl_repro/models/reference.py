@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 from scipy import sparse
 
-from vfl_repro import cache
 from vfl_repro.data.types import Features, Split, VerticalData
+from vfl_repro.support import cache
 
 PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from vfl_repro.data.types import Features, VerticalData
 from vfl_repro.errors import require_int
-from vfl_repro.models.federation import BottomModel, Federation, TopModel
-from vfl_repro.models.training import TrainedModel
+from vfl_repro.federation.modules import BottomModel, Federation, TopModel
+from vfl_repro.federation.trained import TrainedModel
 
 
 def linear_bottom(share: Features, width: int) -> BottomModel:

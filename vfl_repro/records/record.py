@@ -14,8 +14,8 @@ import yaml
 from PIL import Image
 
 from vfl_repro.errors import UserError
-from vfl_repro.files import atomic_path, write_text
 from vfl_repro.records.tables import read_table, write_table
+from vfl_repro.support.files import atomic_path, write_text
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from vfl_repro.files import write_text
+from vfl_repro.support.files import write_text
 
 # A spreadsheet runs a cell that starts with one of these. The apostrophe is our own escape.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")

@@ -1,10 +1,10 @@
 """study=dashboard: create the wandb dashboards."""
 
 from vfl_repro.errors import UserError, require_flag
-from vfl_repro.files import write_text
 from vfl_repro.records.dashboards import DASHBOARDS, workspace
 from vfl_repro.records.tracking import wandb_environment
-from vfl_repro.studies.job import Job
+from vfl_repro.studies.runner.job import Job
+from vfl_repro.support.files import write_text
 
 
 def run(job: Job) -> None:

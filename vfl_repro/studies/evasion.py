@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import require_choice, require_flag
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.record import Record
-from vfl_repro.studies.job import Job, instantiate
+from vfl_repro.studies.runner.job import Job, instantiate
 
 if TYPE_CHECKING:
     from vfl_repro.evasion.victim import Victim
@@ -28,7 +28,7 @@ def run(job: Job) -> Record:
 
     # torch and Lightning take seconds to import, so they wait until the plain checks have passed.
     from vfl_repro.evasion import Attack, Server
-    from vfl_repro.evasion.campaign import Campaign
+    from vfl_repro.evasion.rounds.campaign import Campaign
     from vfl_repro.models.reference import regression_accuracy
 
     server = job.build("defense", Server) if config["defense"] else Server()
@@ -50,8 +50,8 @@ def load_victim(job: Job, data: VerticalData) -> tuple["Victim", list[str]]:
     """The configured model, trained if need be, and the notes on it."""
     from vfl_repro.evasion.top import Top
     from vfl_repro.evasion.victim import make_victim
-    from vfl_repro.models.own import EvasionModel
-    from vfl_repro.models.runtime import choose_device, full_precision
+    from vfl_repro.federation.own import EvasionModel
+    from vfl_repro.support.runtime import choose_device, full_precision
 
     device = choose_device(job.config["device"])
     model = job.build("model", EvasionModel)

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from vfl_repro import cache
 from vfl_repro.errors import UserError, require_int
-from vfl_repro.leakage.checkpoint import Checkpoint
+from vfl_repro.federation.layouts import Layout
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
-from vfl_repro.leakage.layouts import Layout
 from vfl_repro.leakage.memory import check_run
 from vfl_repro.leakage.network import ImageArchitecture, build_federation
 from vfl_repro.leakage.sample import draw_sample
@@ -16,10 +14,12 @@ from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.training import accuracy, train
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.models.runtime import choose_device, full_precision
 from vfl_repro.records.record import Record, package_versions
-from vfl_repro.studies.job import Job
-from vfl_repro.studies.runner import essential
+from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.runner.run import essential
+from vfl_repro.support import cache
+from vfl_repro.support.checkpoint import Checkpoint
+from vfl_repro.support.runtime import choose_device, full_precision
 
 CHECKPOINT_VERSION = 1
 MAX_ROUNDS = 10**7

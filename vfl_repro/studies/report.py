@@ -8,11 +8,11 @@ from vfl_repro.analysis.console import print_table
 from vfl_repro.analysis.report import render
 from vfl_repro.analysis.style import png_bytes, styled
 from vfl_repro.errors import UserError
-from vfl_repro.files import atomic_path, write_text
 from vfl_repro.records.record import SUMMARY, Record, read_record
 from vfl_repro.records.tables import write_table
-from vfl_repro.studies.job import Job
-from vfl_repro.studies.sweeps import unfinished_jobs
+from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.runner.sweeps import unfinished_jobs
+from vfl_repro.support.files import atomic_path, write_text
 
 
 def run(job: Job) -> None:

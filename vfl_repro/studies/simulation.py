@@ -5,7 +5,7 @@ from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.records.record import Record
-from vfl_repro.studies.job import Job
+from vfl_repro.studies.runner.job import Job
 
 # wandb takes longer over a row than the simulation does.
 MAX_LOGGED_ROUNDS = 1000

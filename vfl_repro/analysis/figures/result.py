@@ -15,9 +15,9 @@ from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.statistics import Interval
 from vfl_repro.analysis.style import styled
 from vfl_repro.errors import UserError
-from vfl_repro.files import atomic_path, write_text
 from vfl_repro.records.record import write_json
 from vfl_repro.records.tables import read_table, write_table
+from vfl_repro.support.files import atomic_path, write_text
 
 FORMAT_VERSION = 1
 FACTS = "figure.json"

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from vfl_repro import cache
 from vfl_repro.errors import require_int
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.top import Queries, Top
-from vfl_repro.models.runtime import seeded, threads
-from vfl_repro.progress import progress
+from vfl_repro.support import cache
+from vfl_repro.support.progress import progress
+from vfl_repro.support.runtime import seeded, threads
 
 HIDDEN, BATCH, LEARNING_RATE = 256, 128, 2e-3
 

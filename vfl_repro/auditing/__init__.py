@@ -1,0 +1,1 @@
+"""The Python calls that audit a user's own model."""

@@ -1,0 +1,1 @@
+"""The rounds of an evasion run: a bandit directs an attack, and the outcomes are counted."""

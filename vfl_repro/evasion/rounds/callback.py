@@ -1,0 +1,113 @@
+"""The round loop: a Lightning callback that runs the bandit and the attack on each test batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from vfl_repro.bandits.base import Bandit, checked_choice
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.tally import Tally, client_numbers
+from vfl_repro.support.progress import Advance, progress
+from vfl_repro.support.runtime import quiet_trainer
+
+
+class AttackRound(Callback):
+    """Asks the bandit for clients, attacks the batch, feeds the reward back and logs the round.
+
+    With `true_asr`, the ASR of every arm, it also counts the regret.
+    """
+
+    def __init__(
+        self,
+        attacker: Attacker,
+        bandit: Bandit,
+        tally: Tally,
+        true_asr: np.ndarray | None,
+        advance: Advance,
+    ) -> None:
+        self.attacker, self.bandit, self.tally = attacker, bandit, tally
+        self.true_asr, self.advance = true_asr, advance
+        self.regret = 0.0
+        self.rows: list[dict[str, Any]] = []
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: np.ndarray,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        arm = checked_choice(self.bandit)
+        status = self.bandit.status()
+        samples = batch[self.attacker.attackable[batch]]
+        outcomes = self.attacker.outcomes(arm, samples)
+        self.tally.add_round(arm, samples, outcomes)
+        successes = int(outcomes.success.sum())
+        if len(samples):
+            self.bandit.observe(arm, successes / len(samples))
+        row: dict[str, Any] = {
+            "round": batch_idx + 1,
+            "arm": arm,
+            "clients": client_numbers(self.attacker.arms.members(arm)),
+            "samples": len(batch),
+            "attacked": len(samples),
+            "successes": successes,
+            "asr": successes / len(samples) if len(samples) else math.nan,
+            "asr_all": (successes + len(batch) - len(samples)) / len(batch),
+            "queries": int(outcomes.queries.sum()),
+            **status,
+        }
+        if self.true_asr is not None:
+            self.regret += self.true_asr.max() - self.true_asr[arm]
+            row |= {"true_asr": self.true_asr[arm], "regret": self.regret}
+        self.rows.append(row)
+        for logger in trainer.loggers:
+            logger.log_metrics({key: value for key, value in row.items() if key != "clients"})
+        self.advance()
+
+
+class _Arrivals(LightningModule):
+    """A batch names test samples whose embeddings are already known, so a step has no work."""
+
+    def test_step(self, batch: np.ndarray) -> None:
+        return None
+
+
+def arrivals(
+    pool: int, size: int, rng: np.random.Generator, resample: bool = False
+) -> Iterator[np.ndarray]:
+    """Endless batches: independent draws, or else shuffled passes over the pool."""
+    while resample:
+        yield rng.integers(pool, size=size)
+    size = min(size, pool)
+    while True:
+        yield from rng.permutation(pool)[: pool - pool % size].reshape(-1, size)
+
+
+def play_rounds(
+    attacker: Attacker,
+    bandit: Bandit,
+    tally: Tally,
+    true_asr: np.ndarray | None,
+    rng: np.random.Generator,
+    logger: Any,
+) -> list[dict[str, Any]]:
+    settings = attacker.settings
+    with progress("Rounds", settings.rounds) as advance:
+        callback = AttackRound(attacker, bandit, tally, true_asr, advance)
+        with quiet_trainer(
+            torch.device("cpu"),  # only sample numbers pass through the trainer
+            callbacks=[callback],
+            logger=logger,
+            limit_test_batches=settings.rounds,
+            inference_mode=False,  # the white-box attack needs autograd
+        ) as trainer:
+            batches = arrivals(len(attacker.pool), settings.batch_size, rng, settings.resample)
+            trainer.test(_Arrivals(), batches, verbose=False)
+    return callback.rows

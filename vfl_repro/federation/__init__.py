@@ -1,0 +1,1 @@
+"""The one federation: its modules, the exchange across its cut layer, and its training."""

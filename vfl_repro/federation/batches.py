@@ -1,0 +1,50 @@
+"""From a split's arrays to tensors, a batch at a time, so that sparse features stay sparse."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vfl_repro.data.types import Features, Split
+from vfl_repro.federation.modules import Batch, Federation
+
+EVALUATION_BATCH = 256
+
+
+def take(features: Sequence[Features], rows: np.ndarray, device: torch.device) -> list[Tensor]:
+    shares = (share[rows] for share in features)
+    dense = (share if isinstance(share, np.ndarray) else share.toarray() for share in shares)
+    return [torch.from_numpy(share).to(device) for share in dense]
+
+
+def in_order(count: int) -> Iterator[np.ndarray]:
+    for start in range(0, count, EVALUATION_BATCH):
+        yield np.arange(start, min(start + EVALUATION_BATCH, count))
+
+
+@torch.no_grad()
+def accuracy(federation: Federation, split: Split) -> float:
+    correct = 0
+    for rows in in_order(len(split)):
+        predicted = federation(take(split.features, rows, federation.device)).argmax(1)
+        correct += int((predicted.cpu().numpy() == split.labels[rows]).sum())
+    return correct / len(split)
+
+
+class ShuffledBatches:
+    """One epoch's batches. The order follows from the seed and `epoch` alone."""
+
+    def __init__(self, split: Split, size: int, seed: int) -> None:
+        self.split, self.size, self.seed, self.epoch = split, size, seed, 0
+
+    def __len__(self) -> int:
+        # Rounding down and sharing out the rest avoids a batch of one, which batch norm refuses.
+        return max(1, len(self.split) // self.size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.split))
+        self.epoch += 1
+        for rows in np.array_split(order, len(self)):
+            labels = torch.as_tensor(self.split.labels[rows], dtype=torch.int64)
+            yield take(self.split.features, rows, torch.device("cpu")), labels

@@ -1,0 +1,1 @@
+"""The server's attacks. Each holds only what `leakage.server` describes."""

@@ -1,0 +1,1 @@
+"""inversion=solve, and its linear algebra."""

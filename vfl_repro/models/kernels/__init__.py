@@ -1,0 +1,1 @@
+"""Convolutions that are faster than torch's on a CPU."""

@@ -1,0 +1,118 @@
+"""study=paper: regenerate the papers' figures and tables, and judge their claims."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from omegaconf import OmegaConf
+
+from vfl_repro.analysis.console import print_table
+from vfl_repro.analysis.figures import result
+from vfl_repro.analysis.figures.measures import COLUMNS, caveats, measure_rows
+from vfl_repro.analysis.figures.result import FigureData
+from vfl_repro.analysis.report import render
+from vfl_repro.errors import UserError, require_flag
+from vfl_repro.studies.paper import figure_plan
+from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
+from vfl_repro.studies.runner.configs import CONF, resolve
+from vfl_repro.studies.runner.job import Job
+from vfl_repro.support.files import write_text
+
+# How figures name the options of config groups.
+NAMES = {
+    **{"ets": "E-TS", "ts": "TS", "credit": "Credit", "real_sim": "Real-sim", "imdb": "IMDB"},
+    **{"fashion_mnist": "FashionMNIST", "caltech7": "Caltech-7", "linnaeus5": "Linnaeus 5"},
+    **{"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "True": "given", "False": "not given"},
+}
+
+
+def run(job: Job) -> None:
+    config = job.config
+    specs = figure_specs(config["figure"])
+    user = _job_overrides(job)
+    launcher = [f"{k}={v}" for k, v in figure_plan.parse(str(config["launcher"])).items()]
+    jobs = FigureJobs(Path(str(config["jobs"])).expanduser(), launcher)
+    if require_flag("dry_run", config["dry_run"]):
+        from vfl_repro.studies.paper.estimate import print_estimate
+
+        plans = {spec["name"]: figure_plan.plan(spec, config["scale"], user) for spec in specs}
+        print_estimate(plans, jobs)
+        return
+
+    stored = None if config["redraw"] is None else Path(str(config["redraw"])).expanduser()
+    if stored and not any((stored / spec["name"]).is_dir() for spec in specs):
+        raise UserError(f"redraw={stored} has no folder for this figure. Try outputs/reference.")
+    figures, sections = [], []
+    for spec in specs:
+        if stored is None:
+            found = {Path(): _measure(spec, config["scale"], user, jobs)}
+        else:
+            found = result.load_scales(stored / spec["name"])
+        for subfolder, figure in found.items():
+            folder = job.folder / spec["name"] / subfolder
+            sections += result.write(folder, spec, figure)
+            figures.append((spec, figure))
+            verdicts = result.readable_verdicts(figure.verdicts(spec))
+            print(f"{spec['name']}: {folder}", flush=True)
+            if len(verdicts):
+                print_table(verdicts.drop(columns=["Rule", "Published"]))
+
+    missing = [f"{figure.name}: {line}" for _, figure in figures for line in figure.missing]
+    write_text(job.folder / "claims.md", result.claims_page(figures))
+    write_text(job.folder / "report.html", render("Figures and claims", sections, warnings=missing))
+    for line in missing:
+        print(f"Missing from {line}")
+    print(f"Report: {job.folder / 'report.html'}")
+    if jobs.failures:
+        raise UserError(f"{jobs.failures} jobs failed, as named above. Rerun to redo only those.")
+
+
+def figure_specs(chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The chosen figure, or those that a collection such as `all` lists."""
+    if "figures" not in chosen:
+        return [chosen]
+    files = (CONF / "figure" / f"{name}.yaml" for name in chosen["figures"])
+    return [resolve(OmegaConf.load(file)) for file in files]  # type: ignore[arg-type]
+
+
+def _job_overrides(job: Job) -> figure_plan.Overrides:
+    config = job.config
+    shared = {"logger": job.choices.get("logger", "none"), "plots": "false"}
+    shared |= {f"logger.{k}": quoted(v) for k, v in config["logger"].items() if v and k[0] != "_"}
+    if config["data_root"] is not None:
+        shared["data_root"] = quoted(Path(str(config["data_root"])).expanduser().resolve())
+    if config["device"] != "auto":
+        shared["device"] = quoted(config["device"])
+    if config["threads"] is not None:
+        shared["threads"] = str(config["threads"])
+    return shared | figure_plan.parse(str(config["overrides"]))
+
+
+def _measure(
+    spec: Mapping[str, Any], scale: Mapping[str, Any], user: figure_plan.Overrides, jobs: FigureJobs
+) -> FigureData:
+    records, missing = jobs.run(spec["name"], figure_plan.plan(spec, scale, user))
+    frames, checksums = [], {}
+    notes: dict[str, dict[str, None]] = {}
+    for job, record in records:
+        frames += measure_rows(record, job.sweep["measures"], job.place(NAMES))
+        dataset = NAMES.get(name := record.choices.get("dataset", ""), name)
+        for note in caveats(record):
+            notes.setdefault(note, {})[dataset] = None
+        if record.data_checksum:
+            checksums[dataset] = record.data_checksum
+    frames = [frame for frame in frames if len(frame)]
+    data = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
+    named = _attributed(notes, len(checksums))
+    reduced = figure_plan.reductions(spec, scale, user)
+    return FigureData(spec["name"], scale["name"], data, reduced, named, missing, checksums)
+
+
+def _attributed(notes: Mapping[str, Collection[str]], datasets: int) -> list[str]:
+    """Each note under the datasets that it is about, unless it is about all of them."""
+    by_subject: dict[str, list[str]] = {"": []}
+    for note, whose in notes.items():
+        subject = "" if len(whose) >= datasets else f"{', '.join(whose)}: "
+        by_subject.setdefault(subject, []).append(note)
+    return [subject + " ".join(own) for subject, own in by_subject.items() if own]

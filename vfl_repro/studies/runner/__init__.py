@@ -1,0 +1,1 @@
+"""From a config to a finished record: composing, building parts, sweeps and resuming."""

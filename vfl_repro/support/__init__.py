@@ -1,0 +1,1 @@
+"""Caches, fingerprints, atomic files, progress and the runtime. Nothing about federations."""

@@ -1,0 +1,48 @@
+"""The state of a long run, saved now and then so that a kill costs little."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from vfl_repro.support import cache
+
+State = dict[str, torch.Tensor]
+
+SECONDS_BETWEEN = 15.0
+COST_SHARE = 0.04  # of the run's time, at most
+
+
+class Checkpoint:
+    """One file of tensors named GROUP/NAME, in the cache's format."""
+
+    def __init__(self, path: Path, seconds_between: float = SECONDS_BETWEEN) -> None:
+        self.path, self.seconds_between = path, seconds_between
+        self.due_at = time.monotonic() + seconds_between
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self.due_at
+
+    def save(self, groups: Mapping[str, State]) -> None:
+        started = time.monotonic()
+        arrays = {
+            f"{group}/{name}": value.detach().cpu().numpy()
+            for group, state in groups.items()
+            for name, value in state.items()
+        }
+        cache.save_arrays(self.path, arrays)
+        now = time.monotonic()
+        self.due_at = now + max(self.seconds_between, (now - started) / COST_SHARE)
+
+    def load(self, device: torch.device) -> dict[str, State]:
+        """Empty if there is no whole checkpoint."""
+        groups: dict[str, State] = {}
+        for key, array in (cache.load_arrays(self.path) or {}).items():
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = torch.tensor(array, device=device)
+        return groups
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
