@@ -22,14 +22,15 @@ def only_loopback_downloads(monkeypatch, tmp_path):
         real(verify, url, *rest)
 
     monkeypatch.setattr(downloads, "_download", guarded)
+    monkeypatch.setattr(downloads, "RETRIES", 0)
     monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / "home"))
 
 
 class Site:
-    """Serves `files`. Of a name in `cut`, only half arrives."""
+    """Serves `files`. Only half arrives, once for each time that a name is in `cut`."""
 
     def __init__(self):
-        self.files, self.cut, self.requests, self.url = {}, set(), [], ""
+        self.files, self.cut, self.requests, self.url = {}, [], [], ""
 
     def publish(self, name, content):
         self.files[name] = content
@@ -51,7 +52,10 @@ def site(monkeypatch):
             self.send_response(200)
             self.send_header("Content-Length", str(len(content)))
             self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if name in site.cut else content)
+            if name in site.cut:
+                site.cut.remove(name)
+                content = content[: len(content) // 2]
+            self.wfile.write(content)
 
         def log_message(self, *_):
             pass

@@ -2,21 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from filelock import FileLock
 
 from vfl_repro.data import limits
 from vfl_repro.errors import UserError
 from vfl_repro.support import cache
-from vfl_repro.support.progress import Advance, progress
 
 TIMEOUT_SECONDS = 30
-KIB = 1024
+RETRIES = 2  # for each mirror; pooch waits a second longer before each
 
 
 @dataclass(frozen=True)
@@ -60,42 +58,23 @@ def _retrieve(remote: Remote, folder: Path) -> Path:
             remote.verify(path)
         except ValueError:
             path.unlink()
-    download = partial(_download, remote.verify)
-    pooch.retrieve(remote.url, remote.sha256, remote.filename, folder, downloader=download)
-    return path
+    name = remote.filename
+    store = pooch.Pooch(folder, "", {name: remote.sha256}, {name: remote.url}, RETRIES)
+    return Path(store.fetch(name, downloader=partial(_download, remote.verify)))
 
 
 def _download(verify: Callable[[Path], None] | None, url: str, scratch: str, _: object) -> None:
     """Pooch moves `scratch` into place only if this returns and the checksum matches."""
     import pooch
 
-    with Path(scratch).open("wb") as file, ExitStack() as stack:
-        transfer = _Transfer(file, stack, f"Downloading {url.rsplit('/', 1)[-1]}, KiB")
-        downloader = pooch.HTTPDownloader(transfer, chunk_size=64 * KIB, timeout=TIMEOUT_SECONDS)
-        downloader(url, transfer, None)
+    hooks = {"response": _require_size}
+    pooch.HTTPDownloader(True, 2**16, timeout=TIMEOUT_SECONDS, hooks=hooks)(url, scratch, None)
     if verify:
         verify(Path(scratch))
 
 
-class _Transfer:
-    """Both pooch's output file and its progress bar, as only the file sees the true byte count."""
-
-    def __init__(self, file: BinaryIO, stack: ExitStack, title: str) -> None:
-        self.file, self.stack, self.title = file, stack, title
-        self.total = 0  # pooch sets the announced size before the first write
-        self.advance: Advance | None = None
-
-    def write(self, chunk: bytes) -> None:
-        before = self.file.tell()
-        limits.require_bytes(max(self.total, before + len(chunk)), "the file")
-        if self.advance is None:
-            self.advance = self.stack.enter_context(progress(self.title, self.total // KIB))
-        self.file.write(chunk)
-        self.advance(self.file.tell() // KIB - before // KIB)
-
-    def _ignore(self, *_: object) -> None: ...
-
-    flush = update = reset = close = _ignore
+def _require_size(response: Any, **_: object) -> None:
+    limits.require_bytes(int(response.headers.get("content-length", 0)), "the file")
 
 
 def _cause(error: Exception) -> str:

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from vfl_repro.data import limits
 from vfl_repro.data.readers.archives import read_document
-from vfl_repro.data.readers.text import find_encoding
+from vfl_repro.data.readers.text import find_encoding, text_lines
 from vfl_repro.errors import UserError
 
 FORM = (
@@ -59,7 +59,8 @@ def read_libsvm(path: Path, width: int | None = None) -> tuple[sparse.csr_matrix
 def _plain_lines(content: bytes, path: Path) -> bytes:
     """UTF-8 with Unix line ends, and ordinary signs and spaces for the typographic ones."""
     if not content.isascii() or b"\0" in content:
-        text = unicodedata.normalize("NFKC", content.decode(find_encoding(content, path)[0]))
+        lines = text_lines(content, find_encoding(content, path), path)
+        text = unicodedata.normalize("NFKC", "".join(lines))
         content = text.translate({0x2212: "-", 0xFEFF: None, 0: " "}).encode()
     if b"\r" in content:
         content = re.sub(rb"\r\n?", b"\n", content)

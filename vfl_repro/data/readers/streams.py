@@ -7,7 +7,7 @@ import lzma
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from vfl_repro.data import limits
 from vfl_repro.errors import UserError
@@ -42,26 +42,18 @@ def require_file(path: Path) -> None:
     limits.require_bytes(path.stat().st_size, path)
 
 
-@contextmanager
-def decompressed(path: Path) -> Iterator[IO[bytes]]:
-    """The content of a plain, gzip, bzip2 or xz file, told apart by its first bytes."""
-    require_file(path)
-    with path.open("rb") as file:
-        start = file.peek(10)
-        opener = next((f for magic, f in DECOMPRESSORS.items() if start.startswith(magic)), None)
-        if opener is None:
-            yield file
-        else:
-            with opener(file) as content:
-                yield content
-
-
 def read_bytes(path: Path) -> bytes:
+    """The content of a plain, gzip, bzip2 or xz file, told apart by its first bytes."""
     content = io.BytesIO()
-    with reading(path, "a data file"), decompressed(path) as file:
-        while chunk := file.read(2**20):
-            limits.require_bytes(content.tell() + len(chunk), path)
-            content.write(chunk)
+    with reading(path, "a data file"):
+        require_file(path)
+        with path.open("rb") as packed:
+            start = packed.peek(10)
+            opener = next((f for mark, f in DECOMPRESSORS.items() if start.startswith(mark)), None)
+            file = opener(packed) if opener else packed
+            while chunk := file.read(2**20):
+                limits.require_bytes(content.tell() + len(chunk), path)
+                content.write(chunk)
     if not content.tell():
         raise UserError(f"{path} is empty. Save or download it again.")
     return content.getvalue()

@@ -1,21 +1,12 @@
-"""Finding the encoding of a text file."""
+"""From bytes to text."""
 
 import codecs
-import re
+import io
+from collections.abc import Iterator
 
 from vfl_repro.errors import UserError
 
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-# What spreadsheets and editors save in, most common first.
-LEGACY = ("cp1252", "cp1250", "cp1251", "gb18030", "cp932", "cp949", "big5", "cp1253", "cp1254")
-LEGACY_RARE = ("mac_roman", "cp850", "cp1255", "cp1256", "cp1257", "cp874", "euc_jp", "koi8_r")
-SAMPLE_BYTES = 2**18
+LOOK_LIKE_ASCII = ("hz", "utf-7")  # a cell such as ~{a~} or +AOk- would pass for them
 
 
 def require_encoding(name: object) -> str:
@@ -28,56 +19,25 @@ def require_encoding(name: object) -> str:
     return str(name)
 
 
-def find_encoding(
-    content: bytes, source: object, chosen: str | None = None, known_word: str = ""
-) -> tuple[str, bool]:
-    """An encoding that decodes all of `content`, and whether it is a guess."""
-    marked = next((name for mark, name in BYTE_ORDER_MARKS if content.startswith(mark)), None)
-    certain = marked or chosen or _unmarked_utf16(content[:1000])
-    if certain is None and re.search(
-        rb"[\x01-\x08\x0e-\x19].*[\x01-\x08\x0e-\x19]", content[:1000]
-    ):
+def find_encoding(content: bytes, source: object, known_word: str = "") -> str:
+    """Python's name for the likeliest encoding, of those that spell `known_word` if any does."""
+    import chardet
+
+    guesses = chardet.detect_all(
+        content, ignore_threshold=True, max_bytes=len(content), exclude_encodings=LOOK_LIKE_ASCII
+    )
+    names = [codecs.lookup(guess["encoding"]).name for guess in guesses if guess["encoding"]]
+    if not names:
         raise UserError(f"{source} is not a text file. Check dataset and dataset.path.")
-    try:
-        content.decode(certain or "utf-8")
-    except UnicodeError as error:
-        if certain is None:
-            return _guess(content, known_word), True
-        before = content[: getattr(error, "start", 0)]
-        line = before.count(b"\n") + 1
-        raise UserError(
-            f"{source}, line {line}: this is not valid {certain} text. Save the file as UTF-8."
-        ) from None
-    return certain or "utf-8", False
+    return max(names, key=lambda name: known_word in content[:100_000].decode(name, "ignore"))
 
 
-def _unmarked_utf16(start: bytes) -> str | None:
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _guess(content: bytes, known_word: str) -> str:
-    from charset_normalizer import from_bytes
-
-    lines = (line for line in content.splitlines() if not line.isascii())
-    sample = b"\n".join(lines)[:SAMPLE_BYTES].rsplit(b"\n", 1)[0]
-    candidates = [*LEGACY, *LEGACY_RARE]
-    if not known_word.isascii():
-        spelled = [name for name in candidates if known_word in sample.decode(name, "ignore")]
-        candidates = spelled or candidates
-    # Lone accents among ASCII letters are too few for a detector, and nearly always Western.
-    if re.search(rb"[\x80-\xff]{3}", sample):
-        words = b" ".join(dict.fromkeys(re.findall(rb"[@-\xff]*[\x80-\xff][@-\xff]*", sample)))
-        detected = from_bytes(words, cp_isolation=candidates)
-        candidates = [match.encoding for match in detected] + candidates
-    return next((name for name in candidates if _decodes(content, name)), "latin-1")
-
-
-def _decodes(content: bytes, encoding: str) -> bool:
+def text_lines(content: bytes, encoding: str, source: object) -> Iterator[str]:
     try:
         content.decode(encoding)
-    except UnicodeError:
-        return False
-    return True
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UserError(
+            f"{source}, line {line}: this is not valid {encoding} text. Save the file as UTF-8."
+        ) from None
+    return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")

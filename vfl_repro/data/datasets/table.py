@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from vfl_repro.data import limits
-from vfl_repro.data.base import OwnTask, Task
+from vfl_repro.data.datasets.base import OwnTask, Task
 from vfl_repro.data.layouts import even_shares
 from vfl_repro.data.names import find_column, listing, require_name, require_names
 from vfl_repro.data.readers.text import require_encoding
@@ -17,7 +17,7 @@ from vfl_repro.errors import UserError, require_choice, require_flag, require_in
 from vfl_repro.support.cache import digest
 
 if TYPE_CHECKING:
-    from vfl_repro.data.readers.columns import Column
+    from vfl_repro.data.tables.columns import Column
 
 Groups = Mapping[str, Sequence[str]]
 
@@ -66,7 +66,7 @@ class TableTask(Task):
         notes: Sequence[str],
         scale: bool = True,
     ) -> VerticalData:
-        from vfl_repro.data.tabular import encode
+        from vfl_repro.data.tables.features import encode
 
         kept, sampled = self.subsample(labels)
         labels = labels[kept]
@@ -121,9 +121,9 @@ class Table(TableTask, OwnTask):
             self.sheet = require_name("dataset.sheet", self.sheet)
 
     def load(self) -> VerticalData:
-        from vfl_repro.data.readers.columns import ColumnReader
         from vfl_repro.data.readers.table import read_table
-        from vfl_repro.data.tabular import read_features, read_labels
+        from vfl_repro.data.tables.columns import ColumnReader
+        from vfl_repro.data.tables.features import read_features, read_labels
 
         grid = read_table(self.locate(), str(self.label), self.encoding, self.sheet)
         names = list(grid.cells.columns)

@@ -9,7 +9,7 @@ import yaml
 from vfl_repro import data
 from vfl_repro.errors import UserError
 
-FILES = sorted((Path(__file__).parents[2] / "conf/dataset").glob("*.yaml"))
+FILES = sorted((Path(__file__).parents[3] / "conf/dataset").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)

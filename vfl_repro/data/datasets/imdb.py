@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vfl_repro.data import limits
-from vfl_repro.data.base import PublishedTask
+from vfl_repro.data.datasets.base import PublishedTask
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.labels import require_classes
 from vfl_repro.data.readers.reviews import read_reviews

@@ -1,28 +1,39 @@
-"""The rows of a CSV or TSV file."""
+"""A CSV or TSV file."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from vfl_repro.data.names import has_name
+from vfl_repro.data.readers.text import find_encoding, text_lines
+from vfl_repro.data.tables.grid import Grid, Row, build_grid
 from vfl_repro.errors import UserError
 
 SEPARATORS = ",;\t|"
 SAMPLE_LINES = 100
 
-Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+def read_delimited(content: bytes, path: Path, label: str, encoding: str | None) -> Grid:
+    found = encoding or find_encoding(content, path, known_word=label)
+    lines = partial(text_lines, content, found, path)
+    separator = _find_separator(lines(), label)
+    grid = build_grid(_rows(lines(), separator, path), label, str(path), is_text=True)
+    if separator == ";":  # the separator of countries that write decimal commas
+        grid.decimal = None
+    if not encoding and not found.startswith(("utf", "ascii")):
+        grid.notes.append(
+            f"The file is not UTF-8 and was read as {found}. "
+            "If names look wrong, set dataset.encoding."
+        )
+    return grid
 
 
-def text_lines(content: bytes, encoding: str) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
-
-
-def find_separator(lines: Iterable[str], label: str) -> str:
+def _find_separator(lines: Iterable[str], label: str) -> str:
     """The separator that sets the label's name apart and gives most rows the same width."""
     sample = list(islice(lines, SAMPLE_LINES))
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?[\r\n]*', sample[0])):
@@ -40,7 +51,7 @@ def find_separator(lines: Iterable[str], label: str) -> str:
     return max(SEPARATORS, key=fit)
 
 
-def delimited_rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
+def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
     row_lines: list[str] = []
 
     def remembered() -> Iterator[str]:

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from vfl_repro.data.readers.grid import Grid
-from vfl_repro.data.readers.patterns import matching
+from vfl_repro.data.tables.grid import Grid
+from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"

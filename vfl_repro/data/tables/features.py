@@ -8,9 +8,9 @@ import numpy as np
 from vfl_repro.data import limits
 from vfl_repro.data.labels import number_classes, require_classes
 from vfl_repro.data.names import listing, loosely
-from vfl_repro.data.readers.columns import Column, ColumnReader
-from vfl_repro.data.readers.grid import UNNAMED
 from vfl_repro.data.scaling import standardise
+from vfl_repro.data.tables.columns import Column, ColumnReader
+from vfl_repro.data.tables.grid import UNNAMED
 from vfl_repro.errors import UserError
 
 ROW_NAME = re.compile(

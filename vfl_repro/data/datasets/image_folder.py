@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vfl_repro.data.base import OwnTask, PublishedTask
-from vfl_repro.data.image_task import ImageTask
+from vfl_repro.data.datasets.base import OwnTask, PublishedTask
+from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.errors import UserError, require_int
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vfl_repro.data.base import PublishedTask
+from vfl_repro.data.datasets.base import PublishedTask
+from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.downloads import Remote, fetch
-from vfl_repro.data.image_task import ImageTask
 from vfl_repro.data.readers.idx import read_idx
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.errors import UserError

@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.data.names import listing
-from vfl_repro.data.readers.dates import is_date, parse_dates
-from vfl_repro.data.readers.grid import TEXT, Grid
-from vfl_repro.data.readers.numbers import (
+from vfl_repro.data.tables.dates import is_date, parse_dates
+from vfl_repro.data.tables.grid import TEXT, Grid
+from vfl_repro.data.tables.numbers import (
     decimal_marks,
     is_number,
     parse_numbers,
     plain_numbers,
     spell_numbers,
 )
-from vfl_repro.data.readers.patterns import matching
+from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 MISSING = r"(?i:|na|n/a|n\.a\.|nan|nat|<na>|null|\\n|\?|-+|–|—|\.|#[a-z/0]+[!?]|#n/a)"

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 from scipy import sparse
 
-from vfl_repro.data import Libsvm, RealSim, libsvm
+from vfl_repro.data import Libsvm, RealSim
+from vfl_repro.data.datasets import libsvm
 from vfl_repro.data.readers.libsvm import read_libsvm
 from vfl_repro.errors import UserError
 from vfl_repro.support import cache

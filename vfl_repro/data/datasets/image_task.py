@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vfl_repro.data.base import Task
+from vfl_repro.data.datasets.base import Task
 from vfl_repro.data.layouts import LAYOUTS, cut_images, image_shares, run_client
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.data.splits import split_rows

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from vfl_repro.data.readers.grid import TEXT, Grid
-from vfl_repro.data.readers.patterns import matching
+from vfl_repro.data.tables.grid import TEXT, Grid
+from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 PLAIN = r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|(?i:inf|infinity))"

@@ -11,8 +11,7 @@ import pyarrow as pa
 
 from vfl_repro.data import limits
 from vfl_repro.data.names import has_name, listing, tidy
-from vfl_repro.data.readers.delimited import Row
-from vfl_repro.data.readers.patterns import matching
+from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 TOP_ROWS = 50
@@ -20,6 +19,8 @@ CHUNK_CELLS = 200_000
 TEXT = pd.StringDtype("pyarrow")
 UNNAMED = "unnamed column"
 TOTAL = re.compile(r"(grand )?totals?|sum(me|a)?|gesamt|totale|average|mean|合计|合計|итого")
+
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
 @dataclass
@@ -51,13 +52,15 @@ def find_header(top: Sequence[Row], label: str) -> int:
 
 
 def build_grid(rows: Iterator[Row], label: str, source: str, *, is_text: bool) -> Grid:
-    """In a text file every row must be as wide as the header. A workbook omits empty cells."""
+    """In a text file every row must be as wide as the header."""
     rows, unit = filled(rows), "line" if is_text else "row"
     top = list(islice(rows, TOP_ROWS))
     if not top:
         raise UserError(f"{source} is empty. Save or download it again.")
     place = find_header(top, label)
     header_line, header = top[place]
+    while not is_text and not header[-1]:  # so that a cell beside the table is no column
+        header.pop()
     notes = [f"Skipped what stands above the header in {unit} {header_line}."] if place else []
     if not has_name(header, label):
         rows, top = iter(()), top[: place + 1]  # only the names are needed, for the message

@@ -7,7 +7,8 @@ import pytest
 from scipy import sparse
 from scipy.io import savemat
 
-from vfl_repro.data import Caltech7, Multiview, limits, multiview
+from vfl_repro.data import Caltech7, Multiview, limits
+from vfl_repro.data.datasets import multiview
 from vfl_repro.data.readers.matlab import read_views
 from vfl_repro.errors import UserError
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from vfl_repro.data.base import PublishedTask
+from vfl_repro.data.datasets.base import PublishedTask
+from vfl_repro.data.datasets.table import TableTask
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.names import find_column
-from vfl_repro.data.table import TableTask
 from vfl_repro.data.types import VerticalData
 
 ROWS = 30_000
@@ -48,9 +48,9 @@ class Credit(TableTask, PublishedTask):
     )
 
     def load(self) -> VerticalData:
-        from vfl_repro.data.readers.columns import ColumnReader
         from vfl_repro.data.readers.table import read_table
-        from vfl_repro.data.tabular import read_labels
+        from vfl_repro.data.tables.columns import ColumnReader
+        from vfl_repro.data.tables.features import read_labels
 
         groups = self.named_groups(FEATURES, "Credit") or self.even_groups(FEATURES)
         if not self.columns and self.clients == self.default_clients:

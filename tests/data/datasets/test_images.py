@@ -15,9 +15,9 @@ from vfl_repro.data import (
     FashionMnist,
     ImageFolder,
     Linnaeus5,
-    fashion_mnist,
     limits,
 )
+from vfl_repro.data.datasets import fashion_mnist
 from vfl_repro.errors import UserError
 
 RNG = np.random.default_rng(0)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vfl_repro.data.base import PublishedTask
+from vfl_repro.data.datasets.base import PublishedTask
+from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.image_task import ImageTask
 from vfl_repro.data.readers.cifar import Batches, read_batches, read_npz
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.errors import UserError

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from vfl_repro.data.base import OwnTask, PublishedTask, Task
+from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.labels import number_classes
 from vfl_repro.data.layouts import even_shares, run_client

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vfl_repro.data.image_task import ImageTask
+from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.readers.pictures import Pictures
 from vfl_repro.data.splits import TRAIN_SHARE, VALIDATION_SHARE, split_rows
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from vfl_repro.data import Imdb, text_encoder
-from vfl_repro.data.imdb import share_sentences
+from vfl_repro.data.datasets.imdb import share_sentences
 from vfl_repro.data.readers.reviews import read_reviews
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.errors import UserError

@@ -1,0 +1,1 @@
+"""From the cells of a table to labels and features, whatever file they came from."""
