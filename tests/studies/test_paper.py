@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests.examples import run_examples
 from vfl_repro.analysis.figures import result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.pages import page_of
@@ -69,7 +70,8 @@ def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
     run("study=paper", "figure=ets_fig9", f"redraw={stored}", folder=tmp_path)
     found = result.load_scales(tmp_path / "ets_fig9")
     assert {str(path): one.scale for path, one in found.items()} == {"paper": "paper", ".": "quick"}
-    assert (tmp_path / "claims.md").read_text().count("## ets_fig9") == 2
+    assert "| paper |" in (tmp_path / "claims.md").read_text()
+    assert "| quick |" in (tmp_path / "ets_fig9/claims.md").read_text()
 
 
 def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_path):
@@ -110,6 +112,15 @@ def test_a_dry_run_lists_the_jobs_and_runs_none(figure, run, tmp_path, capsys):
     assert not (tmp_path / "jobs").exists()
 
 
-def test_the_claims_page_follows_from_the_committed_numbers(run, tmp_path):
-    run("study=paper", f"redraw={ROOT / 'outputs/reference'}", folder=tmp_path)
-    assert (ROOT / "docs/claims.md").read_text().endswith((tmp_path / "claims.md").read_text())
+def test_the_worked_example_declares_a_figure(tmp_path):
+    guide = tmp_path / "example.md"
+    guide.write_text((ROOT / "docs/figures.md").read_text().partition("## Declaring a figure")[2])
+    assert len(run_examples(guide, tmp_path)) == 10
+    verdicts = pd.read_csv(tmp_path / "outputs/mine/exploring/claims.csv")
+    assert verdicts["verdict"].tolist() == ["holds"]
+
+
+def test_the_claims_page_follows_from_the_committed_numbers():
+    stored = ROOT / "outputs/reference"
+    figures = [(s, one) for s in SPECS for one in result.load_scales(stored / s["name"]).values()]
+    assert (ROOT / "docs/claims.md").read_text().endswith(result.claims_summary(figures))

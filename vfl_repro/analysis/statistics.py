@@ -1,12 +1,11 @@
 """Intervals and curves: pure functions over arrays."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # loads scipy.stats, which takes a second, on first use
 from numpy.typing import ArrayLike
-
-RESAMPLES = 2000
-Z_95 = 1.959964
 
 
 class Interval(NamedTuple):
@@ -20,29 +19,28 @@ class Interval(NamedTuple):
 def bootstrap(values: ArrayLike) -> Interval:
     """The mean over axis 0 (seeds) with its percentile interval, which is NaN for one seed.
 
-    NaN entries, such as a round with nothing to attack, are left out of their column's mean.
+    NaN entries, such as a round with nothing to attack, count as their column's mean.
     """
-    array = np.asarray(values, dtype=float)
-    seeds = len(array)
-    present, filled = ~np.isnan(array), np.nan_to_num(array)
-    counts = np.random.default_rng(0).multinomial(seeds, np.full(seeds, 1 / seeds), RESAMPLES)
-    with np.errstate(invalid="ignore"):
-        mean = filled.sum(0) / present.sum(0)
-        resampled = (counts @ filled) / (counts @ present)
-    if seeds < 2:
+    array = np.ma.masked_invalid(np.asarray(values, dtype=float))
+    mean = np.ma.filled(array.mean(0), np.nan)
+    if len(array) < 2:
         return Interval(mean, mean * np.nan, mean * np.nan)
-    low, high = np.quantile(np.where(np.isnan(resampled), mean, resampled), [0.025, 0.975], axis=0)
-    return Interval(mean, low, high)
+    filled = np.where(np.ma.getmaskarray(array), mean, array)
+    found = scipy.stats.bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)
+    return Interval(mean, *found.confidence_interval)
 
 
 def wilson(successes: ArrayLike, trials: ArrayLike) -> Interval:
     """A share with Wilson's interval; NaN where there was no trial."""
-    wins, count = np.asarray(successes, dtype=float), np.asarray(trials, dtype=float)
-    with np.errstate(invalid="ignore", divide="ignore"):
-        share = wins / count
-        centre = (wins + Z_95**2 / 2) / (count + Z_95**2)
-        half = Z_95 * np.sqrt(wins * (1 - share) + Z_95**2 / 4) / (count + Z_95**2)
-    return Interval(share, np.clip(centre - half, 0, share), np.clip(centre + half, share, 1))
+    return Interval(*np.vectorize(_wilson, otypes="ddd")(successes, trials))
+
+
+@cache  # thousands of arms have few distinct counts
+def _wilson(successes: int, trials: int) -> tuple[float, ...]:
+    if not trials:
+        return np.nan, np.nan, np.nan
+    test = scipy.stats.binomtest(int(successes), int(trials), p=successes / trials)  # fastest p
+    return test.statistic, *test.proportion_ci(method="wilson")
 
 
 def thinning(length: int, most: int) -> slice:

@@ -1,17 +1,16 @@
-"""A verdict for each claim, by one rule.
+"""A verdict for each claim, by the one rule that docs/figures.md states.
 
 A claim says that an effect lies `above` or `below` a number. The effect is a statistic of the
-series named in `of`, less that of `minus` if given. The claim holds if the effect's 95% interval
-(Student's t, or Welch's for a difference) lies wholly on the claimed side, does not hold if it lies
-wholly on the other, and is otherwise inconclusive. With too few replicates it is not tested.
+series named in `of`, less that of `minus` if given.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
+from scipy import stats
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_TESTED = "holds", "does not hold", "inconclusive", "not tested"
 MIN_REPLICATES = 3
@@ -44,14 +43,12 @@ STATISTICS: dict[str, Callable[[pd.DataFrame], np.ndarray]] = {
 
 def effect_interval(first: np.ndarray, second: np.ndarray | None = None) -> tuple[float, ...]:
     """The mean of `first`, less that of `second`, and its 95% interval."""
-    groups = [first] if second is None else [first, second]
     effect = float(first.mean() - (0 if second is None else second.mean()))
-    variances = np.array([group.var(ddof=1) / len(group) for group in groups])
-    if variances.sum() < 1e-24:
+    if np.ptp(first) + (0 if second is None else np.ptp(second)) < 1e-12:
         return effect, effect, effect
-    freedom = variances.sum() ** 2 / (variances**2 / [len(group) - 1 for group in groups]).sum()
-    half = float(stdtrit(freedom, 0.975) * np.sqrt(variances.sum()))
-    return effect, effect - half, effect + half
+    with warnings.catch_warnings(action="ignore"):  # a constant group is fine: it gives Student's
+        test = stats.ttest_ind(first, [0, 0] if second is None else second, equal_var=False)
+    return effect, *test.confidence_interval()
 
 
 def judge(

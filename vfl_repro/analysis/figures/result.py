@@ -86,6 +86,8 @@ def write(folder: Path, spec: Mapping[str, Any], figure: FigureData) -> list[Sec
     numbers = plots.plotted_numbers(spec, figure.data)
     write_table(folder / "plotted.csv", numbers)
     title, table = figure.heading(spec), readable_verdicts(verdicts)
+    lines = "".join(f"- {text_tables.markdown_text(line)}\n" for line in caption)
+    write_text(folder / "claims.md", f"# {title}\n\n{lines}\n{text_tables.markdown(table)}")
     if numbers.empty:
         return [Section(title, " ".join(caption), table=table)]
     with styled():
@@ -109,15 +111,16 @@ def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
     return table[shown].fillna("").rename(columns=str.capitalize)
 
 
-def claims_page(figures: Sequence[tuple[Mapping[str, Any], FigureData]]) -> str:
-    """Every claim and its verdict, as Markdown."""
-    parts = []
-    for spec, figure in figures:
-        caption = "\n".join(f"- {text_tables.markdown_text(line)}" for line in figure.caption(spec))
-        verdicts = readable_verdicts(figure.verdicts(spec))
-        table = f"\n{text_tables.markdown(verdicts)}" if len(verdicts) else ""
-        parts.append(f"## {figure.heading(spec)}\n\n{caption}\n{table}")
-    return "\n".join(parts)
+def claims_summary(figures: Sequence[tuple[Mapping[str, Any], FigureData]]) -> str:
+    """A Markdown line for each claim, at the largest scale at which its figure is stored."""
+    largest = {f.name: f.verdicts(s) for s, f in reversed(figures)}
+    rows = []
+    for name in reversed(largest):
+        for claim, panels in largest[name].groupby("claim", sort=False):
+            counts = panels["verdict"].value_counts()
+            verdicts = [v if len(panels) == 1 else f"{v} ({n})" for v, n in counts.items()]
+            rows.append((name, claim, ", ".join(verdicts), panels["scale"].iloc[0]))
+    return text_tables.markdown(pd.DataFrame(rows, columns=["Figure", "Claim", "Verdict", "Scale"]))
 
 
 def _wide(spec: Mapping[str, Any], numbers: pd.DataFrame) -> pd.DataFrame:

@@ -59,7 +59,7 @@ def run(job: Job) -> None:
                 print_table(verdicts.drop(columns=["Rule", "Published"]))
 
     missing = [f"{figure.name}: {line}" for _, figure in figures for line in figure.missing]
-    write_text(job.folder / "claims.md", result.claims_page(figures))
+    write_text(job.folder / "claims.md", result.claims_summary(figures))
     write_text(job.folder / "report.html", render("Figures and claims", sections, warnings=missing))
     for line in missing:
         print(f"Missing from {line}")
