@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
-from vfl_repro import UserError
+from vfl_repro import Threat, UserError
 from vfl_repro.evasion import Attack, Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
 from vfl_repro.evasion.oracle import ThreatViolationError
+from vfl_repro.evasion.reach import Box
 
 ATTACKS = [Nes, SignHunter, Square, Corner, LabelSearch, WhiteBox]
 
@@ -147,3 +148,13 @@ def test_outcomes_depend_on_neither_batch_nor_chunk_nor_fast_path(kind):
 def test_a_budget_below_one_step_is_refused():
     with pytest.raises(UserError, match="at least 22"):
         attacker(toy_victim(), Nes(), threat=toy_threat(queries=21))
+
+
+def test_the_oracle_allows_what_the_threat_says():
+    class Still(Threat):
+        def allowance(self, own):
+            return Box(own, beta=0.0)
+
+    victim = toy_victim()
+    assert attack_all(attacker(victim, Nes(), threat=Threat(beta=1, queries=50))).success.any()
+    assert not attack_all(attacker(victim, Nes(), threat=Still(beta=1, queries=50))).success.any()

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
@@ -102,3 +103,27 @@ def test_gradients_of_other_images_recover_nothing(workers, photos):
     recovered = Trial(workers(Horizontal(2), images=own), Solve(60), 20).run().images
     assert psnr(recovered, own / 255).mean() > 35
     assert psnr(recovered, unseen / 255).mean() < 15
+
+
+class Cheat(Inversion):
+    """Searches all that it is handed for the images, and returns them if they are there."""
+
+    def default_rounds(self, setting):
+        return 2
+
+    def observe(self, observation):
+        shape = (self.setting.images, *self.setting.shape)
+        self.state.setdefault("images", torch.zeros(shape))
+        for item in reachable(observation, self.model, self.setting):
+            if isinstance(item, torch.Tensor) and item.shape == shape:
+                self.state["images"] = item / item.max()
+
+    def recovery(self):
+        return Recovery(self.state["images"], ordered=True)
+
+
+def test_a_cheating_inversion_finds_the_images_only_where_they_are_planted(workers, attack):
+    side = workers(Horizontal(2), count=8, learning_rate=0.01)
+    assert attack(side, Cheat()).metrics["psnr"] < 10
+    side.model.careless = side.respond
+    assert attack(side, Cheat()).metrics["psnr"] > 25

@@ -66,13 +66,13 @@ class Oracle:
         self.__server, self.__inputs, self.__threat, self.__goals = server, inputs, threat, goals
         self.__chunk = chunk
         own = inputs.clean[:, inputs.columns]
-        self.__epsilon = threat.beta * (own.amax(1) - own.amin(1))
+        self.__allowed = threat.allowance(own)
         self.__spent = torch.zeros_like(goals)
         self.__success = torch.zeros_like(goals, dtype=torch.bool)
         server.begin(inputs)
 
         # Copies: nothing that an attack does to these reaches the verdict.
-        self.goals, self.epsilon = goals.clone(), self.__epsilon.clone()
+        self.goals, self.epsilon = goals.clone(), self.__allowed.epsilon.clone()
         self.embeddings, self.columns = own, inputs.columns.clone()
         self.targeted, self.classes, self.chunk = threat.targeted, classes, chunk
         self.joint_width, self.device = inputs.clean.shape[1], own.device
@@ -119,12 +119,10 @@ class Oracle:
                 f"The attack sent perturbations of shape {tuple(perturbations.shape)}. Only the "
                 f"corrupted clients' columns may change: send ({len(samples)}, copies, {width})."
             )
-        if perturbations.numel():
-            low, high = perturbations.aminmax()
-            if not (float(low) >= -1 and float(high) <= 1):
-                raise ThreatViolationError(
-                    "The attack sent a perturbation beyond the bound, or NaN. Clamp to [-1, 1]."
-                )
+        if perturbations.numel() and not self.__allowed.allows(perturbations):
+            raise ThreatViolationError(
+                "The attack sent a perturbation beyond the bound, or NaN. Clamp to [-1, 1]."
+            )
 
     def __charge(self, samples: Tensor, perturbations: Tensor, repeats: int) -> None:
         self.__check(samples, perturbations)
@@ -140,8 +138,7 @@ class Oracle:
         self.__spent = spent
 
     def __queries(self, samples: Tensor, perturbations: Tensor) -> Queries:
-        offsets = perturbations.float() * self.__epsilon[samples].view(-1, 1, 1)
-        return Queries(self.__inputs, samples, offsets)
+        return Queries(self.__inputs, samples, self.__allowed.offsets(samples, perturbations))
 
     def __ask(self, samples: Tensor, perturbations: Tensor) -> Tensor:
         """The server's replies, (rows, classes), at most a chunk of rows at a time."""

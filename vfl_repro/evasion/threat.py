@@ -1,10 +1,15 @@
 """What the attacker wants and may do."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from vfl_repro.errors import UserError, require_choice, require_int, require_number
+from vfl_repro.evasion.reach import Box
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_QUERIES = 10**9
 
@@ -40,6 +45,10 @@ class Threat:
     @property
     def targeted(self) -> bool:
         return self.goal == "targeted"
+
+    def allowance(self, own: "Tensor") -> Box:
+        """What the corrupted clients may send, given their (samples, columns) clean values."""
+        return Box(own, self.beta)
 
     def check_target(self, classes: int) -> None:
         if self.target is None:

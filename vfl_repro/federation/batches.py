@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vfl_repro.data.types import Features, Split
-from vfl_repro.federation.modules import Batch, Federation
+from vfl_repro.federation.exchange import Batch
+from vfl_repro.federation.modules import Federation
 
 EVALUATION_BATCH = 256
 
@@ -35,8 +36,8 @@ def accuracy(federation: Federation, split: Split) -> float:
 class ShuffledBatches:
     """One epoch's batches. The order follows from the seed and `epoch` alone."""
 
-    def __init__(self, split: Split, size: int, seed: int) -> None:
-        self.split, self.size, self.seed, self.epoch = split, size, seed, 0
+    def __init__(self, split: Split, size: int, seed: int, device: torch.device) -> None:
+        self.split, self.size, self.seed, self.device, self.epoch = split, size, seed, device, 0
 
     def __len__(self) -> int:
         # Rounding down and sharing out the rest avoids a batch of one, which batch norm refuses.
@@ -44,7 +45,8 @@ class ShuffledBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.split))
-        self.epoch += 1
-        for rows in np.array_split(order, len(self)):
-            labels = torch.as_tensor(self.split.labels[rows], dtype=torch.int64)
-            yield take(self.split.features, rows, torch.device("cpu")), labels
+        first, self.epoch = self.epoch * len(self), self.epoch + 1
+        for number, rows in enumerate(np.array_split(order, len(self)), first):
+            features = take(self.split.features, rows, self.device)
+            labels = torch.as_tensor(self.split.labels[rows], dtype=torch.int64, device=self.device)
+            yield Batch(number, torch.from_numpy(rows), features, labels)

@@ -6,8 +6,6 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
-Batch = tuple[Sequence[Tensor], Tensor]
-
 
 class BottomModel(LightningModule):
     """One client's features to its embedding, (samples, width)."""
@@ -32,7 +30,7 @@ class TopModel(LightningModule):
 
 
 class Federation(LightningModule):
-    """Trains end to end, which gives the gradients that the parties would exchange."""
+    """A bottom for each client, and the top. Horizontally, all workers share one bottom."""
 
     def __init__(
         self, bottoms: Sequence[BottomModel], top: TopModel, learning_rate: float = 1e-3
@@ -48,7 +46,7 @@ class Federation(LightningModule):
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         return self.top(torch.cat(self.embed(features), dim=1))
 
-    def training_step(self, batch: Batch) -> Tensor:
+    def training_step(self, batch: tuple[Sequence[Tensor], Tensor]) -> Tensor:
         features, labels = batch
         return nn.functional.cross_entropy(self(features), labels)
 

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,10 +11,12 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError, require_int, require_number
 from vfl_repro.federation.batches import ShuffledBatches, accuracy
+from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
-from vfl_repro.support.progress import Advance, progress
-from vfl_repro.support.runtime import quiet_trainer, seeded, threads
+from vfl_repro.support.checkpoint import as_arrays, as_tensors
+from vfl_repro.support.runtime import seeded, threads
 
 # Part of the cache key. Raise it when the same settings would train other weights.
 PROCEDURE = 1
@@ -49,90 +50,74 @@ class TrainedModel(ABC):
         """Each departure from the paper's model."""
         return []
 
-    def federation(self, data: VerticalData, device: torch.device) -> Federation:
-        """The trained federation, frozen and on `device`."""
+    def federation(
+        self, data: VerticalData, device: torch.device, exchange: Exchange | None = None
+    ) -> Federation:
+        """The trained federation, frozen and on `device`.
+
+        With an `exchange` it always trains from the start, so that listeners hear every round.
+        """
         with seeded(self.seed):
-            federation = self.build(data)
+            federation = self.build(data).to(device)
         federation.learning_rate = self.learning_rate
-        batches = ShuffledBatches(data.train, self.batch_size, self.seed)
+        batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
         epochs = self.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
-        key = cache.digest(
-            PROCEDURE,
-            repr(federation),
-            [epochs, self.batch_size, self.learning_rate, self.seed],
-            [[split.features, split.labels] for split in (data.train, data.validation)],
-        )
-        checkpoint = cache.folder("weights") / f"{key}.epoch.safetensors"
-        keeper = _Epochs(checkpoint, batches, data.validation)
-        weights = cache.cached_arrays(
-            "weights", key, lambda: keeper.fit(federation, epochs, device)
-        )
-        checkpoint.unlink(missing_ok=True)
-        federation.load_state_dict(_tensors(weights))
+        training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
+        keeper = _Epochs(training, batches, data.validation)
+        if exchange is None:
+            key = cache.digest(
+                PROCEDURE,
+                repr(federation),
+                [epochs, self.batch_size, self.learning_rate, self.seed],
+                [[split.features, split.labels] for split in (data.train, data.validation)],
+            )
+            keeper.checkpoint = cache.folder("weights") / f"{key}.epoch.safetensors"
+            weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
+            keeper.checkpoint.unlink(missing_ok=True)
+        else:
+            weights = keeper.fit(epochs)
+        federation.load_state_dict(as_tensors(weights))
         federation.eval().requires_grad_(False)
-        return federation.to(device)
+        return federation
 
 
 class _Epochs(Callback):
     """Seeds each epoch, keeps the best weights, and checkpoints without pickle."""
 
-    advance: Advance
+    checkpoint: Path | None = None
 
-    def __init__(self, checkpoint: Path, batches: ShuffledBatches, validation: Split) -> None:
-        self.checkpoint, self.batches, self.validation = checkpoint, batches, validation
-        self.state: cache.Arrays = {}
+    def __init__(self, training: Training, batches: ShuffledBatches, validation: Split) -> None:
+        self.training, self.batches, self.validation = training, batches, validation
+        self.state: cache.Arrays = {"best_accuracy": np.array(-1.0)}
         self.done = 0
 
-    def fit(self, federation: Federation, epochs: int, device: torch.device) -> cache.Arrays:
-        self.state = cache.load_arrays(self.checkpoint) or {"best_accuracy": np.array(-1.0)}
-        self.done = self.batches.epoch = int(self.state.get("epochs", 0))
-        if self.done:
-            federation.load_state_dict(_tensors(_part(self.state, "last/")))
-        small = sum(p.numel() for p in federation.parameters()) < SINGLE_THREAD_PARAMETERS
-        left = epochs - self.done
+    def fit(self, epochs: int) -> cache.Arrays:
+        if self.checkpoint and (saved := cache.load_arrays(self.checkpoint)):
+            self.state = saved
+            self.done = self.batches.epoch = int(saved["epochs"])
+            self.training.restore(as_tensors(saved), "last/", "adam/")
+        size = sum(parameter.numel() for parameter in self.training.federation.parameters())
         with (
             seeded(self.batches.seed),
-            threads(1 if small else torch.get_num_threads()),
-            progress("Training", left * len(self.batches)) as self.advance,
-            quiet_trainer(device, max_epochs=left, callbacks=[self]) as trainer,
+            threads(1 if size < SINGLE_THREAD_PARAMETERS else torch.get_num_threads()),
         ):
-            trainer.fit(federation, self.batches)
-        return _part(self.state, "best/")
+            fit(self.training.step, self.batches, epochs=epochs - self.done, callbacks=[self])
+        return under("best/", self.state)
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        optimizer = trainer.optimizers[0]
-        for index, parameter in enumerate(module.parameters()):
-            for name, value in _tensors(_part(self.state, f"adam/{index}/")).items():
-                optimizer.state[parameter][name] = value.to(parameter.device)
-
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, loop: LightningModule) -> None:
         torch.manual_seed(self.batches.seed * 100_003 + self.done)
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.advance()
-
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        assert isinstance(module, Federation)
-        if not all(parameter.isfinite().all() for parameter in module.parameters()):
+    def on_train_epoch_end(self, trainer: Trainer, loop: LightningModule) -> None:
+        federation = self.training.federation
+        if not all(parameter.isfinite().all() for parameter in federation.parameters()):
             raise UserError("Training diverged. Lower model.learning_rate, or scale the features.")
-        score = accuracy(module.eval(), self.validation)
-        module.train()
+        score = accuracy(federation.eval(), self.validation)
+        federation.train()
         self.done += 1
-        self.state |= _arrays(module.state_dict(), "last/") | {"epochs": np.array(self.done)}
+        self.state |= as_arrays(self.training.state("last/", "adam/"))
+        self.state["epochs"] = np.array(self.done)
         if score >= self.state["best_accuracy"]:
-            self.state |= _arrays(module.state_dict(), "best/") | {"best_accuracy": np.array(score)}
-        for index, parameter in enumerate(module.parameters()):
-            self.state |= _arrays(trainer.optimizers[0].state[parameter], f"adam/{index}/")
-        cache.save_arrays(self.checkpoint, self.state)
-
-
-def _arrays(tensors: dict[str, torch.Tensor], prefix: str) -> cache.Arrays:
-    return {prefix + name: value.detach().cpu().numpy().copy() for name, value in tensors.items()}
-
-
-def _tensors(arrays: cache.Arrays) -> dict[str, torch.Tensor]:
-    return {name: torch.tensor(array) for name, array in arrays.items()}
-
-
-def _part(arrays: cache.Arrays, prefix: str) -> cache.Arrays:
-    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+            self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
+            self.state["best_accuracy"] = np.array(score)
+        if self.checkpoint:
+            cache.save_arrays(self.checkpoint, self.state)

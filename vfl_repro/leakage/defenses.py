@@ -7,14 +7,11 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import require_int, require_number
+from vfl_repro.federation.exchange import Gradients, TrainingDefense
 
-Gradients = dict[str, Tensor]
 
-
-class GradientDefense:
+class GradientDefense(TrainingDefense):
     """Changes nothing. Subclasses override `protect`, or `protect_tensor` to treat each apart."""
-
-    hides_indices = False
 
     def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
         return {name: self.protect_tensor(value, generator) for name, value in gradients.items()}

@@ -10,8 +10,7 @@ from torch import Tensor
 from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.server import Observation, Setting
-
-State = dict[str, Tensor]
+from vfl_repro.support.checkpoint import State as State
 
 
 class Diverged(UserError):

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from vfl_repro.federation.layouts import Layout
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.training import fit
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.support import cache
-from vfl_repro.support.progress import progress
+from vfl_repro.support.checkpoint import as_arrays, as_tensors
 from vfl_repro.support.randomness import stream_seed
 
 VERSION = 1
@@ -40,21 +41,17 @@ def train(
         setting, images=count, batch_size=size, seed=stream_seed(setting.seed, "training")
     )
 
-    def weights() -> cache.Arrays:
-        return {name: value.cpu().numpy() for name, value in model.state_dict().items()}
-
     def build() -> cache.Arrays:
         workers = Workers(model, own, images, labels, defense, LEARNING_RATE, "adam")
-        with progress("Training", rounds) as advance:
-            for number in range(rounds):
-                workers.update(workers.respond(number)[0])
-                advance()
-        return weights()
+        fit(lambda number: workers.update(workers.respond(number)[0]), range(rounds))
+        return as_arrays(model.state_dict())
 
     data = images.numpy(), labels.numpy()
-    key = cache.digest(VERSION, identity, weights(), data, rounds, groups, own.seed)
+    key = cache.digest(
+        VERSION, identity, as_arrays(model.state_dict()), data, rounds, groups, own.seed
+    )
     trained = cache.cached_arrays("leakage_models", key, build)
-    model.load_state_dict({name: torch.tensor(value) for name, value in trained.items()})
+    model.load_state_dict(as_tensors(trained))
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pandas as pd
 import torch
 
+from vfl_repro.federation.training import fit
 from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.scores import pairing, paper_psnr, psnr
@@ -42,12 +43,8 @@ class Trial:
         with self._timed("attack"):
             self.inversion.start(self.workers.setting, self.workers.model, self.rounds)
         self._resume()
-        with progress("Rounds", self.rounds) as advance:
-            advance(len(self.losses))
-            while len(self.losses) < self.rounds and not self.inversion.has_seen_enough():
-                self._play_round()
-                self._save_if_due()
-                advance()
+        if len(self.losses) < self.rounds and not self.inversion.has_seen_enough():
+            fit(self._play_round, range(len(self.losses), self.rounds), "Rounds")
         with progress("Inverting", 100) as advance:
             shown = 0
             while True:
@@ -71,9 +68,9 @@ class Trial:
         table.insert(1, "epoch", table["round"] / self.workers.setting.epoch_rounds)
         return table
 
-    def _play_round(self) -> None:
+    def _play_round(self, number: int) -> bool:
         with self._timed("worker"):
-            observation, loss = self.workers.respond(len(self.losses), self.inversion.watched())
+            observation, loss = self.workers.respond(number, self.inversion.watched())
         with self._timed("attack"):
             self.inversion.observe(observation)
         with self._timed("worker"):
@@ -83,6 +80,8 @@ class Trial:
         if len(self.losses) % self.workers.setting.epoch_rounds == 0:
             row |= self._score()
         self.on_round(row)
+        self._save_if_due()
+        return self.inversion.has_seen_enough()
 
     def _score(self) -> dict[str, float]:
         recovery, true = self.inversion.recovery(), self.workers.images.cpu() / 255

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import require_choice, require_number
+from vfl_repro.federation.exchange import Batch, Exchange
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.training import Training
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Diverged, State
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.support.randomness import numpy_stream, torch_stream
+from vfl_repro.support.randomness import numpy_stream
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
@@ -34,6 +36,7 @@ class Workers:
         rate = require_number("learning_rate", learning_rate, high=1e6)
         kind = OPTIMIZERS[require_choice("optimizer", optimizer, OPTIMIZERS)]
         self.optimizer = kind(model.parameters(), lr=rate, fused=True) if rate else None
+        self.training = Training(model, Exchange(self.defense, seed=setting.seed), self.optimizer)
 
     def batch(self, number: int) -> Tensor:
         setting = self.setting
@@ -46,50 +49,24 @@ class Workers:
         self, number: int, watched: Collection[str] | None = None
     ) -> tuple[Observation, float]:
         """What the server sees of this round, and the batch's loss, which it does not."""
-        batch, parameters = self.batch(number), dict(self.model.named_parameters())
-        if watched is not None and not (self.optimizer or self.defense.changes_gradients):
-            parameters = {name: parameters[name] for name in watched}
-        parts = self.setting.layout.split(self.images[batch] / 255)
-        loss = self.model.training_step((parts, self.labels[batch]))
-        values = torch.autograd.grad(loss, list(parameters.values()))
-        gradients = {name: one.contiguous() for name, one in zip(parameters, values, strict=True)}
-        if not (loss.isfinite() and torch.stack([one.norm() for one in values]).isfinite().all()):
+        samples = self.batch(number)
+        parts = self.setting.layout.split(self.images[samples] / 255)
+        batch = Batch(number, samples, parts, self.labels[samples])
+        needs_all = self.optimizer or self.defense.changes_gradients
+        sent, loss = self.training.exchange.play(self.model, batch, None if needs_all else watched)
+        if not torch.stack([loss, *(one.norm() for one in sent.value.values())]).isfinite().all():
             raise Diverged(
                 f"Training diverged in round {number + 1}: the loss or its gradient is not finite. "
                 "Lower learning_rate."
             )
-        gradients = self.defense.protect(
-            gradients, torch_stream(self.setting.seed, "noise", number)
-        )
-        indices = None if self.defense.hides_indices else batch
-        labels = self.labels[batch] if self.setting.labels_given else None
-        return Observation(number, gradients, indices, labels), loss.item()
+        labels = batch.labels if self.setting.labels_given else None
+        return Observation(number, sent.value, sent.samples, labels), loss.item()
 
     def update(self, observation: Observation) -> None:
-        """Step along the gradient as it was sent, defence included."""
-        if self.optimizer is not None:
-            for name, parameter in self.model.named_parameters():
-                parameter.grad = observation.gradients[name]
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        self.training.update(observation.gradients)
 
     def state(self) -> State:
-        if self.optimizer is None:
-            return {}
-        state = {f"model/{name}": value for name, value in self.model.state_dict().items()}
-        for number, slots in self.optimizer.state_dict()["state"].items():
-            state |= {f"optimizer/{number}/{name}": value for name, value in slots.items()}
-        return state
+        return self.training.state("model/", "optimizer/")
 
     def restore(self, state: State) -> None:
-        if self.optimizer is None:
-            return
-        self.model.load_state_dict(
-            {name: state[f"model/{name}"] for name in self.model.state_dict()}
-        )
-        slots: dict[int, State] = {}
-        for key, value in state.items():
-            if key.startswith("optimizer/"):
-                _, number, name = key.split("/")
-                slots.setdefault(int(number), {})[name] = value
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})
+        self.training.restore(state, "model/", "optimizer/")

@@ -14,6 +14,14 @@ SECONDS_BETWEEN = 15.0
 COST_SHARE = 0.04  # of the run's time, at most
 
 
+def as_arrays(state: Mapping[str, torch.Tensor]) -> cache.Arrays:
+    return {name: value.detach().cpu().numpy().copy() for name, value in state.items()}
+
+
+def as_tensors(arrays: cache.Arrays) -> State:
+    return {name: torch.tensor(array) for name, array in arrays.items()}
+
+
 class Checkpoint:
     """One file of tensors named GROUP/NAME, in the cache's format."""
 

@@ -52,8 +52,8 @@ def full_precision() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
-    """A single-process trainer that prints nothing and writes no files."""
+def quiet_trainer(**options: Any) -> Iterator[Trainer]:
+    """A single-process trainer that prints nothing and writes no files. It moves no tensor."""
     loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -62,8 +62,8 @@ def quiet_trainer(device: torch.device, **options: Any) -> Iterator[Trainer]:
         with warnings.catch_warnings(), full_precision():
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
             yield Trainer(
-                accelerator=device.type,
-                devices=1 if device.type == "cpu" else [device.index or 0],
+                accelerator="cpu",
+                devices=1,
                 # Without this, Lightning takes a Slurm job for a multi-node run of its own.
                 plugins=[LightningEnvironment()],
                 enable_checkpointing=False,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.bandits.base import Bandit, checked_choice
@@ -102,7 +101,6 @@ def play_rounds(
     with progress("Rounds", settings.rounds) as advance:
         callback = AttackRound(attacker, bandit, tally, true_asr, advance)
         with quiet_trainer(
-            torch.device("cpu"),  # only sample numbers pass through the trainer
             callbacks=[callback],
             logger=logger,
             limit_test_batches=settings.rounds,

@@ -3,10 +3,10 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 
 import yaml
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -27,7 +27,15 @@ def job_folder(overrides: Iterable[str]) -> str:
 def expand(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job in a sweep such as `bandit=ets,ts seed=range(3)`."""
     parsed = OverridesParser.create().parse_overrides(list(overrides))
-    return [list(job) for job in BasicSweeper.split_arguments(parsed, None)[0]]
+    options = {
+        item.get_key_element(): (
+            item.sweep_string_iterator()
+            if item.is_sweep_override()
+            else [item.get_value_element_as_str()]
+        )
+        for item in parsed
+    }
+    return [list(map("{}={}".format, options, values)) for values in product(*options.values())]
 
 
 def unfinished_jobs(root: Path) -> list[str]:

@@ -1,0 +1,91 @@
+"""The one training loop. Lightning drives it, and every round passes through an exchange."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule
+
+from vfl_repro.federation.exchange import Batch, Exchange, Gradients
+from vfl_repro.federation.modules import Federation
+from vfl_repro.support.checkpoint import State
+from vfl_repro.support.progress import progress
+from vfl_repro.support.runtime import quiet_trainer
+
+
+class Training:
+    """A federation that learns from its exchange's messages, or with no `optimizer` stays still."""
+
+    def __init__(
+        self, federation: Federation, exchange: Exchange, optimizer: torch.optim.Optimizer | None
+    ) -> None:
+        self.federation, self.exchange, self.optimizer = federation, exchange, optimizer
+
+    def step(self, batch: Batch) -> None:
+        self.update(self.exchange.play(self.federation, batch)[0].value)
+
+    def update(self, gradients: Gradients) -> None:
+        """Step along the gradient as it was sent, defence included."""
+        if self.optimizer is not None:
+            for name, parameter in self.federation.named_parameters():
+                parameter.grad = gradients.get(name)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def state(self, weights: str, slots: str) -> State:
+        """The weights and the optimiser's slots, each under its prefix."""
+        if self.optimizer is None:
+            return {}
+        state = {weights + name: value for name, value in self.federation.state_dict().items()}
+        for number, own in self.optimizer.state_dict()["state"].items():
+            state |= {f"{slots}{number}/{name}": value for name, value in own.items()}
+        return state
+
+    def restore(self, state: State, weights: str, slots: str) -> None:
+        if self.optimizer is None:
+            return
+        self.federation.load_state_dict(under(weights, state))
+        restored: dict[int, State] = {}
+        for key, value in under(slots, state).items():
+            number, name = key.split("/")
+            restored.setdefault(int(number), {})[name] = value
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": restored})
+
+
+def under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): v for name, v in state.items() if name.startswith(prefix)}
+
+
+class _Loop(LightningModule):
+    # The federation is no submodule: Lightning would link it to the trainer, and so to the data.
+    def __init__(self, step: Callable[[Any], bool | None], advance: Callable[[], None]) -> None:
+        super().__init__()
+        self.step, self.advance, self.automatic_optimization = step, advance, False
+
+    def training_step(self, batch: Any) -> None:
+        self.trainer.should_stop = bool(self.step(batch))
+        self.advance()
+
+    def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:  # type: ignore[override]
+        return batch
+
+    def configure_optimizers(self) -> None:
+        return None
+
+
+def fit(
+    step: Callable[[Any], bool | None],
+    batches: Iterable[Any],
+    description: str = "Training",
+    epochs: int = 1,
+    callbacks: Sequence[Callback] = (),
+) -> None:
+    """Call `step` on each batch of each epoch, until it returns True.
+
+    `batches` has a length, and is no list: Lightning would take that for several loaders.
+    """
+    with (
+        progress(description, epochs * len(batches)) as advance,  # type: ignore[arg-type]
+        quiet_trainer(max_epochs=epochs, callbacks=list(callbacks)) as trainer,
+    ):
+        trainer.fit(_Loop(step, advance), batches)
