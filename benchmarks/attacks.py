@@ -64,7 +64,7 @@ def run() -> list[Row]:
 
 
 def measure(plan: Plan, grids: Grids) -> list[Row]:
-    if not find_spec("art"):
+    if "ART's square" in grids and not find_spec("art"):
         raise UserError('This benchmark needs ART. Run: pip install ".[benchmarks]"')
     rows = []
     for (goal, beta), (name, (kind, candidates)) in product(THREATS, grids.items()):

@@ -18,7 +18,7 @@ from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.callback import arrivals
 from vfl_repro.evasion.rounds.settings import Settings
 
-MODEL = f"{SMALL} dataset.clients=16 dataset.layout=pixels"
+CLIENTS, BUDGET, LATE = 16, 100, slice(275, 300)
 POOL, BATCH, ROUNDS, HALF_ROUNDS = 256, 128, 4000, 600
 # The deviation's two forms are both covered, and widths down to a thirtieth of the paper's.
 WIDTHS = {"posterior": ("variance", "std"), "scale": (0.03, 0.1, 0.3, 1.0)}
@@ -38,9 +38,10 @@ class Replay:
     """The evasion rounds without their logging, on outcomes that are each computed once."""
 
     def __init__(self, split: str, corrupt: int, beta: float) -> None:
-        threat = Threat("untargeted", corrupt, beta, queries=100)
+        threat = Threat("untargeted", corrupt, beta, queries=BUDGET)
+        model = f"{SMALL} dataset.clients={CLIENTS} dataset.layout=pixels"
         attacker = Attacker(
-            victim(MODEL, split), Server(), SignHunter(), threat, Settings(pool=POOL)
+            victim(model, split), Server(), SignHunter(), threat, Settings(pool=POOL)
         )
         self.arms, self.attackable = attacker.arms, attacker.attackable
         samples = np.flatnonzero(self.attackable)
@@ -79,7 +80,7 @@ def run() -> list[Row]:
     eight = Replay("test", 8, 0.1)
     rows += _rows("C=8", tuned, lambda bandit, seed: eight.play(bandit, seed, HALF_ROUNDS))
 
-    problem = GaussianArms(Arms(16, 4), variance=0.01, shuffle_seed=0)
+    problem = GaussianArms(Arms(CLIENTS, 4), variance=0.01, shuffle_seed=0)
 
     def unstructured(bandit: Bandit, seed: int) -> np.ndarray:
         return problem.means[simulate(bandit, problem, ROUNDS, seed)["arm"]]
@@ -111,7 +112,7 @@ def _rows(
     return [
         {"setting": setting, "rounds": values.shape[1], "best": round(best, 4), "bandit": name}
         | {"settings": " ".join(f"{key}={value}" for key, value in tuned[name].items())}
-        | over_seeds(values[:, 275:300].mean(1) / best, "share_of_best_at_300")
+        | over_seeds(values[:, LATE].mean(1) / best, "share_of_best_at_300")
         | over_seeds((best - values).sum(1), "regret")
         for name, values in played.items()
     ]

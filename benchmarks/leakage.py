@@ -32,7 +32,7 @@ def run() -> Iterator[Row]:
     config, choices = compose(overrides("study=leakage dataset=cifar10"))
     data = Job(config, Path(), Tracker(), choices).build("dataset", ImageDataset).load_images()
     private = draw_sample(data, IMAGES, seed=0).private
-    setting = Setting(Vertical(), IMAGES, BATCH_SIZE, (3, 32, 32), len(data.class_names))
+    setting = Setting(Vertical(), IMAGES, BATCH_SIZE, data.images.shape[1:], len(data.class_names))
     rounds = rounds_for_full_rank(setting) + CAFE_EPOCHS * setting.epoch_rounds
     for name, inversion in {"solve": Solve(steps=60), "cafe": Cafe()}.items():
         workers = Workers(build_federation(CafeModel(), setting), setting, *private)

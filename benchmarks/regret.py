@@ -6,6 +6,7 @@ from benchmarks.common import Row, over_seeds
 from vfl_repro.bandits import Arms, Bandit, EmpiricalMaxTS, ThompsonSampling
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 
+ROUNDS = 5000
 SCALES = (0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 
 
@@ -13,7 +14,7 @@ def run() -> list[Row]:
     problem, rows = GaussianArms(Arms(100, 1)), []
     for posterior, warmup in product(("variance", "std"), (None, 150, 200, 300, 500, 800)):
         bandit = EmpiricalMaxTS(warmup, posterior) if warmup else ThompsonSampling(posterior)
-        regrets = [simulate(bandit, problem, 5000, seed)["regret"].iloc[-1] for seed in range(20)]
+        regrets = [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in range(20)]
         name = f"E-TS, t0={warmup}" if warmup else "TS"
         rows.append({"posterior": posterior, "bandit": name} | over_seeds(regrets, "regret"))
     return rows + _tuned(problem)
@@ -23,7 +24,7 @@ def _tuned(problem: GaussianArms) -> list[Row]:
     """Each policy at the posterior width, and warm-up, that is best on ten other seeds."""
 
     def regrets(bandit: Bandit, seeds: range) -> list[float]:
-        return [simulate(bandit, problem, 5000, seed)["regret"].iloc[-1] for seed in seeds]
+        return [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in seeds]
 
     candidates: dict[str, dict[str, Bandit]] = {
         "TS": {f"scale={s}": ThompsonSampling(scale=s) for s in SCALES},

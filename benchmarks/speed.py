@@ -13,6 +13,11 @@ from vfl_repro.evasion.victim import Victim
 
 BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 3
 CLIENTS = (0, 6)
+# The overrides, the bare model's batch sizes and rows, and the steps of NES.
+MODELS = {
+    "small": (SMALL, (256, 512, 1024, 2048, 4096), 100_000, 95),
+    "paper": (WIDE, (128, 256, 512), 1024, 1),
+}
 
 
 def bare_rate(target: Victim, sizes: tuple[int, ...], rows: int) -> float:
@@ -58,10 +63,7 @@ def straightforward_rate(target: Victim, steps: int) -> float:
 
 
 def run() -> list[Row]:
-    return [
-        _measure("small", victim(SMALL), (256, 512, 1024, 2048, 4096), 100_000, steps=95),
-        _measure("paper", victim(WIDE), (128, 256, 512), 1024, steps=1),
-    ]
+    return [_measure(name, victim(text), *sizes) for name, (text, *sizes) in MODELS.items()]
 
 
 def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:

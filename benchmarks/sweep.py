@@ -43,15 +43,16 @@ def run() -> list[Row]:
     return [*rows, _pool_error()]
 
 
-def _sweep_seconds(home: Path, name: str, pool: int) -> float:
-    def spent() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def _spent() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+
+def _sweep_seconds(home: Path, name: str, pool: int) -> float:
     arguments = overrides(f"{SWEEP} pool={pool} plots=false hydra.sweep.dir={home / name}")
-    before, environment = spent(), os.environ | {"VFL_REPRO_HOME": str(home)}
+    before, environment = _spent(), os.environ | {"VFL_REPRO_HOME": str(home)}
     command = [sys.executable, "-m", "vfl_repro", "-m", *arguments]
     subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
-    return spent() - before
+    return _spent() - before
 
 
 def _pool_error() -> Row:

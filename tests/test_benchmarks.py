@@ -1,0 +1,141 @@
+"""Each benchmark at a tiny size on the embedded digits. Nothing here is timed."""
+
+import dataclasses
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from benchmarks import common, leakage_table
+from benchmarks.__main__ import NAMES
+from vfl_repro.studies.runner import configs, sweeps
+
+REPLACED = ("dataset=", "dataset.samples", "dataset.encoder", "model=", "model.top")
+
+
+@pytest.fixture
+def tiny(monkeypatch):
+    """A function that imports a benchmark and replaces some of its constants."""
+
+    def on_digits(text):
+        kept = [item for item in text.split() if not item.startswith(REPLACED)]
+        quick = [] if "study=leakage" in text else ["model.epochs=2", "plots=false"]
+        return [*kept, *quick, "logger=none"]
+
+    def tiny(name, **constants):
+        module = importlib.import_module(f"benchmarks.{name}")
+        for key, value in constants.items():
+            monkeypatch.setattr(module, key, value)
+        if hasattr(module, "overrides"):
+            monkeypatch.setattr(module, "overrides", on_digits)
+        return module
+
+    monkeypatch.setattr(common, "overrides", on_digits)
+    return tiny
+
+
+def test_every_benchmark_has_a_test():
+    assert [name for name in NAMES if f"test_{name}" not in globals()] == []
+
+
+def test_tasks(tiny):
+    (row,) = tiny("tasks", TASKS={"digits": ""}).run()
+    assert row["majority_rate"] < row["clean_accuracy"] < row["regression_accuracy"]
+
+
+def shrunk(plan):
+    sizes = {"pool": 8, "tuning_pool": 4, "tuning_budget": 25, "fresh": (25,)}
+    return dataclasses.replace(plan, **sizes, seeds=plan.seeds[:2])
+
+
+def without_art(grids):
+    return {name: (kind, some[:2]) for name, (kind, some) in grids.items() if "ART" not in name}
+
+
+def test_attacks(tiny, tmp_path):
+    full = tiny("attacks")
+    module = tiny(
+        "attacks", PLANS=[shrunk(full.PLANS[0])], GRIDS=without_art(full.GRIDS), BUDGETS=(10, 25)
+    )
+    table = pd.DataFrame(module.run())
+    assert set(table["attack"]) == set(module.GRIDS)
+    assert table["asr"].between(0, 1).all()
+    module.draw(table, tmp_path / "attacks.png")
+
+
+def test_wide_attacks(tiny):
+    tiny("attacks", BUDGETS=(25,))
+    full = tiny("wide_attacks")
+    plans = {"FEW": shrunk(full.FEW), "MANY": shrunk(full.MANY)}
+    rows = tiny("wide_attacks", **plans, GRIDS=without_art(full.GRIDS)).run()
+    assert {row["model"] for row in rows} == {full.FEW.name, full.MANY.name}
+
+
+def test_defenses(tiny):
+    some = {name: tiny("defenses").DEFENSES[name] for name in ("none", "reply_noise")}
+    sizes = {"BUDGET": 44, "POOL": 6, "TUNING_POOL": 4, "REPEATS": (1, 2), "SEEDS": range(2)}
+    rows = tiny("defenses", DEFENSES=some, **sizes).run()
+    assert {row["defense"] for row in rows if row["strongest"]} == set(some)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")  # two queries may flip nothing
+def test_bandits(tiny):
+    policies = {name: (kind, some[:1]) for name, (kind, some) in tiny("bandits").POLICIES.items()}
+    sizes = {"POOL": 8, "BATCH": 8, "ROUNDS": 8, "HALF_ROUNDS": 4, "LATE": slice(2, 4), "BUDGET": 2}
+    rows = tiny("bandits", POLICIES=policies, CLIENTS=9, SEEDS=range(2), **sizes).run()
+    assert len(rows) == 3 * len(policies)
+    assert all(row["regret"] >= 0 for row in rows)
+
+
+def test_regret(tiny):
+    rows = tiny("regret", ROUNDS=10, SCALES=(1.0,)).run()
+    assert all(0 < row["regret"] < 10 for row in rows)
+
+
+def test_speed(tiny):
+    rows = tiny("speed", REPEATS=1, MODELS={"digits": ("", (8,), 16, 1)}).run()
+    assert all(row["nes_per_second"] > 0 for row in rows)
+
+
+def test_sweep(tiny, monkeypatch):
+    commands = []
+    module = tiny("sweep", Threat=lambda: common.Threat(queries=22))
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command))
+    monkeypatch.setattr(module, "_spent", iter([0, 10, 10, 11]).__next__)
+    rows = module.run()
+    assert [row["cpu_seconds"] for row in rows[1:3]] == [1, 10]
+    assert 0 < rows[-1]["asr_rms_error"] < 0.1
+    jobs = sweeps.expand([item for item in commands[0][4:] if not item.startswith("hydra")])
+    assert len(jobs) == module.JOBS
+    assert configs.compose(jobs[-1])[0]["pool"] == module.POOL
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it waits for a POSIX process")
+def test_memory(tiny):
+    (row,) = tiny("memory", CASES=[(4, 2, 4)]).run()
+    assert row["peak_mb"] > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it reads POSIX resource usage")
+def test_scaling(tiny, tmp_path):
+    module = tiny("scaling")
+    for kind, write in (("table", module.write_table), ("libsvm", module.write_libsvm)):
+        write(tmp_path / kind, 40)
+        module.measure_here(kind, *[str(tmp_path / kind)] * 2)
+    figure = module.measure(tmp_path, "command", "study=simulation", "rounds=2", "logger=none")
+    assert module.compared("job", (1,), [figure])[0]["time_ratio"] == 1
+
+
+def test_leakage(tiny, tmp_path):
+    module = tiny("leakage", IMAGES=4, BATCH_SIZE=2, CAFE_EPOCHS=1)
+    table = pd.DataFrame(module.run())
+    assert set(table["inversion"]) == {"solve", "cafe"}
+    module.draw(table, tmp_path / "leakage.png")
+
+
+def test_leakage_table():
+    record = leakage_table.read_record(Path(__file__).parent / "release/0.1.0/leakage")
+    assert leakage_table.row(record)["psnr"] == round(record.metrics["psnr"], 4)
