@@ -66,7 +66,7 @@ class _Loop(LightningModule):
         self.trainer.should_stop = bool(self.step(batch))
         self.advance()
 
-    def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:  # type: ignore[override]
+    def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:
         return batch
 
     def configure_optimizers(self) -> None:
