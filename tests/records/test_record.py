@@ -1,5 +1,7 @@
 import csv
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -58,3 +60,91 @@ def test_a_newer_or_damaged_record_is_named(tmp_path):
     (tmp_path / "summary.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(UserError, match="newer vfl-repro"):
         read_record(tmp_path)
+
+
+NAMES = st.one_of(
+    st.sampled_from(["007", "NA", "1e3", "nan", "True", "null", " 1", "-0", "1.50", "inf"]),
+    st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=5),
+)
+
+
+@given(st.lists(NAMES, min_size=1, max_size=3), NAMES)
+def test_names_come_back_as_written_in_every_table(tmp_path_factory, names, column):
+    folder = tmp_path_factory.mktemp("record")
+    table = pd.DataFrame({"a count": 1, column: names})
+    write_record(folder, Record("evasion", {}, table, tables={"other": table}))
+    read = read_record(folder)
+    assert read.rounds.to_dict() == read.tables["other"].to_dict() == table.to_dict()
+
+
+def test_names_in_a_record_of_the_first_release_are_text(tmp_path):
+    shutil.copytree(VERSION_1 / "run", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "clients.csv").write_text("client,name\n1,007\n2,1e3\n")
+    record = read_record(tmp_path)
+    assert record.tables["clients"].to_dict("list") == {"client": [1, 2], "name": ["007", "1e3"]}
+    assert record.identity == {}
+
+
+def numbered(number):
+    """A record that has its number in every file."""
+    table, image = pd.DataFrame({"n": [number]}), np.full((1, 1), number, dtype=np.uint8)
+    parts = {"tables": {"both": table, f"only{number}": table}, "images": {"image": image}}
+    return Record("evasion", {}, table, **parts, config={"n": number}, identity={"n": str(number)})
+
+
+def numbers_in(folder):
+    record = read_record(folder)
+    tables = (table["n"][0] for table in (record.rounds, *record.tables.values()))
+    return {record.config["n"], int(record.identity["n"]), record.images["image"].item(), *tables}
+
+
+def test_a_writer_killed_at_any_step_leaves_the_old_record_or_the_new(tmp_path, monkeypatch):
+    folder, copies = tmp_path / "run", []
+    write_record(folder, numbered(1), "the old page")
+
+    def copying(step):
+        def copy_first(*arguments, **options):
+            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return step(*arguments, **options)
+
+        return copy_first
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink", "rmdir"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        write_record(folder, numbered(2))
+    found = [numbers_in(copy) for copy in copies]
+    assert found == [{1}] * found.count({1}) + [{2}] * found.count({2})
+    assert (found[0], found[-1]) == ({1}, {2})
+    files = {"config.yaml", "rounds.csv", "both.csv", "only2.csv", "image.png", "summary.json"}
+    assert {path.name for path in folder.iterdir()} == files
+    for copy in copies:
+        assert len(list(copy.rglob("summary.json"))) <= 1
+        write_record(copy, numbered(3))
+        assert numbers_in(copy) == {3}
+        assert not list(copy.glob(".*"))
+
+
+def test_a_full_disk_leaves_the_older_record_untouched(tmp_path, monkeypatch):
+    write_record(tmp_path, numbered(1), "the old page")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("PIL.Image.Image.save", full)
+    with pytest.raises(OSError, match="No space"):
+        write_record(tmp_path, numbered(2), "the new page")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_reader_overtaken_by_a_writer_sees_no_mix(tmp_path, monkeypatch):
+    write_record(tmp_path, numbered(1))
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        write_record(tmp_path, numbered(2))
+        return read_table(*arguments)
+
+    monkeypatch.setattr("vfl_repro.records.record.read_table", overtaken)
+    assert numbers_in(tmp_path) == {2}

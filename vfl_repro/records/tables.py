@@ -1,9 +1,10 @@
 """CSV files in which users' text stays text, also when a spreadsheet opens them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from vfl_repro.support.files import write_text
 
@@ -16,9 +17,21 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     write_text(path, text)
 
 
-def read_table(path: Path) -> pd.DataFrame:
+def text_columns(table: pd.DataFrame) -> list[str]:
+    named = (n for n in table.select_dtypes(exclude=["number", "bool"]) if isinstance(n, str))
+    return [name for name in named if infer_dtype(table[name].astype(object)) == "string"]
+
+
+def read_table(path: Path, text: Collection[str] = ()) -> pd.DataFrame:
+    """The columns named in `text` stay as written, also where every cell looks like a number."""
     try:
-        table = pd.read_csv(path, keep_default_na=False, na_values=[""], skip_blank_lines=False)
+        table = pd.read_csv(
+            path,
+            dtype={_escape(name): str for name in text},
+            keep_default_na=False,
+            na_values=[""],
+            skip_blank_lines=False,
+        )
     except pd.errors.EmptyDataError:
         return pd.DataFrame()
     return _map_text(table, lambda text: text.removeprefix("'"))
