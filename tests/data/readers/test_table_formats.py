@@ -89,6 +89,20 @@ def test_a_legacy_encoding_is_found_and_named(loans, write, encoding, label):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1250", ("Gdańsk", "Wrocław", "Łódź")),
+        ("mac_roman", ("Genève", "Neuchâtel", "Zürich")),
+        ("cp1252", ("España", "Perú")),
+        ("cp1252", ("over £5", "under £5")),
+    ],
+)
+def test_a_few_words_in_a_legacy_encoding_stay_as_written(loans, write, encoding, words):
+    frame = loans.drop(columns="city").assign(outcome=(words * 20)[:40])
+    assert load(write(csv(frame).encode(encoding))).class_names == words
+
+
+@pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda text: text[:-20].rsplit(",", 1)[0], "line 41 has . cells"),

@@ -2,11 +2,20 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
+from itertools import islice
 
 from vfl_repro.errors import UserError
 
-LOOK_LIKE_ASCII = ("hz", "utf-7")  # a cell such as ~{a~} or +AOk- would pass for them
+# What spreadsheets and editors save in.
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"),
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("mac_roman", "koi8_r", "gb18030", "big5", "cp932", "euc_jp", "cp949"),
+)
+SAMPLE_LINES = 2_000
+WESTERN_ODDS = 2  # a table has few words to go by, and a lone £ or ñ fits many encodings alike
 
 
 def require_encoding(name: object) -> str:
@@ -23,13 +32,24 @@ def find_encoding(content: bytes, source: object, known_word: str = "") -> str:
     """Python's name for the likeliest encoding, of those that spell `known_word` if any does."""
     import chardet
 
-    guesses = chardet.detect_all(
-        content, ignore_threshold=True, max_bytes=len(content), exclude_encodings=LOOK_LIKE_ASCII
-    )
-    names = [codecs.lookup(guess["encoding"]).name for guess in guesses if guess["encoding"]]
-    if not names:
+    sample = content if b"\0" in content else _telling_cells(content)
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS)
+    odds = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
+    if not odds:
         raise UserError(f"{source} is not a text file. Check dataset and dataset.path.")
-    return max(names, key=lambda name: known_word in content[:100_000].decode(name, "ignore"))
+
+    def rank(name: str) -> tuple[bool, float]:
+        spells = known_word in sample[:100_000].decode(name, "ignore")
+        return spells, odds[name] * (WESTERN_ODDS if name == "cp1252" else 1)
+
+    return max(odds, key=rank)
+
+
+def _telling_cells(content: bytes) -> bytes:
+    """The cells beyond ASCII. Among a table's numbers and codes they would count for nothing."""
+    lines = islice((line for line in io.BytesIO(content) if not line.isascii()), SAMPLE_LINES)
+    cells = (cell for line in lines for cell in re.split(rb"[,;\t\r\n]", line))
+    return b" ".join(cell for cell in cells if not cell.isascii())
 
 
 def text_lines(content: bytes, encoding: str, source: object) -> Iterator[str]:
