@@ -1,11 +1,16 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import wandb
 
+from vfl_repro import UserError
 from vfl_repro.records.dashboards import DASHBOARDS
+from vfl_repro.records.tracking import run_name
 
 RUNS = {
     "evasion": ["rounds=6", "pool=16", "threat.queries=43", "measure_arms=true"],
@@ -44,3 +49,67 @@ def test_dashboards_are_built_without_an_account(run, tmp_path):
     for study, board in DASHBOARDS.items():
         definition = (tmp_path / f"{study}.json").read_text()
         assert all(title in definition for title in (*board.curves, *board.results, *board.images))
+
+
+def test_a_later_slurm_task_logs_a_run_that_is_whole_in_its_folder(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("pytorch_lightning.utilities.rank_zero_only.rank", 1)
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("WANDB_DATA_DIR", str(tmp_path / "staging"))
+    record = run(*RUNS["evasion"], "logger=wandb", "plots=false", folder=tmp_path / "job")
+    (offline,) = (tmp_path / "job/wandb").glob("offline-run-*")
+    copy = shutil.move(offline, tmp_path / "elsewhere")
+    summary = leet("summary", copy)["summary"]
+    assert summary["round"] == 6
+    for name, table in record.tables.items():
+        (path,) = copy.glob(f"files/media/table/tables/{name}_*.table.json")
+        stored = json.loads(path.read_text())
+        assert summary[f"tables/{name}.nrows"] == len(table)
+        assert (stored["columns"], len(stored["data"])) == (list(table), len(table))
+    assert not list(tmp_path.glob("staging/artifacts/staging/*"))
+
+
+@pytest.mark.parametrize("step", ["init", "log", "finish"])
+def test_a_failure_of_wandb_is_one_warning(step, run, monkeypatch, capsys):
+    service = Mock()
+    service.init.return_value = service
+    service.summary = {}
+    getattr(service, step).side_effect = wandb.Error("the disk is full")
+    monkeypatch.setattr(wandb, "init", service.init)
+    assert len(run("study=simulation", "rounds=6", "logger=wandb", "plots=false").rounds) == 6
+    assert capsys.readouterr().err.count("goes on without wandb") == 1
+
+
+def test_a_failed_start_online_is_an_error(run, monkeypatch):
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.Error("No API key.")))
+    with pytest.raises(UserError, match="wandb login"):
+        run("study=simulation", "rounds=6", "logger=wandb", "logger.mode=online")
+
+
+def test_creating_the_dashboards_twice_updates_them(run, monkeypatch):
+    views = []
+
+    def service(_api, query, given):
+        if "upsertView" not in query:
+            named = [view for view in views if view["name"] == given["viewName"]]
+            return {"project": {"allViews": {"edges": [{"node": view} for view in named]}}}
+        if "id" not in given:
+            views.append({"id": str(len(views))})
+        view = views[int(given.get("id", -1))]
+        view |= given
+        return {"upsertView": {"view": view}}
+
+    monkeypatch.setattr(wandb, "Api", Mock())
+    monkeypatch.setattr("wandb_workspaces.workspaces._api.execute_graphql", service)
+    monkeypatch.setattr("wandb_workspaces.workspaces._api.app_url", lambda: "https://wandb.test")
+    run("study=dashboard", "entity=team")
+    monkeypatch.setitem(DASHBOARDS["simulation"].results, "A new panel", ["result/arms"])
+    run("study=dashboard", "entity=team")
+    assert len(views) == len(DASHBOARDS)
+    assert sum("A new panel" in view["spec"] for view in views) == 1
+
+
+def test_a_run_is_named_by_what_its_sweep_varies():
+    overrides = ["logger=wandb", "+dataset.path='/a/long/path/b.csv'", "bandit=ts", "seed=1"]
+    assert run_name(overrides, {"seed", "bandit"}) == "bandit=ts seed=1"
+    assert run_name(overrides) == "dataset.path=b.csv bandit=ts seed=1"
+    assert run_name(["logger=wandb"]) == "defaults"

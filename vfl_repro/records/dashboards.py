@@ -1,5 +1,6 @@
 """The wandb dashboards, one per study, as code."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,3 +71,12 @@ def workspace(study: str, entity: str, project: str) -> Any:
             filters=workspaces.And(workspaces.Config("study") == study)
         ),
     )
+
+
+def save(board: Any, study: str) -> str:
+    """Create the study's dashboard, or update the one saved before, and return its address."""
+    # The library would draw a random name, and has no public way to choose one.
+    board._internal_name = f"nw-vflrepro{study}-v"
+    with suppress(ValueError):  # there is none yet
+        board._internal_id = type(board).from_url(board.url)._internal_id
+    return str(board.save().url)

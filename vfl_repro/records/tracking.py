@@ -1,7 +1,8 @@
 """One wandb run per job, as a view of its record."""
 
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from vfl_repro.errors import UserError, require_choice
 from vfl_repro.records.record import Record, plain
 
 MAX_TABLE_ROWS = 10_000
+MAX_VALUE_LENGTH = 24
+UNNAMED = ("logger", "plots", "threads", "hydra", "data_root", "device")
 
 
 class Tracker:
@@ -33,70 +36,109 @@ class Tracker:
 
 
 class WandbTracker(Tracker):
+    """Only a failed start online is an error. Any other failure warns once and ends logging."""
+
     def __init__(
         self, mode: str = "offline", project: str = "vfl-repro", entity: str | None = None
     ) -> None:
         self.mode = require_choice("logger.mode", mode, ("offline", "online"))
         self._options: dict[str, Any] = {"project": str(project), "entity": entity}
         self._run: Any = None
+        self._broken = False
         self._cleanup = ExitStack()
 
     def attach(self, folder: Path, config: dict[str, Any], name: str, group: str | None) -> None:
         self._options |= {"dir": folder, "config": config, "name": name[:128], "group": group}
         self._options["job_type"] = config.get("study")
 
-    @property
-    def run(self) -> Any:
-        if self._run is None:
-            self._cleanup.enter_context(wandb_environment(self.mode))
-            import wandb
-
-            offline = self.mode == "offline"
-            settings = wandb.Settings(silent=offline, console="off", x_disable_stats=offline)
-            try:
-                self._run = wandb.init(
-                    mode="offline" if offline else "online",
-                    settings=settings,
-                    reinit="create_new",
-                    **self._options,
-                )
-            except wandb.Error as error:
-                raise UserError(
-                    f"wandb did not start: {error} Run `wandb login`, or use logger.mode=offline."
-                ) from error
-            self._run.define_metric("*", step_metric="round")
-        return self._run
-
     def log(self, row: Mapping[str, Any]) -> None:
-        self.run.log(dict(row))
+        self._with_run(lambda run: run.log(dict(row)))
 
     def lightning_logger(self) -> Any:
-        from pytorch_lightning.loggers import WandbLogger
+        from vfl_repro.records.lightning_logger import RowLogger
 
-        return WandbLogger(experiment=self.run)
+        self._with_run(lambda run: None)  # a missing login stops the job before its rounds
+        return RowLogger(self.log)
 
     def log_record(self, record: Record) -> None:
-        run = self.run
+        self._with_run(lambda run: self._log_record(run, record))
+
+    def finish(self, failed: bool) -> None:
+        run, self._run = self._run, None
+        with self._cleanup, self._warning_on_failure():
+            if run is not None:
+                run.finish(exit_code=int(failed))
+
+    def _with_run(self, use: Callable[[Any], object]) -> None:
+        if not self._broken:
+            with self._warning_on_failure():
+                if self._run is None:
+                    self._start()
+                use(self._run)
+
+    @contextmanager
+    def _warning_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            if not self._broken:
+                cause = f"{type(error).__name__}: {error}"
+                print(f"Warning: the job goes on without wandb ({cause}).", file=sys.stderr)
+            self._broken = True
+
+    def _start(self) -> None:
+        self._cleanup.enter_context(wandb_environment(self.mode))
         import wandb
 
-        media: dict[str, Any] = {
-            f"tables/{name}": wandb.Table(
-                columns=list(table), data=plain(table.head(MAX_TABLE_ROWS).to_numpy(dtype=object))
+        offline = self.mode == "offline"
+        settings = wandb.Settings(silent=offline, console="off", x_disable_stats=offline)
+        try:
+            self._run = wandb.init(
+                mode="offline" if offline else "online",
+                settings=settings,
+                reinit="create_new",
+                **self._options,
             )
-            for name, table in record.tables.items()
-        }
-        media |= {f"images/{name}": wandb.Image(image) for name, image in record.images.items()}
-        if media:
-            run.log(media)
+        except wandb.Error as error:
+            if offline:
+                raise
+            raise UserError(
+                f"wandb did not start: {error} Run `wandb login`, or use logger.mode=offline."
+            ) from error
+        self._run.define_metric("*", step_metric="round")
+
+    def _log_record(self, run: Any, record: Record) -> None:
+        import wandb
+
         # The prefix keeps a run's `asr` apart from that of its last round.
         run.summary.update({f"result/{k}": v for k, v in plain(record.metrics).items()})
         run.summary["notes"] = record.notes
+        media: dict[str, Any] = {f"images/{n}": wandb.Image(a) for n, a in record.images.items()}
+        for name, table in record.tables.items():
+            rows = plain(table.head(MAX_TABLE_ROWS).to_numpy(dtype=object))
+            key = f"tables/{name}"
+            media[key] = wandb.Table(columns=list(table), data=rows, allow_mixed_types=True)
+            if self.mode == "offline":
+                # Unbound, it would also become an artifact, staged outside the run's folder.
+                media[key].bind_to_run(run, key, "summary")
+        if media:
+            run.log(media)
 
-    def finish(self, failed: bool) -> None:
-        with self._cleanup:
-            if self._run is not None:
-                self._run.finish(exit_code=int(failed))
-                self._run = None
+
+def run_name(overrides: Sequence[str], swept: Collection[str] | None = None) -> str:
+    """A job's values of the keys that its sweep varies; outside a sweep, all that it overrides."""
+    given = dict(item.lstrip("+~").partition("=")[::2] for item in overrides)
+    varied = {key.lstrip("+~") for key in swept or ()} & given.keys()
+    shown = [key for key in given if (key in varied if varied else not key.startswith(UNNAMED))]
+    return " ".join(f"{key}={shortened(given[key])}" for key in shown) or "defaults"
+
+
+def shortened(value: str) -> str:
+    """A path's last part, and at most the end of any other long value."""
+    name = value.strip("'\"").rstrip("/").rpartition("/")[2]
+    return name if len(name) <= MAX_VALUE_LENGTH else f"…{name[1 - MAX_VALUE_LENGTH :]}"
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""study=dashboard: create the wandb dashboards."""
+"""study=dashboard: create or update the wandb dashboards."""
 
 from vfl_repro.errors import UserError, require_flag
-from vfl_repro.records.dashboards import DASHBOARDS, workspace
+from vfl_repro.records import dashboards
 from vfl_repro.records.tracking import wandb_environment
 from vfl_repro.studies.runner.job import Job
 from vfl_repro.support.files import write_text
@@ -18,12 +18,13 @@ def run(job: Job) -> None:
     with wandb_environment("online" if save else "offline"):
         import wandb
 
-        for study in DASHBOARDS:
-            board, path = workspace(study, str(entity), project), job.folder / f"{study}.json"
+        for study in dashboards.DASHBOARDS:
+            board = dashboards.workspace(study, str(entity), project)
+            path = job.folder / f"{study}.json"
             # The library has no public way to serialise a workspace.
             write_text(path, board._to_model().model_dump_json(by_alias=True, exclude_none=True))
             try:
-                print(f"{study}: {board.save().url if save else path}")
+                print(f"{study}: {dashboards.save(board, study) if save else path}")
             except wandb.Error as error:
                 raise UserError(
                     f"wandb did not save the dashboard: {error} Check `wandb login` and entity."
