@@ -6,7 +6,6 @@ from scipy import stats
 from vfl_repro import Record
 from vfl_repro.analysis.figures.claims import effect_interval, judge
 from vfl_repro.analysis.figures.measures import MEASURES, measure_rows
-from vfl_repro.analysis.figures.text_tables import latex, markdown
 
 BEATS = {"text": "a beats b", "measure": "asr", "of": {"series": "a"}, "minus": {"series": "b"}}
 
@@ -95,9 +94,3 @@ def test_measures_read_made_up_records():
     for regret, growth in ((1000 * np.log(np.arange(1, 401)), 1), (np.arange(1, 401) * 9, 2)):
         record.rounds = pd.DataFrame({"regret": regret})
         assert MEASURES["regret_growth"](record) == pytest.approx(growth, abs=0.01)
-
-
-def test_table_cells_stay_text():
-    table = pd.DataFrame({"a|b": [r"\input{x} 5% <b>"]})
-    assert markdown(table).splitlines()[::2] == [r"| a\|b |", r"| \\input{x} 5% \<b> |"]
-    assert r"\textbackslash{}input\{x\} 5\% \textless{}b" in latex(table, "caption")

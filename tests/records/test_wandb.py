@@ -58,12 +58,12 @@ def test_a_later_slurm_task_logs_a_run_that_is_whole_in_its_folder(run, tmp_path
     record = run(*RUNS["evasion"], "logger=wandb", "plots=false", folder=tmp_path / "job")
     (offline,) = (tmp_path / "job/wandb").glob("offline-run-*")
     copy = shutil.move(offline, tmp_path / "elsewhere")
-    summary = leet("summary", copy)["summary"]
-    assert summary["round"] == 6
+    logged = leet("summary", copy)
+    assert logged["history_keys"]["asr"]["count"] == 6
     for name, table in record.tables.items():
         (path,) = copy.glob(f"files/media/table/tables/{name}_*.table.json")
         stored = json.loads(path.read_text())
-        assert summary[f"tables/{name}.nrows"] == len(table)
+        assert logged["history_keys"][f"tables/{name}.nrows"]["last"] == len(table)
         assert (stored["columns"], len(stored["data"])) == (list(table), len(table))
     assert not list(tmp_path.glob("staging/artifacts/staging/*"))
 

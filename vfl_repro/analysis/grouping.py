@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from vfl_repro.records.record import Record
+from vfl_repro.records.tracking import shortened
 
 # Settings that cannot change a result. The data's checksum stands in for where it lies.
 IGNORED = (
@@ -18,6 +20,19 @@ IGNORED = (
     "experiment",
 )
 DATA = "data"
+# Parts of an identity that divide no group: the first two have keys here, and ours is warned of.
+SHARED_PARTS = ("settings", "data", "code")
+SHORT_LABEL = 60
+
+
+@dataclass(frozen=True)
+class Group:
+    """`differing` has the settings that tell it from the other groups, and `runs` one per seed."""
+
+    label: str
+    settings: dict[str, str]
+    differing: dict[str, str]
+    runs: list[Record]
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -28,36 +43,80 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def seeds_of(record: Record) -> tuple[Any, ...]:
-    return tuple(value for key, value in flatten(record.config).items() if key.endswith("seed"))
+def seeds_of(record: Record) -> dict[str, Any]:
+    return {key: value for key, value in flatten(record.config).items() if key.endswith("seed")}
 
 
-def group_runs(records: Sequence[Record]) -> dict[str, list[Record]]:
-    """Runs by a label that names the overrides in which the groups differ."""
+def setting_text(value: Any) -> str:
+    exact = isinstance(value, float) and float(f"{value:g}") == value
+    return f"{value:g}" if exact else str(value)
+
+
+def group_runs(records: Sequence[Record]) -> list[Group]:
     settings = [_settings(record) for record in records]
-    overridden = [key for record in records for key in record.overrides]
-    others = [key for one in settings for key in one]
-    keys = [key for key in dict.fromkeys(overridden) if len({s.get(key) for s in settings}) > 1]
+    _add_versions(records, settings)
+    overridden = dict.fromkeys(key for record in records for key in record.overrides)
+    keys = [key for key in overridden if len({one.get(key) for one in settings}) > 1]
     # Runs may differ in more than overrides: a preset, an edited file, other data.
-    for key in dict.fromkeys(others):
-        if _count_groups(settings, [*keys, key]) > _count_groups(settings, keys):
+    others = list(dict.fromkeys(key for one in settings for key in one))
+    keys = needed_keys(settings, others, keys)
+    if max(map(len, labels(settings, keys))) > SHORT_LABEL:
+        keys = needed_keys(settings, keys, [])
+    members = defaultdict(list)
+    for label, one, record in zip(labels(settings, keys), settings, records, strict=True):
+        members[label].append((one, record))
+    groups = []
+    for label, found in members.items():
+        # A run that was made twice is one seed, not two.
+        runs = {repr(sorted(seeds_of(record).items())): record for _, record in found}
+        own = found[0][0]
+        groups.append(Group(label, own, {k: own[k] for k in keys if k in own}, [*runs.values()]))
+    return groups
+
+
+def needed_keys(
+    settings: Sequence[Mapping[str, str]], candidates: Sequence[str], start: Sequence[str]
+) -> list[str]:
+    """`start`, and each candidate that tells apart settings that the keys before it do not."""
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({tuple(one.get(key) for key in keys) for one in settings})
+
+    keys = list(start)
+    for key in candidates:
+        if kinds([*keys, key]) > kinds(keys):
             keys.append(key)
-    groups = defaultdict(list)
-    for record, one in zip(records, settings, strict=True):
-        groups[" ".join(f"{k}={one[k]}" for k in keys if k in one) or "all runs"].append(record)
-    return dict(groups)
+    return keys
 
 
-def _count_groups(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> int:
-    return len({tuple(one.get(key) for key in keys) for one in settings})
+def labels(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[str]:
+    """Each one's values of `keys`. A key's values are shortened if they then still differ."""
+    shown = {}
+    for key in keys:
+        short = {one[key]: shortened(one[key]) for one in settings if key in one}
+        shown[key] = short if len(set(short.values())) == len(short) else {v: v for v in short}
+    named = ([f"{key}={shown[key][one[key]]}" for key in keys if key in one] for one in settings)
+    return [" ".join(parts) or "all runs" for parts in named]
 
 
 def _settings(record: Record) -> dict[str, str]:
     everything = record.choices | flatten(record.config) | {DATA: (record.data_checksum or "")[:8]}
+    everything.setdefault("protocol", "strict")
     return {
-        key: f"{value:g}"
-        if isinstance(value, float) and float(f"{value:g}") == value
-        else str(value)
+        key: setting_text(value)
         for key, value in everything.items()
         if not key.endswith("seed") and key not in IGNORED and not key.startswith("logger.")
     }
+
+
+def _add_versions(records: Sequence[Record], settings: Sequence[dict[str, str]]) -> None:
+    """Where runs of equal settings had different code or weights for a part, name its version."""
+    alike = defaultdict(list)
+    for record, one in zip(records, settings, strict=True):
+        alike[frozenset(one.items())].append((record.identity, one))
+    for runs in alike.values():
+        known = [identity for identity, _ in runs if identity]
+        for part in dict.fromkeys(part for identity in known for part in identity):
+            if part not in SHARED_PARTS and len({identity.get(part) for identity in known}) > 1:
+                for identity, one in runs:
+                    one[f"{part}.version"] = identity.get(part, "unknown")[:8]

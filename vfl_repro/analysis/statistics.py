@@ -16,11 +16,21 @@ class Interval(NamedTuple):
     high: np.ndarray
 
 
-def bootstrap(values: ArrayLike) -> Interval:
-    """The mean over axis 0 (seeds) with its percentile interval, which is NaN for one seed.
+def student(values: ArrayLike) -> Interval:
+    """The mean over axis 0 (replicates) with Student's interval, which is NaN for one replicate.
 
-    NaN entries, such as a round with nothing to attack, count as their column's mean.
+    NaN entries, such as a round with nothing to attack, are left out of their column.
     """
+    array = np.ma.masked_invalid(np.asarray(values, dtype=float))
+    count, mean = array.count(0), np.ma.filled(array.mean(0), np.nan)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        error = np.sqrt(np.ma.filled(((array - mean) ** 2).sum(0), np.nan) / count / (count - 1))
+    half = scipy.stats.t.ppf(0.975, count - 1) * error
+    return Interval(mean, mean - half, mean + half)
+
+
+def bootstrap(values: ArrayLike) -> Interval:
+    """As `student`, with a percentile interval: too narrow on fewer than some tens of values."""
     array = np.ma.masked_invalid(np.asarray(values, dtype=float))
     mean = np.ma.filled(array.mean(0), np.nan)
     if len(array) < 2:

@@ -1,8 +1,10 @@
 """The one plotting style. No pyplot, so no global state and no display."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
@@ -13,6 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from numpy.typing import ArrayLike
 
 from vfl_repro.analysis.statistics import Interval
+from vfl_repro.support.files import atomic_path
 
 # Okabe and Ito's colour-blind-safe palette; dashes tell lines apart in grey too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
@@ -30,13 +33,39 @@ STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "text.parse_math": False,  # a $ in a user's column name is a dollar sign
 }
+PAPER_STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "lines.linewidth": 1.2}
+ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # inches
+
+# A series has one of these colours in every figure and report. Any other takes one that is free.
+NAMED_SERIES = (
+    ("E-TS", "bandit=ets", "CAFE", "inversion=cafe", "All terms", "none", "t0=2N"),
+    ("TS", "bandit=ts", "DLG", "inversion=dlg", "Labels given", "targeted"),
+    ("random", "bandit=random", "Inverting gradients", "Labels not given", "untargeted"),
+    ("fixed", "bandit=fixed", "CAFE, cosine", "Credit"),
+    ("Real-sim, standard", "ucb", "bandit=ucb"),
+    ("Real-sim, deep",),
+    ("Real-sim, dropout",),
+)
 
 
 @contextmanager
-def styled() -> Iterator[None]:
+def styled(changes: Mapping[Any, Any] | None = None) -> Iterator[None]:
     """Make and save figures inside this block. Reports and paper figures already are."""
-    with mpl.rc_context(STYLE):
+    with mpl.rc_context({**STYLE, **(changes or {})}):
         yield
+
+
+def looks(series: Sequence[str]) -> dict[str, dict[str, str]]:
+    """The colour and dashes of each of a figure's series."""
+    named = {name: index for index, names in enumerate(NAMED_SERIES) for name in names}
+    taken = {named[name]: name for name in reversed(series) if name in named}
+    fixed = {name: index for index, name in taken.items()}
+    free = cycle(index for index in range(len(COLOURS) * len(DASHES)) if index not in taken)
+    chosen = {name: fixed[name] if name in fixed else next(free) for name in series}
+    return {
+        name: {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)]}
+        for name, index in chosen.items()
+    }
 
 
 def new_axes(
@@ -68,3 +97,10 @@ def png_bytes(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130)
     return buffer.getvalue()
+
+
+def save_figure(figure: Any, stem: Path) -> None:
+    """Write STEM.png and STEM.pdf. Without a date, the same numbers give the same files."""
+    for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
+        with styled(), atomic_path(stem.with_name(f"{stem.name}.{suffix}")) as scratch:
+            figure.savefig(scratch, dpi=160, metadata=metadata)

@@ -1,54 +1,118 @@
 """study=report: compare finished runs."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from vfl_repro.analysis.comparison import Comparison
+from vfl_repro.analysis import text_tables
+from vfl_repro.analysis.comparison.differences import differences, differences_section
+from vfl_repro.analysis.comparison.means import Comparison
+from vfl_repro.analysis.comparison.pivot import pivots
 from vfl_repro.analysis.console import print_table
+from vfl_repro.analysis.grouping import flatten, setting_text
+from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.report import render
-from vfl_repro.analysis.style import png_bytes, styled
+from vfl_repro.analysis.style import save_figure
 from vfl_repro.errors import UserError
-from vfl_repro.records.record import SUMMARY, Record, read_record
+from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, read_record
 from vfl_repro.records.tables import write_table
 from vfl_repro.studies.runner.job import Job
 from vfl_repro.studies.runner.sweeps import unfinished_jobs
-from vfl_repro.support.files import atomic_path, write_text
+from vfl_repro.support.files import write_text
+
+MAX_CAUSE_LENGTH = 300
 
 
 def run(job: Job) -> None:
-    given = job.config["runs"]
+    given, metric = job.config["runs"], job.config.get("metric")
+    keys, baseline = _pivot_keys(job.config.get("pivot")), _baseline(job.config.get("baseline"))
     roots = [
         Path(str(root)).expanduser() for root in (given if isinstance(given, list) else [given])
     ]
     records, problems = _collect(roots)
     studies = sorted({record.study for record in records})
-    comparisons = [Comparison([r for r in records if r.study == study]) for study in studies]
-    problems += [problem for comparison in comparisons for problem in comparison.seed_gaps()]
-    sections = [section for comparison in comparisons for section in comparison.sections()]
-    notes = list(dict.fromkeys(note for comparison in comparisons for note in comparison.notes))
-    page = job.folder / "report.html"
-    write_text(page, render(f"Comparison of {len(records)} runs", sections, notes, problems))
-    for section in sections:
-        if section.figure is not None:
-            name = re.sub(r"\W+", "_", section.title.lower())
-            with styled(), atomic_path(job.folder / f"{name}.png") as scratch:
-                scratch.write_bytes(png_bytes(section.figure))
-    for study, comparison in zip(studies, comparisons, strict=True):
-        write_table(job.folder / f"{study}_comparison.csv", comparison.numbers())
+    if len(studies) > 1 and (keys or baseline or metric):
+        raise UserError(
+            f"pivot, baseline and metric need runs of one study, and these are of {len(studies)}: "
+            f"{', '.join(studies)}. Give runs the folders of one."
+        )
+    sections, notes = [], []
+    for study in studies:
+        comparison = Comparison([record for record in records if record.study == study], metric)
+        problems += comparison.warnings()
+        notes += comparison.notes
+        table, *plots = comparison.sections()
         print_table(comparison.short_table())
+        write_table(job.folder / f"{study}_comparison.csv", comparison.numbers())
+        sections.append(table)
+        if baseline:
+            numbers, unmatched = differences(comparison.groups, baseline, comparison.compared)
+            write_table(job.folder / f"{study}_differences.csv", numbers)
+            problems += unmatched
+            sections.append(differences_section(numbers))
+            print_table(sections[-1].table)
+        if keys:
+            sections += _write_pivots(job.folder, comparison, keys)
+        for plot in plots:
+            save_figure(plot.figure, job.folder / re.sub(r"\W+", "_", plot.title.lower()))
+        sections += plots
+    title = f"Comparison of {len(records)} runs"
+    write_text(job.folder / REPORT, render(title, sections, list(dict.fromkeys(notes)), problems))
     for problem in problems:
         print(f"Warning: {problem}")
-    print(f"Report: {page}")
+    print(f"Report: {job.folder / REPORT}")
+
+
+def _write_pivots(folder: Path, comparison: Comparison, keys: list[str]) -> list[Section]:
+    found, sections = pivots(comparison.groups, keys, comparison.main_metric), []
+    for number, pivot in enumerate(found, 1):
+        name = "pivot" if len(found) == 1 else f"pivot_{number}"
+        save_figure(pivot.figure, folder / name)
+        write_text(folder / f"{name}.tex", text_tables.latex(pivot.table, pivot.caption))
+        write_text(folder / f"{name}.txt", pivot.caption + "\n")
+        sections.append(Section("Pivot", pivot.caption, figure=pivot.figure, table=pivot.table))
+        print(pivot.caption)
+        print_table(pivot.table)
+    return sections
+
+
+def _pivot_keys(given: Any) -> list[str]:
+    if given is None:
+        return []
+    if not isinstance(given, list) or len(given) != 2 or given[0] == given[1]:
+        raise UserError(f"pivot={given} is not valid. Name two settings: 'pivot=[bandit,rounds]'.")
+    return [str(key) for key in given]
+
+
+def _baseline(given: Any) -> dict[str, str]:
+    """From `{bandit:ts}`, or from a group's label."""
+    if isinstance(given, str) and re.fullmatch(r"(\s*[^\s=]+=\S+)+\s*", given):
+        pairs = (item.partition("=") for item in given.split())
+        given = {key: {"true": True, "false": False, "null": None}.get(v, v) for key, _, v in pairs}
+    if given is not None and not (isinstance(given, Mapping) and given):
+        raise UserError(
+            f"baseline={given} is not valid. Give its settings: 'baseline={{bandit:ts}}'."
+        )
+    return {key: setting_text(value) for key, value in flatten(given or {}).items()}
 
 
 def _collect(roots: list[Path]) -> tuple[list[Record], list[str]]:
-    """Every whole record under the folders, and a sentence for each job that has none."""
+    """Every current record under the folders, and a sentence for each job that has none."""
     for root in roots:
         if not root.is_dir():
             raise UserError(f"runs={root} is not a folder. Give the folder of a run or a sweep.")
+    failed = {path.parent.resolve() for root in roots for path in root.rglob(FAILED)}
+    problems = [_failure(folder) for folder in sorted(failed)]
+    problems += [
+        f"Job {name} is missing."
+        for root in roots
+        for name in unfinished_jobs(root)
+        if (root / name).resolve() not in failed
+    ]
     records = []
-    problems = [f"Job {name} is missing." for root in roots for name in unfinished_jobs(root)]
-    for folder in sorted({path.parent.resolve() for root in roots for path in root.rglob(SUMMARY)}):
+    finished = {path.parent.resolve() for root in roots for path in root.rglob(SUMMARY)}
+    for folder in sorted(finished - failed):
         try:
             records.append(read_record(folder))
         except UserError as error:
@@ -58,3 +122,13 @@ def _collect(roots: list[Path]) -> tuple[list[Record], list[str]]:
         advice = " ".join(problems[:3]) or "A finished run's folder holds a summary.json."
         raise UserError(f"There is no finished run under {where}. {advice}")
     return records, problems
+
+
+def _failure(folder: Path) -> str:
+    try:
+        lines = (folder / FAILED).read_text(encoding="utf-8", errors="replace").strip().splitlines()
+    except OSError:  # the job may have finished just now
+        lines = []
+    cause = f": {lines[-1][:MAX_CAUSE_LENGTH].rstrip('.')}" if lines else ""
+    older = " The older record in its folder is left out." if (folder / SUMMARY).exists() else ""
+    return f"Job {folder.name} is missing, since it failed or has not finished{cause}.{older}"

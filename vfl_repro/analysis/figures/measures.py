@@ -90,7 +90,7 @@ def measure_rows(
     record: Record, names: Sequence[str], place: Mapping[str, Any]
 ) -> list[pd.DataFrame]:
     """The record's numbers in `COLUMNS`. `place` has its panel, series and x."""
-    seed, frames = max(seeds_of(record)), []
+    seed, frames = max(seeds_of(record).values()), []
     for name in names:
         value = MEASURES[name](record) if name in MEASURES else record.metrics.get(name)
         if isinstance(value, pd.Series):

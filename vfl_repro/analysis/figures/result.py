@@ -8,7 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from vfl_repro.analysis.figures import claims, plots, text_tables
+from vfl_repro.analysis import text_tables
+from vfl_repro.analysis.figures import claims, plots
 from vfl_repro.analysis.figures.measures import COLUMNS
 from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.pages import Section

@@ -1,30 +1,41 @@
 """Tables as Markdown and LaTeX, with every cell kept as text."""
 
 import re
+import unicodedata
 
 import pandas as pd
 
+GREEK = "αβγδεζηθικμνξπρστυφχψω"
 LATEX_WORDS = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "<": r"\textless{}",
     ">": r"\textgreater{}",
-    "β": r"$\beta$",
-    "γ": r"$\gamma$",
-    "ξ": r"$\xi$",
+    "|": r"\textbar{}",
     "×": r"$\times$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "λ": r"$\lambda$",
     "−": "$-$",
-} | {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
+}
+LATEX_WORDS |= {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
+LATEX_WORDS |= {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in GREEK}
+
+
+def _one_line(value: object) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
 
 
 def markdown_text(value: object) -> str:
-    text = " ".join(str(value).split())
-    return re.sub(r"([\\`*|]|<(?! )|\](?=[(\[])|(?<!\w)_)", r"\\\1", text)
+    markup = r"([\\`*|~$]|<(?! )|&(?=#?\w+;)|\](?=[(\[])|(?<!\w)_|_(?!\w))"
+    return re.sub(markup, r"\\\1", _one_line(value))
 
 
 def latex_text(value: object) -> str:
-    return "".join(LATEX_WORDS.get(character, character) for character in str(value))
+    text = "".join(LATEX_WORDS.get(character, character) for character in _one_line(value))
+    # At the start of a row, these would be read as options of the line break before it.
+    return "{}" + text if text.startswith(("[", "*")) else text
 
 
 def markdown(table: pd.DataFrame) -> str:

@@ -1,0 +1,1 @@
+"""Runs of one study side by side: their groups, paired differences, and a pivot."""
