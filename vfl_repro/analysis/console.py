@@ -9,9 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from vfl_repro.analysis.formatting import headline, show
+from vfl_repro.analysis.pages.evasion import by_class
 from vfl_repro.records.record import Record
 
 PIPED_WIDTH = 200
+PRINTED_CLASSES = 10
 
 
 def print_table(table: pd.DataFrame) -> None:
@@ -26,6 +28,12 @@ def print_table(table: pd.DataFrame) -> None:
 
 def print_result(record: Record, folder: Path) -> None:
     print_table(headline(record))
+    if record.study == "evasion" and "classes" in record.tables:
+        classes = by_class(record, PRINTED_CLASSES).table
+        assert classes is not None
+        print_table(classes)
+        if (count := len(record.tables["classes"])) > PRINTED_CLASSES:
+            print(f"The {PRINTED_CLASSES} most exposed of {count:,} classes.")
     for note in record.notes:
         print(f"Note: {note}")
     print(f"Report: {folder / 'report.html'}", flush=True)

@@ -15,9 +15,11 @@ from vfl_repro.records.record import Record
 HEADLINE = {
     "clean_accuracy": "Clean accuracy",
     "undefended_accuracy": "Clean accuracy with no defence",
+    "majority_rate": "Share of the largest class",
     "regression_accuracy": "Accuracy of a logistic regression",
     "asr": "Attack success rate (ASR), all rounds",
     "final_asr": "ASR, last tenth of the rounds",
+    "asr_floor": "ASR with no perturbation",
     "queries": "Queries spent",
     "regret": "Cumulative regret",
     "best_clients": "Most exposed clients",
@@ -25,19 +27,23 @@ HEADLINE = {
     "best_asr": "Their ASR",
     "best_asr_interval": "Its 95% interval",
     "best_median_queries": "Median queries that they need",
+    "best_ties": "Other sets of clients tied with them",
 }
-COMPARED = ("clean_accuracy", "asr", "final_asr", "regret")
+COMPARED = ("clean_accuracy", "asr", "asr_floor", "final_asr", "regret")
 BY_ROUND = Curve("asr", "Attack success rate", averaged=True)
 BY_BUDGET = Curve("asr", "Attack success rate", "budget", "Query budget", "budget", log_x=True)
 CURVES = (BY_ROUND, REGRET, COMPETITIVE, BY_BUDGET)
 EPOCH = 25  # the paper's "test epoch"
-SHOWN_ARMS = 10
+SHOWN_ARMS, SHOWN_CLASSES = 10, 20
 
 
 def sections(record: Record) -> list[Section]:
     arms = record.tables["arms"]
     names = {arm: _numbers(text) for arm, text in zip(arms["arm"], arms["clients"], strict=True)}
-    found = [_exposure(record), _by_round(record), arms_played(record.rounds, names)]
+    found = [_exposure(record)]
+    if "classes" in record.tables:
+        found.append(by_class(record))
+    found += [_by_round(record), arms_played(record.rounds, names)]
     found += round_curves(record.rounds)
     if "budget" in record.tables:
         found.append(_by_budget(record))
@@ -52,30 +58,75 @@ def _numbers(clients: object) -> str:
 
 
 def _exposure(record: Record) -> Section:
-    names, rows = record.details["client_names"], []
-    for arm in record.tables["arms"].head(SHOWN_ARMS).itertuples():
-        who = " + ".join(names[int(number) - 1] for number in str(arm.clients).split())
-        asr = show_interval(Interval(arm.asr, arm.asr_low, arm.asr_high))
-        rows.append(
-            (_numbers(arm.clients), who, asr, arm.samples, f"{arm.median_queries:g}", arm.pulls)
-        )
-    columns = [
-        "Clients",
-        "Names",
-        "ASR [95% interval]",
-        "Samples",
-        "Median queries",
-        "Rounds played",
-    ]
+    arms, names = record.tables["arms"].head(SHOWN_ARMS), record.details["client_names"]
+    members = [[names[int(number) - 1] for number in str(text).split()] for text in arms["clients"]]
+    table = pd.DataFrame(
+        {
+            "Clients": arms["clients"].map(_numbers),
+            "Names": [" + ".join(each) for each in members],
+            "ASR [95% interval]": _intervals(arms),
+            "Samples": arms["samples"],
+            "Median queries": [f"{n:g}".replace("nan", "n/a") for n in arms["median_queries"]],
+            "Rounds played": arms["pulls"],
+        }
+    )
+    if record.metrics.get("best_ties"):
+        table["Tied for first"] = np.where(arms["tied"], "yes", "")
     tried = f"{len(record.tables['arms']):,} of the {record.details['arms']:,} sets of clients"
     how = "were measured on every sample" if record.details["all_arms_measured"] else "were played"
     text = (
-        f"The most exposed: {' and '.join(record.metrics['best_client_names'])}, with an ASR of "
-        f"{show(record.metrics['best_asr'])}. {tried} {how}. They are ranked by the lower end of "
-        "the interval, which counts distinct samples."
+        f"{_verdict(record)} {tried} {how}. They are ranked by the lower end of the interval, "
+        "which counts distinct samples."
     )
-    table = pd.DataFrame(rows, columns=columns).replace({"Median queries": {"nan": "n/a"}})
+    if record.details.get("play_off_attacks"):
+        text += (
+            " This attack learns as it goes, so these figures come from a play-off after the "
+            "rounds, in which the sets faced the same samples."
+        )
     return Section("Exposure", text, table=table)
+
+
+def _verdict(record: Record) -> str:
+    best, floor, ties = (record.metrics.get(key) for key in ("best_asr", "asr_floor", "best_ties"))
+    if not best or np.isnan(best):
+        return "No attack succeeded, so all are tied and none is the most exposed."
+    text = f"The most exposed: {' and '.join(record.metrics['best_client_names'])}, with an ASR of "
+    text += show(best) + (
+        "." if floor is None else f", against {show(floor)} with no perturbation."
+    )
+    if ties:
+        text += (
+            f" {ties:,} other {'set is' if ties == 1 else 'sets are'} tied with them: the ASR of "
+            "one lies within the interval of the other."
+        )
+    return text
+
+
+def _intervals(table: pd.DataFrame) -> list[str]:
+    rows = table[["asr", "asr_low", "asr_high"]].itertuples(index=False)
+    return [show_interval(Interval(*row)) for row in rows]
+
+
+def by_class(record: Record, most: int = SHOWN_CLASSES) -> Section:
+    classes = record.tables["classes"]
+    text = (
+        "By true class. A sample that is at the attacker's goal already is not attacked, so read "
+        "each ASR beside its accuracy."
+    )
+    if len(classes) > most:
+        text += f" These are the {most} most exposed of {len(classes):,}; classes.csv has them all."
+        classes = classes.sort_values("asr", ascending=False, kind="stable").head(most)
+    table = pd.DataFrame(
+        {
+            "Class": classes["name"].map(str),
+            "Samples": classes["samples"],
+            "Clean accuracy": classes["clean_accuracy"],
+            "ASR [95% interval]": _intervals(classes),
+            "With no perturbation": classes["asr_floor"],
+            "Through the most exposed": classes["best_asr"],
+        }
+    )
+    return Section("Classes", text, table=table)
 
 
 def _by_round(record: Record) -> Section:
@@ -88,6 +139,8 @@ def _by_round(record: Record) -> Section:
     if record.details["all_arms_measured"]:
         best = np.nanmax(record.tables["arms"]["asr"])
         axes.axhline(best, color="black", linestyle=":", label="best arm in hindsight")
+    if floor := record.metrics.get("asr_floor"):
+        axes.axhline(floor, color="grey", linestyle="--", label="no perturbation")
     axes.set_ylim(bottom=0)
     figure.legend(loc="outside upper center", ncols=3)
     return Section("ASR by round", figure=figure)

@@ -1,6 +1,6 @@
 """A whole evasion run, from a victim to its record. The command line and `audit` both end here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import pandas as pd
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
+from vfl_repro.evasion.rounds import cautions, metrics
 from vfl_repro.evasion.rounds.attacker import Attacker, check_budget
 from vfl_repro.evasion.rounds.callback import play_rounds
+from vfl_repro.evasion.rounds.play_off import play_off
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.rounds.tally import Tally
 from vfl_repro.evasion.server import Server
@@ -46,23 +48,38 @@ class Campaign:
         bandit_rng, self._order_rng = np.random.default_rng(settings.seed).spawn(2)
         bandit.start(self.arms, bandit_rng)
 
-    def run(self, victim: Victim, logger: Callable[[], Any] = lambda: False) -> Record:
+    def run(
+        self,
+        victim: Victim,
+        logger: Callable[[], Any] = lambda: False,
+        class_names: Sequence[str] = (),
+    ) -> Record:
         """`logger()` gives a Lightning logger, once the run is sure to start."""
         attacker = Attacker(victim, self.server, self.attack, self.threat, self.settings)
-        tally = Tally()
+        notes = cautions.before_rounds(attacker)
+        tally = Tally(len(attacker.pool))
         true_asr = self._measure(attacker, tally) if self._should_measure(attacker) else None
         rounds = pd.DataFrame(
             play_rounds(attacker, self.bandit, tally, true_asr, self._order_rng, logger())
         )
-        tables = {"arms": tally.arm_table(self.arms), "clients": _client_table(victim)}
+        # These two come last, since they use up random draws that the rounds would have had.
+        floor = metrics.floor_by_sample(attacker, tally)
+        played_off = play_off(attacker, tally) if self.attack.has_memory else 0
+
+        arms = tally.arm_table(self.arms)
+        tables = {
+            "arms": arms,
+            "clients": metrics.client_table(victim),
+            "classes": metrics.class_table(attacker, tally, floor, arms, class_names),
+        }
         if not self.server.randomised:
             tables["budget"] = tally.budget_table(self.threat.queries)
             tables["queries_needed"] = tally.needed_table()
         return Record(
             "evasion",
-            _metrics(attacker, rounds, tables["arms"]),
+            metrics.summarise(attacker, tally, floor, rounds, arms),
             rounds,
-            notes=self._notes(attacker),
+            notes=notes + cautions.after_rounds(attacker, floor),
             device=str(victim.embeddings.device),
             tables=tables,
             details={
@@ -70,6 +87,7 @@ class Campaign:
                 "arms": self.arms.count,
                 "all_arms_measured": true_asr is not None,
                 "attack_has_memory": self.attack.has_memory,
+                "play_off_attacks": played_off,
             },
         )
 
@@ -94,55 +112,3 @@ class Campaign:
                 true_asr[arm] = outcomes.success.mean()
                 advance()
         return true_asr
-
-    def _notes(self, attacker: Attacker) -> list[str]:
-        notes = []
-        pool = len(attacker.pool)
-        if pool < len(attacker.victim.labels):
-            notes.append(
-                f"Sample: rounds draw from a pool of {pool:,} samples. Intervals over "
-                "seeds leave out the choice of pool and the attack's noise."
-            )
-        if pool <= self.settings.batch_size and not self.settings.resample:
-            notes.append(
-                f"Every round has the same {pool} samples, so rewards vary less than usual. "
-                "Set resample=true to keep their noise."
-            )
-        if self.attack.white_box:
-            notes.append("White-box reference: it reads gradients, outside the threat model.")
-        if not attacker.attackable.any():
-            notes.append("Every sample was at the goal before the attack, so there is no ASR.")
-        return notes
-
-
-def _client_table(victim: Victim) -> pd.DataFrame:
-    rows = [
-        (number, client.name, width, ", ".join(client.holds))
-        for number, (client, width) in enumerate(zip(victim.clients, victim.widths, strict=True), 1)
-    ]
-    return pd.DataFrame(rows, columns=["client", "name", "embedding_width", "holds"])
-
-
-def _share(rounds: pd.DataFrame) -> float | None:
-    attacked = rounds["attacked"].sum()
-    return float(rounds["successes"].sum() / attacked) if attacked else None
-
-
-def _metrics(attacker: Attacker, rounds: pd.DataFrame, arms: pd.DataFrame) -> dict[str, Any]:
-    labels, best = attacker.victim.labels, arms.iloc[0]
-    members = attacker.arms.members(int(best["arm"]))
-    metrics = {
-        "clean_accuracy": (attacker.predictions == labels).mean(),
-        "undefended_accuracy": (attacker.undefended_predictions() == labels).mean(),
-        "majority_rate": np.bincount(labels).max() / len(labels),
-        "asr": _share(rounds),
-        "final_asr": _share(rounds.tail(max(1, len(rounds) // 10))),
-        "asr_all": rounds["asr_all"].mean(),
-        "queries": rounds["queries"].sum(),
-        "best_clients": [member + 1 for member in members],
-        "best_client_names": [attacker.victim.clients[member].name for member in members],
-        "best_asr": best["asr"],
-        "best_asr_interval": [best["asr_low"], best["asr_high"]],
-        "best_median_queries": best["median_queries"],
-    }
-    return metrics | ({"regret": rounds["regret"].iloc[-1]} if "regret" in rounds else {})

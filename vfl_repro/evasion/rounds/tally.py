@@ -1,4 +1,4 @@
-"""What the rounds have shown: ASR by arm and by query budget."""
+"""What the rounds have shown: ASR by arm, by sample and by query budget."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -19,9 +19,10 @@ def client_numbers(members: Sequence[int]) -> str:
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, pool: int) -> None:
+        # How often the rounds attacked each sample of the pool, and how often it fell.
+        self.attacks, self.successes = np.zeros(pool, np.int64), np.zeros(pool, np.int64)
         self.pulls: Counter[int] = Counter()
-        self.attacked = 0
         self._needed: Counter[int] = Counter()
         # A sample's latest outcome only: seeing it again must not narrow an interval.
         self._by_arm: dict[int, dict[int, int]] = defaultdict(dict)
@@ -30,10 +31,20 @@ class Tally:
         needed = np.where(outcomes.success, np.maximum(outcomes.queries, 1), FAILED)
         self._by_arm[arm].update(zip(samples.tolist(), needed.tolist(), strict=True))
 
+    def forget(self, arm: int) -> None:
+        """Drop an arm's outcomes, to measure it anew. What the rounds counted stays."""
+        self._by_arm[arm].clear()
+
+    def fallen(self, arm: int) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct samples attacked through an arm, and whether each fell."""
+        outcomes = self._by_arm[arm]
+        return np.fromiter(outcomes, np.int64), np.fromiter(outcomes.values(), np.int64) != FAILED
+
     def add_round(self, arm: int, samples: np.ndarray, outcomes: Outcomes) -> None:
         self.measure(arm, samples, outcomes)
         self.pulls[arm] += 1
-        self.attacked += len(samples)
+        np.add.at(self.attacks, samples, 1)
+        np.add.at(self.successes, samples, outcomes.success)
         self._needed.update(outcomes.queries[outcomes.success].tolist())
 
     def arm_table(self, arms: Arms) -> pd.DataFrame:
@@ -48,7 +59,10 @@ class Tally:
         table = pd.DataFrame(rows, columns=columns)
         table["asr"], table["asr_low"], table["asr_high"] = wilson(table.successes, table.samples)
         ranked = table.sort_values(["asr_low", "median_queries"], ascending=[False, True])
-        return ranked.reset_index(drop=True)
+        best = ranked.iloc[0]
+        # Tied: the ASR of either lies within the other's interval.
+        tied = (ranked["asr"] >= best["asr_low"]) | (ranked["asr_high"] >= best["asr"])
+        return ranked.assign(tied=tied).reset_index(drop=True)
 
     def needed_table(self) -> pd.DataFrame:
         """How many successes took each number of queries."""
@@ -60,4 +74,4 @@ class Tally:
         grid = np.outer(powers, [1, 1.5, 2, 2.5, 3, 4, 5, 7]).round().astype(np.int64)
         budgets = np.unique(np.minimum(grid, budget))
         successes = [sum(n for needed, n in self._needed.items() if needed <= b) for b in budgets]
-        return pd.DataFrame({"budget": budgets, "asr": wilson(successes, self.attacked).mean})
+        return pd.DataFrame({"budget": budgets, "asr": wilson(successes, self.attacks.sum()).mean})
