@@ -85,6 +85,12 @@ def thirds(rows):
     return np.full((len(rows), 3), 1 / 3)
 
 
+def cautious(rows):
+    if len(rows) == 2:
+        raise ValueError("not in pairs")
+    return thirds(rows)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -99,6 +105,8 @@ def thirds(rows):
         ({"client_names": ["a"]}, "one of each per client"),
         ({"defense": Smoothing()}, "training_features"),
         ({"top": thirds, "attack": WhiteBox()}, "torch module"),
+        ({"top": cautious}, "failed during the run: not in pairs"),
+        ({"bottoms": nn.Linear(3, 2)}, "where a list is needed"),
         ({"round": 3}, "Unknown settings"),
     ],
 )

@@ -12,31 +12,39 @@ from torch import Tensor, nn
 
 from vfl_repro.errors import UserError, require_choice
 from vfl_repro.federation.modules import TopModel
+from vfl_repro.federation.own.copies import is_patched
+from vfl_repro.federation.own.findings import users_code
 
 LOG_FLOOR = math.log(1e-30)
+FAILED = (
+    "The top model failed during the run: {}. It must take any number of samples, and embeddings "
+    "outside the range it was trained on: clip them in the top if it cannot."
+)
 
 
 class Top:
     """Wraps a module (tensors) or any other function (NumPy arrays) of the joined embeddings."""
 
     def __init__(self, model: Callable[[Any], Any], outputs: str = "logits") -> None:
-        self.model = model.net if isinstance(model, TopModel) else model
+        self.model = model.net if type(model) is TopModel else model
         self.outputs = require_choice("outputs", outputs, ("logits", "probabilities"))
         self.differentiable = isinstance(self.model, nn.Module)
         self.first: nn.Linear | None = None
         # Exact types and no hooks: a subclass or a hook could compute something else.
         if type(self.model) is nn.Sequential and len(self.model):
             first = self.model[0]
-            hooked = any(m._forward_hooks or m._forward_pre_hooks for m in (self.model, first))
-            if type(first) is nn.Linear and not hooked:
+            if type(first) is nn.Linear and not any(map(is_patched, (self.model, first))):
                 self.first, self.rest = first, self.model[1:]
 
     def __call__(self, embeddings: Tensor) -> Tensor:
         """(rows, width) to (rows, classes)."""
-        if self.differentiable:
-            return self.log_probabilities(self.model(embeddings))
-        outputs = np.array(self.model(embeddings.cpu().numpy()))
-        return self.log_probabilities(torch.as_tensor(outputs, device=embeddings.device))
+        with users_code(FAILED.format):
+            if self.differentiable:
+                outputs = self.model(embeddings)
+            else:
+                array = np.array(self.model(embeddings.cpu().numpy()))
+                outputs = torch.as_tensor(array, device=embeddings.device)
+        return self.log_probabilities(outputs.reshape(len(embeddings), -1))
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:
         outputs = outputs.reshape(len(outputs), -1)
@@ -55,10 +63,13 @@ class Top:
                 )
             scores = outputs.clamp_min(math.exp(LOG_FLOOR)).log()
         if not math.isfinite(scores.detach().sum()):
-            raise UserError(
-                "The top model returned NaN or infinite values. Check its weights, and that it "
-                "accepts embeddings outside the range it was trained on."
-            )
+            if scores.isnan().any():
+                raise UserError(
+                    "The top model returned NaN or infinite values. Check its weights, and that it "
+                    "accepts embeddings outside the range it was trained on."
+                )
+            # A masked class, or the logarithm of a probability that has rounded to 0.
+            scores = scores.masked_fill(scores.isinf(), LOG_FLOOR)
         return scores.float()
 
 
@@ -97,4 +108,7 @@ class Queries:
         # A linear first layer lets the honest clients' share be computed once per sample.
         clean, weights = self.inputs.first_layer
         hidden = (self.offsets @ weights).add_(clean[self.samples].unsqueeze(1))
-        return top.log_probabilities(top.rest(hidden.flatten(0, 1)))
+        rows = hidden.flatten(0, 1)
+        with users_code(FAILED.format):
+            outputs = top.rest(rows)
+        return top.log_probabilities(outputs.reshape(len(rows), -1))

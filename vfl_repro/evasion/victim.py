@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.data.types import Client, Features, Split
+from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.top import Top
-from vfl_repro.federation.batches import in_order, take
+from vfl_repro.federation.embeddings import Bottom, Share, arrays_of, check_size, embed
+from vfl_repro.federation.own import Validated
+from vfl_repro.support.runtime import full_precision, seeded
 
-MAX_EMBEDDING_BYTES = 4 * 2**30
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on
-
-Bottom = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,72 +37,59 @@ class Victim:
         return torch.cat(spans).to(self.embeddings.device)
 
 
-@torch.no_grad()
 def make_victim(
     bottoms: Sequence[Bottom],
     top: Top,
     test: Split,
-    training: Sequence[Features] | None,
+    training: Sequence[Share] | None,
     clients: Sequence[Client],
     device: torch.device,
 ) -> Victim:
+    """For models that are known to fit their data. A user's are validated first."""
     parts = _embed(bottoms, test.features, np.arange(len(test)), device)
-    embeddings = torch.cat(parts, dim=1)
-    try:
-        classes = top(embeddings[:2]).shape[1]
-    except UserError:
-        raise
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"The top model failed on joined embeddings of width {embeddings.shape[1]}: {error}. "
-            "It must take one (samples, width) argument, with the clients in order."
-        ) from error
-    if test.labels.max() >= classes:
-        raise UserError(
-            f"The labels go up to {test.labels.max()}, but the top model has {classes} classes. "
-            "Number the labels from 0, in the order of the model's outputs."
-        )
+    return _victim(bottoms, top, parts, test.labels, training, clients)
+
+
+def own_victim(own: Validated, clients: Sequence[Client]) -> Victim:
+    top = Top(own.top, own.outputs)
+    return _victim(own.bottoms, top, own.embeddings, own.test.labels, own.training, clients)
+
+
+@torch.no_grad()
+def _victim(
+    bottoms: Sequence[Bottom],
+    top: Top,
+    parts: Sequence[Tensor],
+    labels: np.ndarray,
+    training: Sequence[Share] | None,
+    clients: Sequence[Client],
+) -> Victim:
+    embeddings = torch.cat(list(parts), dim=1)
 
     @cache
     def embed_training() -> Tensor:
         if training is None:
             raise UserError("This defence calibrates on training data. Pass training_features.")
-        rows = np.random.default_rng(0).permutation(training[0].shape[0])[:MAX_TRAINING_SAMPLES]
-        return torch.cat(_embed(bottoms, training, rows, device), dim=1)
+        count = arrays_of(training[0])[0].shape[0]
+        rows = np.random.default_rng(0).permutation(count)[:MAX_TRAINING_SAMPLES]
+        with seeded(0), full_precision():  # a user's bottom may be random
+            return torch.cat(_embed(bottoms, training, rows, embeddings.device), dim=1)
 
-    widths = tuple(part.shape[1] for part in parts)
-    return Victim(top, embeddings, test.labels, widths, tuple(clients), classes, embed_training)
+    widths, classes = tuple(part.shape[1] for part in parts), top(embeddings[:2].clone()).shape[1]
+    return Victim(top, embeddings, labels, widths, tuple(clients), classes, embed_training)
 
 
-@torch.no_grad()
 def _embed(
-    bottoms: Sequence[Bottom], features: Sequence[Features], rows: np.ndarray, device: torch.device
+    bottoms: Sequence[Bottom], features: Sequence[Share], rows: np.ndarray, device: torch.device
 ) -> list[Tensor]:
     """Each client's (rows, width) embeddings."""
-    batches = []
-    for batch in in_order(len(rows)):
-        shares = zip(bottoms, take(features, rows[batch], device), strict=True)
-        batches.append([_embed_one(n, bottom, x) for n, (bottom, x) in enumerate(shares, 1)])
-        size = 4 * len(rows) * sum(part.shape[1] for part in batches[-1])
-        if size > MAX_EMBEDDING_BYTES:
+    pairs = list(zip(bottoms, features, strict=True))
+    check_size(len(rows), (embed(*pair, rows[:2], device).shape[1] for pair in pairs))
+    parts = [embed(*pair, rows, device).float() for pair in pairs]
+    for number, part in enumerate(parts, 1):
+        if not part.isfinite().all():
             raise UserError(
-                f"The embeddings would take {size / 2**30:.1f} GiB, and the limit is "
-                f"{MAX_EMBEDDING_BYTES // 2**30} GiB. Use fewer test samples."
+                f"Client {number}'s bottom model returned NaN or infinite values. "
+                "Check its weights, and its test and training features."
             )
-    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
-
-
-def _embed_one(number: int, bottom: Bottom, share: Tensor) -> Tensor:
-    try:
-        embedding = bottom(share).reshape(len(share), -1).float()
-    except (RuntimeError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"Client {number}'s bottom model failed on features of shape {tuple(share.shape)}: "
-            f"{error}. Give each client the features that its model was trained on."
-        ) from error
-    if not embedding.isfinite().all():
-        raise UserError(
-            f"Client {number}'s bottom model returned NaN or infinite values. "
-            "Check its weights and its features."
-        )
-    return embedding
+    return parts

@@ -35,7 +35,7 @@ def run(job: Job) -> Record:
     attack = job.build("attack", Attack)
     campaign = Campaign(len(data.clients), bandit, attack, server, threat, settings)
     victim, model_notes = load_victim(job, data)
-    record = campaign.run(victim, job.tracker.lightning_logger)
+    record = campaign.run(victim, job.tracker.lightning_logger, data.class_names)
 
     record.data_checksum = data.checksum
     record.notes = [*data.notes, *model_notes, *record.notes]
@@ -49,15 +49,29 @@ def run(job: Job) -> Record:
 def load_victim(job: Job, data: VerticalData) -> tuple["Victim", list[str]]:
     """The configured model, trained if need be, and the notes on it."""
     from vfl_repro.evasion.top import Top
-    from vfl_repro.evasion.victim import make_victim
-    from vfl_repro.federation.own import EvasionModel
+    from vfl_repro.evasion.victim import make_victim, own_victim
+    from vfl_repro.federation.own import EvasionModel, OwnModel, validate
     from vfl_repro.support.runtime import choose_device, full_precision
 
     device = choose_device(job.config["device"])
     model = job.build("model", EvasionModel)
     federation = model.federation(data, device)
-    top, split = Top(federation.top, model.outputs), getattr(data, job.config["split"])
-    with full_precision():
-        bottoms = list(federation.bottoms)
-        victim = make_victim(bottoms, top, split, data.train.features, data.clients, device)
-    return victim, model.notes()
+    bottoms, split = list(federation.bottoms), getattr(data, job.config["split"])
+    training = data.train.features
+    # Ours need no probes, which would slow a warm sweep. A plug-in is checked like any user's.
+    if type(model).__module__.startswith("vfl_repro.models."):
+        with full_precision():
+            top = Top(federation.top, model.outputs)
+            return make_victim(bottoms, top, split, training, data.clients, device), model.notes()
+    own = validate(
+        bottoms,
+        federation.top,
+        split.features,
+        split.labels,
+        names=[client.name for client in data.clients],
+        device=device,
+        outputs=model.outputs,
+        training=training,
+        whole=model.network if isinstance(model, OwnModel) else None,
+    )
+    return own_victim(own, data.clients), [*model.notes(), *own.notes]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vfl_repro.errors import UserError, require_int, require_number
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.top import Queries, Top
+from vfl_repro.federation.own.copies import layer_names
 
 
 def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -65,6 +66,11 @@ class InferenceDropout(Server):
                 # Torch's own dropout would draw from the global generator.
                 layer.forward = self._drop  # type: ignore[method-assign, assignment]
                 self._has_layers = True
+        if not self._has_layers and "Dropout" in layer_names(model):
+            raise UserError(
+                "The top's dropout layers are compiled into TorchScript, where they cannot be "
+                "turned on. Pass the module as it was before scripting."
+            )
         super().deploy(Top(model, top.outputs) if self._has_layers else top, training, generator)
 
     def _drop(self, values: Tensor) -> Tensor:

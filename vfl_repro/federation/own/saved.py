@@ -36,6 +36,7 @@ class OwnModel:
             )
         self.outputs = require_choice("model.outputs", outputs, ("logits", "probabilities"))
         _load(network, Path(str(weights)).expanduser())
+        self.network = network
         self._federation = Federation([BottomModel(net) for net in bottoms], TopModel(top))
 
     def federation(self, data: VerticalData, device: torch.device) -> Federation:
@@ -44,7 +45,8 @@ class OwnModel:
                 f"The model has {len(self._federation.bottoms)} bottoms, but the data has "
                 f"{len(data.clients)} clients. Set dataset.clients or dataset.columns to match."
             )
-        self._federation.eval().requires_grad_(False)
+        self.network.eval().requires_grad_(False).to(device)
+        self._federation.eval()
         return self._federation.to(device)
 
     def notes(self) -> list[str]:

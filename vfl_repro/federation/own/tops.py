@@ -1,0 +1,187 @@
+"""Adapting a top, by finding out how it takes the embeddings and where its answer is."""
+
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError
+from vfl_repro.federation.own import probes
+from vfl_repro.federation.own.copies import copies, require_callable
+from vfl_repro.federation.own.findings import Findings, first_that_works, users_code
+from vfl_repro.federation.own.labels import CLEAR_GAIN, predictions
+from vfl_repro.federation.own.outputs import Key, pick, spoken, tensors_in
+
+WHAT = "The top model"
+SCORE_NAMES = ("logits", "probabilities", "probs")
+
+
+class OwnTop(nn.Module):
+    """Takes the joined embeddings in float32, and returns (samples, outputs).
+
+    `form` is how `net` takes them: "joined", "channels" (joined, in the bottoms' own shape), a
+    "list" or "arguments". The settings are plain values, so that results can be keyed by them.
+    """
+
+    def __init__(
+        self, net: Any, shapes: Sequence[tuple[int, ...]], form: str, dtype: str, numpy: bool
+    ) -> None:
+        super().__init__()
+        self.net, self.shapes, self.form, self.dtype, self.numpy = net, shapes, form, dtype, numpy
+        self.key: Key = None
+        self.pads = False
+
+    def call(self, joined: Tensor) -> Any:
+        # Always a copy, since `net` may work in place.
+        rows, dtype = len(joined), getattr(torch, self.dtype)
+        if self.form in ("joined", "channels"):
+            parts = [joined.reshape(rows, -1, *self.shapes[0][1:] * (self.form == "channels"))]
+        else:
+            flat = joined.split([math.prod(shape) for shape in self.shapes], dim=1)
+            parts = [x.reshape(rows, *shape) for x, shape in zip(flat, self.shapes, strict=True)]
+        parts = [x.to(dtype, copy=True, memory_format=torch.contiguous_format) for x in parts]
+        given = [part.cpu().numpy() for part in parts] if self.numpy else parts
+        return self.net(given) if self.form == "list" else self.net(*given)
+
+    def forward(self, joined: Tensor) -> Tensor:
+        if self.pads and len(joined) == 1:
+            return self(torch.cat([joined, joined]))[:1]
+        output = pick(self.call(joined), self.key).reshape(len(joined), -1)
+        kept = output.dtype if output.dtype == torch.float64 else torch.float32
+        return output.to(joined.device, kept, copy=True)
+
+    def on_arrays(self, joined: np.ndarray) -> np.ndarray:
+        return self(torch.from_numpy(joined)).numpy()
+
+    def simplest(self, rows: Tensor) -> Any:
+        """`net` itself where it needs no adapting, which keeps the fast path of a plain top."""
+        if self.numpy:
+            return self.on_arrays
+        plain = (self.form, self.dtype, self.key, self.pads) == ("joined", "float32", None, False)
+        if plain and isinstance(self.net, nn.Module):
+            given = rows.clone()
+            output, other = self.net(given), self.net(rows.clone())
+            fresh = isinstance(output, Tensor) and output.data_ptr() != other.data_ptr()
+            if fresh and output.dtype == torch.float32 and torch.equal(given, rows):
+                return self.net
+        return self
+
+
+def adapt_top(
+    model: Any,
+    shapes: Sequence[tuple[int, ...]],
+    exact: Tensor,
+    labels: np.ndarray | None,
+    found: Findings,
+) -> OwnTop:
+    """`exact` are joined embeddings. Their `labels` help to tell logits from other outputs."""
+    rows = exact.float()
+    require_callable(model, WHAT)
+    with users_code(lambda cause: failure(shapes, cause)):
+        ways = _ways_to_call(model, shapes, rows.device)
+        top = first_that_works(ways, lambda top: _answers(top, rows))
+        if top.dtype == "float64" and not top.numpy:
+            top = _in_float32_if_same(top, ways, exact)
+        top.key = _choose(_answers(top, rows), labels, found)
+        shape = pick(top.call(rows), top.key).shape
+    if sum(size > 1 for size in shape[1:]) > 1:
+        raise UserError(
+            f"{WHAT} returns {tuple(shape[1:])} values for each sample. It must return one score "
+            "for each class."
+        )
+    return top
+
+
+def failure(shapes: Sequence[tuple[int, ...]], cause: str) -> str:
+    widths = [math.prod(shape) for shape in shapes]
+    each = f" ({' + '.join(map(str, widths))})" if 1 < len(widths) <= 12 else ""
+    return (
+        f"{WHAT} failed on joined embeddings of width {sum(widths)}{each}: {cause}. It must take "
+        "any number of samples, with the clients in order: as one (samples, width) argument, as a "
+        "list, or as one argument for each."
+    )
+
+
+def _ways_to_call(
+    model: Any, shapes: Sequence[tuple[int, ...]], device: torch.device
+) -> Iterator[OwnTop]:
+    forms = ["joined", "list", "arguments"]
+    if _wants_arguments(model):
+        # First, since `sum(embeddings)` would hand the joined ones back as if they were logits.
+        forms.insert(0, forms.pop())
+    if len(shapes[0]) > 1 and len({shape[1:] for shape in shapes}) == 1:
+        forms.append("channels")
+    for copy in copies(model, WHAT, device):
+        for numpy in (False,) if isinstance(model, nn.Module) else (True, False):
+            # The precision may lie in a closure or a plain attribute, where it cannot be seen.
+            for dtype in dict.fromkeys([copy.dtype, torch.float64]):
+                name = str(dtype).removeprefix("torch.")
+                yield from (OwnTop(copy.model, shapes, form, name, numpy) for form in forms)
+
+
+def _wants_arguments(model: Any) -> bool:
+    try:
+        signature = inspect.signature(getattr(model, "forward", model))
+    except (TypeError, ValueError):  # compiled code, whose number of arguments is fixed
+        return False
+    needed = [one for one in signature.parameters.values() if one.default is one.empty]
+    named = [one for one in needed if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    return len(named) > 1 or (not named and any(one.kind == one.VAR_POSITIONAL for one in needed))
+
+
+def _answers(top: OwnTop, rows: Tensor) -> dict[Key, Tensor]:
+    """The outputs that have a row for each sample, whatever their number."""
+    few, every = (tensors_in(top.call(x), len(x), SCORE_NAMES) for x in (rows[:5], rows))
+    fitting = {
+        key: tensor.reshape(len(rows), -1)
+        for key, tensor in every.items()
+        if tensor.shape[:1] == (len(rows),) and key in few and few[key].shape[:1] == (5,)
+    }
+    if not fitting:
+        shape = tuple(next(iter(every.values())).shape)
+        raise ValueError(f"it returned the shape {shape} for {len(rows)} samples")
+    return fitting
+
+
+def _in_float32_if_same(top: OwnTop, others: Iterator[OwnTop], exact: Tensor) -> OwnTop:
+    """Most float64 tops do not need it, and run twice as fast without."""
+    single = next((x for x in others if (x.dtype, x.form) == ("float32", top.form)), None)
+    if single is None:
+        return top
+    try:
+        pairs = zip(_answers(top, exact).values(), _answers(single, exact).values(), strict=True)
+    except RuntimeError:
+        return top
+    return single if all(probes.gap(*pair) < probes.SAME_CALL for pair in pairs) else top
+
+
+def _choose(answers: dict[Key, Tensor], labels: np.ndarray | None, found: Findings) -> Key:
+    """Of several outputs: the first with a score for each class, unless another does far better."""
+    if len(answers) == 1 or labels is None:
+        return next(iter(answers))
+    scores = {key: x.cpu().double().numpy() for key, x in answers.items() if x.is_floating_point()}
+    classes = max(2, len(np.unique(labels)))
+    fitting = [key for key, x in scores.items() if max(2, x.shape[1]) >= classes] or list(answers)
+    key = min(fitting, key=lambda key: max(2, answers[key].shape[1]))
+    if key in scores:
+        numbered = labels.clip(0)
+        accuracy = {
+            each: max(
+                (predictions(scores[each], outputs) == numbered).mean()
+                for outputs in ("logits", "probabilities")
+            )
+            for each in fitting
+        }
+        best = max(fitting, key=accuracy.__getitem__)
+        majority = np.unique_counts(numbered).counts.max() / len(numbered)
+        if accuracy[best] > max(accuracy[key], majority) + CLEAR_GAIN:
+            key = best
+    found.notes.append(
+        f"{WHAT} returns several tensors, and {spoken(key)} was taken as its answer. If that is "
+        "wrong, return a dict with the key 'logits'."
+    )
+    return key
