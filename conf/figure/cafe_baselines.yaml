@@ -1,7 +1,7 @@
 name: cafe_baselines
 title: CAFE against single-batch attacks
 about: >-
-  PSNR in the paper's form, from one run each. Intervals are over that run's images.
+  PSNR in the paper's form.
   The baselines attack one batch. A "wide margin" is 10 dB in our reading.
 base: >-
   study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
@@ -14,7 +14,6 @@ sweeps:
   - {run: inversion=inverting_gradients images=40 rounds=1, quick: images=8 rounds=1 inversion.steps=180, series: Inverting gradients}
   - {run: inversion=dlg images=40 rounds=1, quick: images=8 rounds=1 inversion.steps=180 inversion.restarts=0, series: DLG}
 columns: 2
-panel_width: 3.6
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}
 table: Attack
@@ -26,5 +25,5 @@ published:
   "CIFAR-100, vertical": {"CAFE": 48.1, "CAFE, cosine": 43.68, "Inverting gradients": 10.85, "DLG": 10}
   "Linnaeus 5, vertical": {"CAFE": 35.06, "CAFE, cosine": 34.9, "Inverting gradients": 10.46, "DLG": 10}
 claims:
-  - {text: "CAFE beats inverting gradients by a wide margin", measure: psnr_by_image, of: {series: "CAFE"}, minus: {series: "Inverting gradients"}, above: 10, each_panel: true}
-  - {text: "CAFE beats DLG by a wide margin", measure: psnr_by_image, of: {series: "CAFE"}, minus: {series: "DLG"}, above: 10, each_panel: true}
+  - {text: "CAFE beats inverting gradients by a wide margin", measure: psnr_by_image, of: {series: "CAFE"}, minus: {series: "Inverting gradients"}, paired: false, above: 10, each_panel: true}
+  - {text: "CAFE beats DLG by a wide margin", measure: psnr_by_image, of: {series: "CAFE"}, minus: {series: "DLG"}, paired: false, above: 10, each_panel: true}

@@ -1,6 +1,6 @@
 name: cafe_batch
 title: CAFE by batch size on CIFAR-10
-about: PSNR in the paper's form, from one run each. Intervals are over that run's images.
+about: PSNR in the paper's form.
 base: study=leakage inversion=cafe dataset=cifar10 labels_given=false
 every_sweep: {panel: "{federation}", series: "K={batch_size}, N={images}", measures: [psnr_by_image]}
 sweeps:
@@ -12,7 +12,6 @@ sweeps:
   - {run: federation=vertical images=200 batch_size=40 rounds=4000, quick: images=12 batch_size=4 rounds=180}
   - {run: federation=vertical images=400 batch_size=80 rounds=4000, quick: images=24 batch_size=8 rounds=180}
   - {run: federation=vertical images=800 batch_size=160 rounds=4000, quick: images=36 batch_size=12 rounds=180}
-panel_width: 3.6
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}
 table: Batch

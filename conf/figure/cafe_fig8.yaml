@@ -1,6 +1,6 @@
 name: cafe_fig8
 title: PSNR by epoch, with and without labels
-about: Horizontal, in the paper's form of PSNR, from one run each.
+about: Horizontal, in the paper's form of PSNR.
 base: >-
   study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal
   images=400 batch_size=40 rounds=8000 labels_given=false

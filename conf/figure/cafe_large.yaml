@@ -1,8 +1,8 @@
 name: cafe_large
 title: CAFE on a large set of images
 about: >-
-  PSNR in the paper's form, from one run each. Intervals are over that run's images.
-  Horizontal, CIFAR-10. "Recovered" is a mean of 25 dB in our reading.
+  PSNR in the paper's form.
+  Horizontal, CIFAR-10. "Recovered" is above 25 dB in our reading.
 base: study=leakage inversion=cafe dataset=cifar10 federation=horizontal labels_given=false
 sweeps:
   - run: images=2040 batch_size=40 rounds=40800
@@ -13,4 +13,4 @@ sweeps:
 plots:
   - {measure: psnr_by_epoch, kind: curves, xlabel: Epoch, ylabel: PSNR (dB)}
 claims:
-  - {text: "CAFE recovers more than 2,000 images", measure: psnr_by_image, of: {series: N=2040}, above: 25}
+  - {text: "CAFE recovers more than 2,000 images", measure: psnr_by_image, statistic: count, where: {above: 25}, of: {series: N=2040}, above: 2000}

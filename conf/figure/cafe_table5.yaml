@@ -1,7 +1,7 @@
 name: cafe_table5
 title: CAFE with and without labels
 about: >-
-  PSNR in the paper's form, from one run each. Intervals are over that run's images.
+  PSNR in the paper's form.
   The paper gives no vertical batch size; its figure equals that for K=8, so we use K=8 and N=40.
 base: >-
   study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
@@ -12,7 +12,6 @@ sweeps:
   - {run: "federation=horizontal labels_given=false,true"}
   - {run: "federation=vertical labels_given=false,true images=40 batch_size=8 rounds=4000"}
 columns: 2
-panel_width: 3.6
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}
 table: Labels
@@ -29,5 +28,6 @@ claims:
     gain_of: [Labels given, Labels not given]
     of: {panel: "CIFAR-100, horizontal"}
     minus: {panel: "CIFAR-10, horizontal"}
+    paired: false
     above: 0
     published: 2.61 dB against 0.90 dB

@@ -1,7 +1,7 @@
 name: cafe_table6
 title: CAFE's regularisers
 about: >-
-  PSNR in the paper's form, from one run each. Intervals are over that run's images. Our ξ of 0.03
+  PSNR in the paper's form. Our ξ of 0.03
   lies below nearly every CIFAR image's total variation and seldom acts, so we add ξ=0.1, near the median.
 base: >-
   study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
@@ -15,7 +15,6 @@ sweeps:
   - {run: inversion.beta=0, series: β=0}
   - {run: inversion.gamma=0, series: γ=0}
 columns: 2
-panel_width: 3.6
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}
 table: Terms

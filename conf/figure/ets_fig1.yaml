@@ -1,18 +1,16 @@
 name: ets_fig1
 title: Attack success rate by round
 about: >-
-  Means of 25 rounds, with 95% intervals over seeds. The paper gives C=2, β=0.15 and Q=2000 for
-  targeted FashionMNIST; using them elsewhere, and clients 1 and 2 as the fixed arm, is our choice.
-  With two classes the two goals are the same.
+  Means of 25 rounds. The paper gives C=2, β=0.15 and Q=2000 for targeted FashionMNIST; using them
+  elsewhere, and clients 1 and 2 as the fixed arm, is our choice. A task of two classes has one panel.
 base: >-
-  study=evasion model=paper dataset=credit,real_sim,fashion_mnist,cifar10,caltech7,imdb
-  threat.goal=targeted,untargeted threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
+  study=evasion model=paper bandit=ets,ts,random,fixed threat.beta=0.15 threat.queries=2000
+  rounds=750 seed=range(10)
+redraws: [model.seed, pool_seed, attack_seed]
+every_sweep: {series: "{bandit}", measures: [asr_by_epoch, asr]}
 sweeps:
-  - run: bandit=ets,ts,random,fixed
-    panel: "{dataset}, {threat.goal}"
-    series: "{bandit}"
-    measures: [asr_by_epoch, asr]
-columns: 4
+  - {run: "dataset=fashion_mnist,cifar10,caltech7 threat.goal=targeted,untargeted", panel: "{dataset}, {threat.goal}"}
+  - {run: "dataset=credit,real_sim,imdb threat.goal=untargeted", panel: "{dataset}"}
 plots:
   - {measure: asr_by_epoch, kind: curves, xlabel: Round, ylabel: ASR}
 claims:

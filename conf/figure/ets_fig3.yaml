@@ -4,6 +4,7 @@ about: E-TS on FashionMNIST, in the last tenth of the rounds. The values on each
 base: >-
   study=evasion model=paper dataset=fashion_mnist threat.goal=targeted,untargeted threat.beta=0.15
   threat.queries=2000 rounds=750 seed=range(10)
+redraws: [model.seed, pool_seed, attack_seed]
 every_sweep: {series: "{threat.goal}", measures: [final_asr]}
 sweeps:
   - {run: "threat.corrupt=1,2,3,4", x: threat.corrupt, panel: Corrupted clients C}

@@ -6,6 +6,7 @@ about: >-
 base: >-
   study=evasion model=paper dataset=fashion_mnist dataset.layout=pixels threat.goal=untargeted
   threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts dataset.warmup=null
+redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=32 batch_size=32 threat.queries=127
 every_sweep:
   panel: "{dataset.clients} clients, C={threat.corrupt}"

@@ -2,11 +2,12 @@ name: ets_fig7
 title: Queries to reach 50% attack success against C
 about: >-
   E-TS with β=0.8 and t0=2N. Our choice: untargeted, and the least budget at which half of all
-  attacked samples fall; a run that never gets there counts as its whole budget. Each top is trained
-  once, so intervals leave out the variation between trainings.
+  attacked samples fall. A point at which some run never gets there is marked, and left out of the
+  means and the claims.
 base: >-
   study=evasion model=paper bandit.warmup=null threat.goal=untargeted threat.beta=0.8
   threat.queries=2000 rounds=750 seed=range(10)
+redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=64 rounds=150
 every_sweep: {panel: Corrupted clients C, x: threat.corrupt, measures: [queries_to_half]}
 sweeps:

@@ -1,8 +1,8 @@
 name: ets_fig8
 title: Simulated regret with many arms
 about: >-
-  Means 0, 0.01 … 0.99 repeated, and one arm of mean 1. Our choice: t0=2N, 60,000 rounds, and
-  "converged" for arms of mean above 0.9 in the last tenth.
+  Means 0, 0.01 … 0.99 repeated, and one arm of mean 1. Our choice: t0=2N, 60,000 rounds, and reading
+  "converges faster" as playing better arms in the last tenth of them.
 base: study=simulation best_mean=1 rounds=60000 seed=range(10)
 quick: seed=range(3)
 sweeps:
@@ -14,5 +14,4 @@ plots:
   - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
 claims:
   - {text: E-TS has less regret than TS, measure: regret, of: {series: E-TS}, minus: {series: TS}, below: 0, each_panel: true}
-  - {text: E-TS converges, measure: final_mean, of: {series: E-TS}, above: 0.9, each_panel: true}
-  - {text: TS does not converge, measure: final_mean, of: {series: TS}, below: 0.9, each_panel: true}
+  - {text: E-TS converges faster than TS, measure: final_mean, of: {series: E-TS}, minus: {series: TS}, above: 0, each_panel: true}

@@ -3,24 +3,30 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from vfl_repro import Record
-from vfl_repro.analysis.figures.claims import effect_interval, judge
-from vfl_repro.analysis.figures.measures import MEASURES, measure_rows
+from vfl_repro.analysis.figures.claims import Scope, judge
+from vfl_repro.analysis.figures.plots import plotted_numbers
 
-BEATS = {"text": "a beats b", "measure": "asr", "of": {"series": "a"}, "minus": {"series": "b"}}
-
-
-def made_up(series, values, x=None, panel="p"):
-    records = [
-        Record("evasion", {"asr": value}, pd.DataFrame(), config={"seed": seed})
-        for seed, value in enumerate(values)
-    ]
-    place = {"panel": panel, "series": series, "x": x}
-    return pd.concat(frame for record in records for frame in measure_rows(record, ["asr"], place))
+ALONE = {"text": "a is large", "measure": "asr", "of": {"series": "a"}}
+BEATS = ALONE | {"minus": {"series": "b"}}
+AS_PUBLISHED = Scope("paper", "authors")
 
 
-def verdict(claim, *parts, testable=True):
-    return judge([claim], pd.concat(parts), "quick", testable)["verdict"].tolist()
+def made_up(series, values, x=np.nan, panel="p", first_seed=0):
+    place = {"measure": "asr", "panel": panel, "series": series, "x": x}
+    seeds = first_seed + np.arange(len(values))
+    return pd.DataFrame(place | {"replicate": seeds, "value": np.array(values, dtype=float)})
+
+
+def judged(claim, *parts, scope=AS_PUBLISHED):
+    return judge([claim], pd.concat(parts, ignore_index=True), scope)
+
+
+def verdict(claim, *parts, scope=AS_PUBLISHED):
+    return judged(claim, *parts, scope=scope)["verdict"].tolist()
+
+
+def interval(claim, *parts, **options):
+    return tuple(judged(claim | {"above": 0}, *parts, **options).loc[0, ["effect", "low", "high"]])
 
 
 @pytest.mark.parametrize(
@@ -36,9 +42,21 @@ def verdict(claim, *parts, testable=True):
 def test_a_claim_is_true_false_too_noisy_or_too_small(values, expected):
     parts = made_up("a", values), made_up("b", [0.50, 0.51, 0.49, 0.50])
     assert verdict(BEATS | {"above": 0}, *parts) == [expected]
-    assert verdict(BEATS | {"above": 0}, *parts, testable=False) == ["not tested"]
+    assert verdict(BEATS | {"above": 0}, *parts, scope=Scope("tiny", "authors")) == ["not tested"]
     opposite = {"holds": "does not hold", "does not hold": "holds"}.get(expected, expected)
     assert verdict(BEATS | {"below": 0}, *parts) == [opposite]
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        Scope("paper", "strict"),
+        Scope("quick", "authors"),
+        Scope("paper, with departures", "authors"),
+    ],
+)
+def test_a_claim_fails_only_as_its_authors_ran_it(scope):
+    assert verdict(ALONE | {"above": 1}, made_up("a", [0] * 3), scope=scope) == ["not seen here"]
 
 
 def test_a_tie_without_any_signal_is_inconclusive_and_a_missing_series_untested():
@@ -47,21 +65,16 @@ def test_a_tie_without_any_signal_is_inconclusive_and_a_missing_series_untested(
     assert verdict(BEATS | {"above": 0}, nothing) == ["not tested"]
 
 
-def test_slopes_are_judged_for_each_panel():
-    noise = np.array([0.0, 0.01, -0.01])
+def test_a_slope_is_per_unit_of_x_and_judged_for_each_panel():
+    noise = np.array([0.0, 0.001, -0.001])
     parts = [
-        made_up("a", 0.5 + sign * 0.1 * x + noise * x, x, panel)
-        for panel, sign in (("up", 1), ("down", -1))
-        for x in (1, 2, 3)
+        made_up("a", 0.5 + (slope + noise) * x, x, panel)
+        for panel, slope in (("up", 0.01), ("down", -0.02))
+        for x in (1, 2, 30)
     ]
-    claim = {
-        "text": "grows",
-        "measure": "asr",
-        "statistic": "slope",
-        "above": 0,
-        "each_panel": True,
-    }
-    assert verdict(claim, *parts) == ["holds", "does not hold"]
+    found = judged(ALONE | {"statistic": "slope", "above": 0, "each_panel": True}, *parts)
+    assert found["verdict"].tolist() == ["holds", "does not hold"]
+    assert found["effect"].tolist() == pytest.approx([0.01, -0.02])
 
 
 def test_series_are_compared_only_where_both_were_measured():
@@ -77,20 +90,48 @@ def test_gains_are_paired():
     assert verdict(claim | {"above": 0}, *parts) == ["holds"]
 
 
-def test_the_interval_is_welchs():
-    rng = np.random.default_rng(0)
-    first, second = rng.normal(1, 3, 5), rng.normal(0, 1, 9)
-    expected = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    assert effect_interval(first, second)[1:] == pytest.approx(tuple(expected))
+def test_runs_that_share_a_seed_are_pairs_and_others_get_welchs_interval():
+    first, second = [11.0, 52.0, 94.0, 7.0], [10.0, 50.0, 91.0]
+    parts = made_up("a", first), made_up("b", second)[::-1]
+    paired = stats.ttest_rel(first[:3], second).confidence_interval()
+    assert interval(BEATS, *parts) == pytest.approx((2, *paired))
+    welch = tuple(stats.ttest_ind(first, second, equal_var=False).confidence_interval())
+    assert interval(BEATS | {"paired": False}, *parts)[1:] == pytest.approx(welch)
+    assert interval(BEATS, parts[0], made_up("b", second, first_seed=9))[1:] == pytest.approx(welch)
 
 
-def test_measures_read_made_up_records():
-    rounds = pd.DataFrame({"competitive": [9, 9, 3, 2, 1, 1], "attacked": 2})
-    needed = pd.DataFrame({"queries": [10, 20, 30], "successes": [4, 2, 5]})
-    config = {"bandit": {"warmup": 2}, "threat": {"queries": 99}}
-    record = Record("evasion", {}, rounds, tables={"queries_needed": needed}, config=config)
-    assert MEASURES["rounds_to_one_arm"](record) == 3
-    assert MEASURES["queries_to_half"](record) == 20
-    for regret, growth in ((1000 * np.log(np.arange(1, 401)), 1), (np.arange(1, 401) * 9, 2)):
-        record.rounds = pd.DataFrame({"regret": regret})
-        assert MEASURES["regret_growth"](record) == pytest.approx(growth, abs=0.01)
+@pytest.mark.parametrize("replicates", [3, 10])
+def test_intervals_cover_a_known_effect_95_times_in_100(replicates):
+    rng, parts = np.random.default_rng(1), []
+    for panel in range(200):
+        luck = rng.normal(0, 5, replicates)
+        parts += [made_up("a", luck + rng.normal(2, 1, replicates), panel=f"p{panel}")]
+        parts += [made_up("b", luck, panel=f"p{panel}")]
+    points = plotted_numbers({"plots": [ALONE]}, pd.concat(parts, ignore_index=True), {})
+    claims = judged(BEATS | {"above": 0, "each_panel": True}, *parts)
+    for found in (claims, points[points["series"] == "a"]):
+        assert ((found["low"] < 2) & (found["high"] > 2)).mean() == pytest.approx(0.95, abs=0.04)
+
+
+def test_a_time_never_reached_goes_into_no_mean():
+    parts = [made_up("a", [900, np.inf, 900], 1), made_up("a", [30, 31, 32], 2)]
+    parts += [made_up("b", [50, 50, 50], 1), made_up("b", [10, 10, 10], 2)]
+    found = judged(BEATS | {"above": 0}, *parts)
+    assert (found["effect"][0], found["censored"][0]) == (21, 1)
+    assert verdict(ALONE | {"above": 0}, parts[0]) == ["not tested"]
+    points = plotted_numbers({"plots": [ALONE]}, pd.concat(parts, ignore_index=True), {})
+    np.testing.assert_array_equal(points[["censored", "mean"]][:2], [[1, np.nan], [0, 31]])
+
+
+def test_a_share_counts_a_time_never_reached_as_late():
+    claim = ALONE | {"statistic": "share", "where": {"below": 41}}
+    expected = stats.binomtest(8, 10).proportion_ci(method="wilson")
+    assert interval(claim, made_up("a", [5] * 8 + [41, np.inf])) == pytest.approx((0.8, *expected))
+
+
+def test_recovered_images_are_counted_and_not_averaged():
+    claim = ALONE | {"statistic": "count", "where": {"above": 25}}
+    images, one_run = made_up("a", [99, 99, 24, 20]), Scope("paper", "authors", one_run=True)
+    assert interval(claim, images, scope=one_run) == (2, 2, 2)
+    runs = [images.assign(replicate=seed) for seed in range(3)]
+    assert interval(claim, *runs) == (2, 2, 2)

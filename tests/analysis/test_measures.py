@@ -1,7 +1,8 @@
+import numpy as np
 import pandas as pd
 import pytest
 
-from vfl_repro.analysis.figures.measures import caveats
+from vfl_repro.analysis.figures.measures import MEASURES, caveats, measure_rows
 from vfl_repro.records.record import Record
 
 
@@ -13,3 +14,26 @@ def test_a_figure_says_when_psnr_was_still_rising(curve, rising):
     record = Record("leakage", {}, pd.DataFrame(), notes=["Own."], tables={"timeline": timeline})
     assert caveats(record)[0] == "Own."
     assert any("still rising" in line for line in caveats(record)) == rising
+
+
+def test_measures_read_made_up_records():
+    rounds = pd.DataFrame({"round": range(1, 7), "competitive": [9, 9, 3, 2, 1, 1], "attacked": 2})
+    needed = pd.DataFrame({"queries": [10, 20, 30], "successes": [4, 2, 5]})
+    record = Record("evasion", {}, rounds, tables={"queries_needed": needed})
+    assert MEASURES["first_round_with_one_arm"](record) == 5
+    assert MEASURES["queries_to_half"](record) == 20
+    record.rounds = rounds.assign(competitive=2, attacked=9)
+    assert MEASURES["first_round_with_one_arm"](record) == np.inf
+    assert MEASURES["queries_to_half"](record) == np.inf
+    for regret, growth in ((1000 * np.log(np.arange(1, 401)), 1), (np.arange(1, 401) * 9, 2)):
+        record.rounds = pd.DataFrame({"regret": regret})
+        assert MEASURES["regret_growth"](record) == pytest.approx(growth, abs=0.01)
+
+
+def test_images_are_replicates_only_in_a_figure_of_one_seed():
+    images = pd.DataFrame({"psnr_paper": [20.0, 30.0]})
+    record = Record("leakage", {}, pd.DataFrame(), tables={"images": images})
+    place = {"panel": "p", "series": "a", "x": None}
+    for replicate, expected in ((None, [0, 1]), (4, [4, 4])):
+        (rows,) = measure_rows(record, ["psnr_by_image"], place, replicate)
+        assert rows["replicate"].tolist() == expected

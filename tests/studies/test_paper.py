@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests.examples import run_examples
-from vfl_repro.analysis.figures import result
+from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.pages import page_of
 from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
@@ -123,4 +123,4 @@ def test_the_worked_example_declares_a_figure(tmp_path):
 def test_the_claims_page_follows_from_the_committed_numbers():
     stored = ROOT / "outputs/reference"
     figures = [(s, one) for s in SPECS for one in result.load_scales(stored / s["name"]).values()]
-    assert (ROOT / "docs/claims.md").read_text().endswith(result.claims_summary(figures))
+    assert (ROOT / "docs/claims.md").read_text().endswith(files.claims_summary(figures))

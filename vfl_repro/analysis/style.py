@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike
 from vfl_repro.analysis.statistics import Interval
 from vfl_repro.support.files import atomic_path
 
-# Okabe and Ito's colour-blind-safe palette; dashes tell lines apart in grey too.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#777777")
+# Okabe and Ito's colour-blind-safe palette, wine for black. Dashes tell lines apart in grey too.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#882255", "#777777")
 DASHES = ("-", "--", "-.", ":", "-")
 STYLE: dict[Any, Any] = {
     "axes.prop_cycle": cycler(color=COLOURS * len(DASHES), linestyle=DASHES * len(COLOURS)),
@@ -99,8 +99,8 @@ def png_bytes(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def save_figure(figure: Any, stem: Path) -> None:
+def save_figure(figure: Any, stem: Path, changes: Mapping[Any, Any] | None = None) -> None:
     """Write STEM.png and STEM.pdf. Without a date, the same numbers give the same files."""
     for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-        with styled(), atomic_path(stem.with_name(f"{stem.name}.{suffix}")) as scratch:
+        with styled(changes), atomic_path(stem.with_name(f"{stem.name}.{suffix}")) as scratch:
             figure.savefig(scratch, dpi=160, metadata=metadata)

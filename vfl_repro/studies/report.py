@@ -13,7 +13,7 @@ from vfl_repro.analysis.console import print_table
 from vfl_repro.analysis.grouping import flatten, setting_text
 from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.report import render
-from vfl_repro.analysis.style import save_figure
+from vfl_repro.analysis.style import PAPER_STYLE, save_figure
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, read_record
 from vfl_repro.records.tables import write_table
@@ -68,7 +68,7 @@ def _write_pivots(folder: Path, comparison: Comparison, keys: list[str]) -> list
     found, sections = pivots(comparison.groups, keys, comparison.main_metric), []
     for number, pivot in enumerate(found, 1):
         name = "pivot" if len(found) == 1 else f"pivot_{number}"
-        save_figure(pivot.figure, folder / name)
+        save_figure(pivot.figure, folder / name, PAPER_STYLE)
         write_text(folder / f"{name}.tex", text_tables.latex(pivot.table, pivot.caption))
         write_text(folder / f"{name}.txt", pivot.caption + "\n")
         sections.append(Section("Pivot", pivot.caption, figure=pivot.figure, table=pivot.table))

@@ -1,7 +1,8 @@
 """What figures plot and claims test: each measure turns one record into numbers.
 
 A measure gives one number, a curve (a Series indexed by x), or one number per image (an array).
-A name that is not listed here is a key of the record's metrics.
+An infinite number is a time that was never reached. A name that is not listed here is a key of
+the record's metrics.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vfl_repro.analysis.grouping import seeds_of
 from vfl_repro.analysis.statistics import block_means, thinning
 from vfl_repro.records.record import Record
 
@@ -40,17 +40,17 @@ def _late_clients(record: Record) -> pd.Series:
     return record.rounds["clients"][record.rounds["round"] > SETTLED_BY]
 
 
-def _rounds_to_one_arm(record: Record) -> float:
-    """Rounds after the warm-up until one arm is left; all that were run, if that never happens."""
-    sizes = record.rounds["competitive"].to_numpy()[record.config["bandit"]["warmup"] :]
-    return float(np.argmax(sizes == 1) + 1 if (sizes == 1).any() else len(sizes))
+def _first_round_with_one_arm(record: Record) -> float:
+    """Counted from round 1, so also while the warm-up ignores the competitive set."""
+    rounds = record.rounds["round"][record.rounds["competitive"] == 1]
+    return float(rounds.iloc[0] if len(rounds) else np.inf)
 
 
 def _queries_to_half(record: Record) -> float:
-    """The least budget at which the run's ASR is 50%; the whole budget, if it never is."""
+    """The least budget at which the run's ASR is 50%."""
     needed = record.tables["queries_needed"]
     enough = needed["queries"][needed["successes"].cumsum() >= record.rounds["attacked"].sum() / 2]
-    return float(enough.iloc[0] if len(enough) else record.config["threat"]["queries"])
+    return float(enough.iloc[0] if len(enough) else np.inf)
 
 
 def _regret_growth(record: Record) -> float:
@@ -68,7 +68,7 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
     "arm_by_round": _arm_by_round,
     "late_share_of_favourite": lambda r: _late_clients(r).value_counts(normalize=True).max(),
     "late_share_of_1_and_7": lambda r: (_late_clients(r) == "1 7").mean(),
-    "rounds_to_one_arm": _rounds_to_one_arm,
+    "first_round_with_one_arm": _first_round_with_one_arm,
     "queries_to_half": _queries_to_half,
     "regret_growth": _regret_growth,
     "psnr_by_image": lambda r: r.tables["images"]["psnr_paper"].to_numpy(),
@@ -87,16 +87,22 @@ def caveats(record: Record) -> list[str]:
 
 
 def measure_rows(
-    record: Record, names: Sequence[str], place: Mapping[str, Any]
+    record: Record, names: Sequence[str], place: Mapping[str, Any], replicate: int | None
 ) -> list[pd.DataFrame]:
-    """The record's numbers in `COLUMNS`. `place` has its panel, series and x."""
-    seed, frames = max(seeds_of(record).values()), []
+    """The record's numbers in `COLUMNS`. `place` has its panel, series and x.
+
+    In a figure of one seed `replicate` is None, and a run's images stand in for replicates.
+    """
+    seed, frames = replicate or 0, []
     for name in names:
         value = MEASURES[name](record) if name in MEASURES else record.metrics.get(name)
         if isinstance(value, pd.Series):
             own = {"x": value.index, "replicate": seed, "value": value.to_numpy()}
         elif isinstance(value, np.ndarray):
-            own = {"replicate": seed * len(value) + np.arange(len(value)), "value": value}
+            own = {
+                "replicate": np.arange(len(value)) if replicate is None else seed,
+                "value": value,
+            }
         else:
             own = {"replicate": seed, "value": [np.nan if value is None else value]}
         frame = pd.DataFrame({"measure": name, **place, **own})[COLUMNS]

@@ -1,8 +1,7 @@
-"""Drawing a figure from its numbers: one panel for each plotted measure and panel name."""
+"""Drawing a figure from its numbers, one or two columns wide, with no caption in the picture."""
 
 import math
-import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,28 +10,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from vfl_repro.analysis.statistics import Interval, bootstrap
-from vfl_repro.analysis.style import COLOURS, DASHES, log_scale, plot_band
+from vfl_repro.analysis.statistics import Interval, student
+from vfl_repro.analysis.style import ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
 
-PANEL_WIDTH, PANEL_HEIGHT, MIN_WIDTH = 3.3, 2.5, 6.6
-CAPTION_SIZE, CAPTION_CHARACTERS_PER_INCH, CAPTION_LINE_INCHES = 7, 18, 0.125
-LEGEND_HANDLE_INCHES, LEGEND_CHARACTERS_PER_INCH = 0.6, 15
+PANEL_HEIGHT, BAR_HEIGHT, BAR_MARGINS, LEGEND_LINE = 1.9, 0.17, 0.7, 0.18  # inches
+LEGEND_HANDLE_INCHES, LEGEND_CHARACTERS_PER_INCH = 0.45, 18
+KEYS = ["measure", "panel", "series", "x"]
 Spec = Mapping[str, Any]
+Looks = Mapping[str, Mapping[str, Any]]
 
 
-def plotted_numbers(spec: Spec, data: pd.DataFrame) -> pd.DataFrame:
-    """The mean and 95% bootstrap interval of each plotted point, beside the published value."""
-    keys, rows = ["measure", "panel", "series", "x"], []
+def plotted_numbers(spec: Spec, data: pd.DataFrame, published: Spec) -> pd.DataFrame:
+    """The mean and 95% interval of each point. One with a time never reached has neither."""
     plotted = data[data["measure"].isin([plot["measure"] for plot in spec["plots"]])]
-    for place, values in plotted.groupby(keys, sort=False, dropna=False)["value"]:
-        found = values.dropna().to_numpy()
-        interval = bootstrap(found) if len(found) else [math.nan] * 3
-        published = spec.get("published", {}).get(place[1], {}).get(place[2], math.nan)
-        rows.append((*place, len(found), *(round(float(v), 5) for v in interval), published))
-    return pd.DataFrame(rows, columns=[*keys, "n", "mean", "low", "high", "published"])
+    if plotted.empty:
+        return pd.DataFrame(columns=[*KEYS, "n", "censored", "mean", "low", "high", "published"])
+    point = plotted.groupby(KEYS, sort=False, dropna=False).ngroup()
+    values = plotted.groupby([point, "replicate"])["value"].mean().unstack(0)
+    numbers = plotted.drop_duplicates(KEYS)[KEYS].reset_index(drop=True)
+    numbers["n"], numbers["censored"] = values.count().to_numpy(), np.isinf(values).sum().to_numpy()
+    for name, part in student(values)._asdict().items():
+        numbers[name] = np.where(numbers["censored"], np.nan, part).round(5)
+    places = zip(numbers["panel"], numbers["series"], strict=True)
+    return numbers.assign(published=[published.get(p, {}).get(s, np.nan) for p, s in places])
 
 
-def draw(spec: Spec, numbers: pd.DataFrame, caption: Sequence[str]) -> Figure:
+def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
     panels = [
         (plot, str(name), rows)
         for plot in spec["plots"]
@@ -41,80 +44,78 @@ def draw(spec: Spec, numbers: pd.DataFrame, caption: Sequence[str]) -> Figure:
         )
     ]
     columns = min(len(panels), spec.get("columns", 3))
-    lines = math.ceil(len(panels) / columns)
-    width = max(MIN_WIDTH, spec.get("panel_width", PANEL_WIDTH) * columns)
-    limit = int(width * CAPTION_CHARACTERS_PER_INCH)
-    text = [
-        line
-        for sentence in caption
-        for line in textwrap.wrap(sentence, limit, break_on_hyphens=False)
-    ]
-    heights = [PANEL_HEIGHT * lines + 0.7, CAPTION_LINE_INCHES * len(text) + 0.1]
-    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
-    body, foot = figure.subfigures(2, 1, height_ratios=heights, squeeze=False).flat
-    body.suptitle(spec["title"])
-    foot.text(0.01, 0.98, "\n".join(text), va="top", fontsize=CAPTION_SIZE, color="#444444")
+    lines, width = math.ceil(len(panels) / columns), ONE_COLUMN if columns == 1 else TWO_COLUMNS
+    height = lines * max(
+        BAR_MARGINS + BAR_HEIGHT * len(rows) if plot["kind"] == "bars" else PANEL_HEIGHT
+        for plot, _, rows in panels
+    )
+    figure = Figure(figsize=(width, height), layout="constrained")
 
     order = list(numbers["series"].unique())
     legend: dict[str, Any] = {}
     for position, (plot, name, rows) in enumerate(panels, 1):
-        axes = body.add_subplot(lines, columns, position, title=name)
-        axes.set(
-            xlabel=plot.get("xlabel", name).replace("{panel}", name), ylabel=plot.get("ylabel")
-        )
-        if plot.get("xlabel") == "{panel}":
-            axes.set_title("")
-        KINDS[plot["kind"]](axes, rows, order)
+        xlabel = plot.get("xlabel", name)
+        axes = figure.add_subplot(lines, columns, position, ylabel=plot.get("ylabel", ""))
+        titled = xlabel != "{panel}" and len(panels) > 1
+        axes.set(xlabel=xlabel.replace("{panel}", name), title=name if titled else "")
+        KINDS[plot["kind"]](axes, rows, looks(order))
         if plot.get("log_y"):
+            axes.set_ylim(rows["mean"].min() / 2, rows["mean"].max() * 3)
             log_scale(axes, "y")
         handles, labels = axes.get_legend_handles_labels()
         legend = dict(zip(labels, handles, strict=True)) | legend
     labels = sorted(legend, key=lambda label: order.index(label) if label in order else len(order))
-    if labels:
-        handles = [legend[label] for label in labels]
+    if len(labels) > 1 or "published" in labels:
         entry = LEGEND_HANDLE_INCHES + max(map(len, labels)) / LEGEND_CHARACTERS_PER_INCH
-        across = max(1, min(len(labels), int(width / entry)))
-        body.legend(handles, labels, loc="outside lower center", ncols=across)
+        across = max(1, min(len(labels), int(width / entry + 0.1)))
+        handles = [legend[label] for label in labels]
+        figure.legend(handles, labels, loc="outside lower center", ncols=across, columnspacing=1)
+        figure.set_figheight(height + LEGEND_LINE * (0.5 + math.ceil(len(labels) / across)))
     return figure
 
 
-def _look(series: str, order: list[str]) -> dict[str, str]:
-    """A series keeps its look in every panel."""
-    index = order.index(series)
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)]}
-
-
-def _curves(axes: Axes, rows: pd.DataFrame, order: list[str]) -> None:
-    for series, line in rows.sort_values("x").groupby("series", sort=False):
+def _curves(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
+    for number, (series, line) in enumerate(rows.sort_values("x").groupby("series", sort=False)):
         band = Interval(line["mean"], line["low"], line["high"])
         marker = "o" if len(line) <= 10 else None
-        plot_band(
-            axes, line["x"], band, series, marker=marker, markersize=3, **_look(series, order)
-        )
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=bool((rows["x"] % 1 == 0).all())))
+        plot_band(axes, line["x"], band, series, marker=marker, markersize=3, **look[series])
+        if len(never := line["x"][line["censored"] > 0]):
+            top = np.full(len(never), 0.97 - 0.04 * number)
+            colour, edge = look[series]["color"], axes.get_xaxis_transform()
+            axes.scatter(never, top, color=colour, transform=edge, marker="^", s=12)
+            axes.scatter([], [], color="black", label="not reached", marker="^", s=12)
+    whole = bool((rows["x"] % 1 == 0).all())
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+    # A wide interval must not stretch the axis to values that a share or a count cannot take.
+    low, high = axes.get_ylim()
+    if rows["mean"].min() >= 0 and low < 0:
+        axes.set_ylim(bottom=-0.02 * min(high, rows["mean"].max() or high))
+    if rows["mean"].max() <= 1 < high:
+        axes.set_ylim(top=1.02)
 
 
-def _points(axes: Axes, rows: pd.DataFrame, order: list[str]) -> None:
+def _points(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
     for series, line in rows.groupby("series", sort=False):
-        colour = _look(series, order)["color"]
-        axes.scatter(line["x"], line["mean"], s=4, color=colour, linewidths=0)
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.scatter(line["x"], line["mean"], s=3, color=look[series]["color"], linewidths=0)
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _bars(axes: Axes, rows: pd.DataFrame, order: list[str]) -> None:
+def _bars(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
     places = np.arange(len(rows))
     errors = np.nan_to_num([rows["mean"] - rows["low"], rows["high"] - rows["mean"]]).clip(0)
-    axes.barh(places, rows["mean"], xerr=errors, color=COLOURS[5], label="measured")
+    colours = [look[series]["color"] for series in rows["series"]]
+    axes.barh(places, rows["mean"], 0.7, xerr=errors, color=colours, error_kw={"linewidth": 0.9})
     if rows["published"].notna().any():
-        axes.scatter(
-            rows["published"], places, marker="D", s=22, color=COLOURS[1], label="published"
-        )
+        style: dict[str, Any] = {"marker": "D", "s": 14, "color": "white", "edgecolors": "black"}
+        axes.scatter(rows["published"], places, label="published", zorder=3, **style)
     axes.set_yticks(places, rows["series"])
     axes.invert_yaxis()
     axes.grid(axis="y", visible=False)
+    if rows["mean"].min() >= 0:
+        axes.set_xlim(left=0)
 
 
-KINDS: dict[str, Callable[[Axes, pd.DataFrame, list[str]], None]] = {
+KINDS: dict[str, Callable[[Axes, pd.DataFrame, Looks], None]] = {
     "curves": _curves,
     "points": _points,
     "bars": _bars,

@@ -1,33 +1,42 @@
-"""A figure's stored numbers, and the files that are drawn from them."""
+"""A figure's stored numbers, and what they speak for."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from vfl_repro.analysis import text_tables
-from vfl_repro.analysis.figures import claims, plots
+from vfl_repro.analysis.figures import claims
 from vfl_repro.analysis.figures.measures import COLUMNS
-from vfl_repro.analysis.formatting import show, show_interval
-from vfl_repro.analysis.pages import Section
-from vfl_repro.analysis.statistics import Interval
-from vfl_repro.analysis.style import styled
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import write_json
 from vfl_repro.records.tables import read_table, write_table
-from vfl_repro.support.files import atomic_path, write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FACTS = "figure.json"
+Spec = Mapping[str, Any]
+REDRAWN = {
+    "model.seed": "models",
+    "pool_seed": "pools and targets",
+    "attack_seed": "attack noise",
+    "seed": "bandit seeds",
+}
+SHARED = {"model.seed": "model", "pool_seed": "pool"}
+PROTOCOLS = {
+    "authors": "as the authors' code runs",
+    "strict": "ours, which departs from the authors' code",
+}
 
 
 @dataclass
 class FigureData:
     """`data` has a row per measured value. `reduced` lists how the jobs differ from the paper's
-    settings, `notes` has the records' notes, and `missing` what could not be run."""
+    settings, `notes` has the records' notes, `missing` what could not be run, and `redrawn` the
+    seeds that differ between replicates."""
 
     name: str
     scale: str
@@ -36,35 +45,87 @@ class FigureData:
     notes: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     data_checksums: dict[str, str] = field(default_factory=dict)
+    protocol: str = "strict"
+    redrawn: list[str] = field(default_factory=list)
 
-    @property
-    def scope(self) -> str:
-        """What a verdict speaks for."""
-        if self.scale == "paper" and (self.reduced or self.notes):
-            return "paper, with departures"
-        return self.scale
+    def scope(self, spec: Spec) -> claims.Scope:
+        departs = self.scale == "paper" and bool(self.reduced or self.notes)
+        scale = "paper, with departures" if departs else self.scale
+        over = "seeds" if self.redrawn else "one run"
+        if "study=leakage" in spec["base"] and not self.redrawn:
+            over = "the images of one run"
+        elif self.redrawn and "study=evasion" in spec["base"]:
+            over = ", ".join(words for key, words in REDRAWN.items() if key in self.redrawn)
+            shared = [name for key, name in SHARED.items() if key not in self.redrawn]
+            over += f", for one {' and '.join(shared)}" if shared else ""
+        return claims.Scope(scale, self.protocol, over, one_run=not self.redrawn)
 
-    def heading(self, spec: Mapping[str, Any]) -> str:
-        return f"{self.name}: {spec['title']} (scale: {self.scope})"
+    def heading(self, spec: Spec) -> str:
+        return f"{self.name}: {spec['title']} ({self.protocol}; {self.scope(spec).scale})"
 
-    def caption(self, spec: Mapping[str, Any]) -> list[str]:
-        lines = [f"Scale: {self.scope}. {spec.get('about', '')}".strip()]
+    def caption(self, spec: Spec) -> list[str]:
+        scope = self.scope(spec)
+        meaning = f" ({PROTOCOLS[self.protocol]})" if self.protocol in PROTOCOLS else ""
+        lines = [
+            f"{spec['title']}. {spec.get('about', '')}".strip(),
+            f"Protocol: {self.protocol}{meaning}. Scale: {scope.scale}. "
+            f"Means and Student's 95% intervals are over {scope.over}.",
+        ]
         lines += [f"Reduced: {'; '.join(self.reduced)}."] if self.reduced else []
         lines += [" ".join(self.notes)] if self.notes else []
         return lines + [f"Missing: {line}" for line in self.missing]
 
-    def verdicts(self, spec: Mapping[str, Any]) -> pd.DataFrame:
-        return claims.judge(spec.get("claims", []), self.data, self.scope, self.scale != "tiny")
+    def verdicts(self, spec: Spec) -> pd.DataFrame:
+        return self.renamed(claims.judge(spec.get("claims", []), self.distinct, self.scope(spec)))
+
+    @property
+    def distinct(self) -> pd.DataFrame:
+        """The data, with one panel for both goals where two classes made them the same runs."""
+        data = self.data
+        values = {name: rows["value"].to_numpy() for name, rows in data.groupby("panel")}
+        for name, own in values.items():
+            task = str(name).removesuffix(", targeted")
+            if np.array_equal(own, values.get(f"{task}, untargeted", []), equal_nan=True):
+                data = data[data["panel"] != name].replace({"panel": {f"{task}, untargeted": task}})
+        return data
+
+    def renamed(self, table: pd.DataFrame) -> pd.DataFrame:
+        """`table`, with each stand-in under its own name, not that of the dataset it replaces."""
+        stand_ins = re.findall(r"A stand-in, not (.+?): (?:([^:]+?) has )?", " ".join(self.notes))
+        for dataset, own in stand_ins:
+            for column in {"panel", "series"} & set(table):
+                named = table[column].astype(str).str.replace(dataset, own or "Stand-in images")
+                table = table.assign(**{column: named})
+        return table
+
+
+def save(folder: Path, figure: FigureData) -> None:
+    write_table(folder / "data.csv", figure.data)
+    facts = {name: value for name, value in vars(figure).items() if name != "data"}
+    write_json(folder / FACTS, {"format_version": FORMAT_VERSION, **facts})
 
 
 def load(folder: Path) -> FigureData:
     try:
         facts = json.loads((folder / FACTS).read_text(encoding="utf-8-sig"))
-        if facts.pop("format_version") > FORMAT_VERSION:
+        if (version := facts.pop("format_version")) > FORMAT_VERSION:
             raise UserError("it is from a newer vfl-repro")
-        return FigureData(data=read_table(folder / "data.csv"), **facts)
+        data = read_table(folder / "data.csv", text=("measure", "panel", "series"))
+        figure = FigureData(data=data, **facts)
+        return _upgraded(figure) if version == 1 else figure
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the figure in {folder}: {error}. Make it again.") from error
+
+
+def _upgraded(figure: FigureData) -> FigureData:
+    """Version 1 had one protocol, varied one seed, and stored a budget that was never enough."""
+    data = figure.data
+    if not data["measure"].str.startswith("psnr").any():
+        figure.redrawn = ["model.seed" if figure.name == "ets_table1" else "seed"]
+    budgets = re.findall(r"(?:^|; )threat\.queries=(\d+)", "; ".join(figure.reduced)) or [2000]
+    never = (data["measure"] == "queries_to_half") & (data["value"] == int(budgets[-1]))
+    figure.data = data.assign(value=data["value"].mask(never, np.inf))
+    return figure
 
 
 def load_scales(folder: Path) -> dict[Path, FigureData]:
@@ -75,60 +136,3 @@ def load_scales(folder: Path) -> dict[Path, FigureData]:
     empty = pd.DataFrame(columns=COLUMNS)
     absent = FigureData(folder.name, "none", empty, missing=["no numbers are stored."])
     return found or {Path(): absent}
-
-
-def write(folder: Path, spec: Mapping[str, Any], figure: FigureData) -> list[Section]:
-    """Write every file of one figure, and return its part of the report."""
-    write_table(folder / "data.csv", figure.data)
-    facts = {name: value for name, value in vars(figure).items() if name != "data"}
-    write_json(folder / FACTS, {"format_version": FORMAT_VERSION, **facts})
-    verdicts, caption = figure.verdicts(spec), figure.caption(spec)
-    write_table(folder / "claims.csv", verdicts.round(5))
-    numbers = plots.plotted_numbers(spec, figure.data)
-    write_table(folder / "plotted.csv", numbers)
-    title, table = figure.heading(spec), readable_verdicts(verdicts)
-    lines = "".join(f"- {text_tables.markdown_text(line)}\n" for line in caption)
-    write_text(folder / "claims.md", f"# {title}\n\n{lines}\n{text_tables.markdown(table)}")
-    if numbers.empty:
-        return [Section(title, " ".join(caption), table=table)]
-    with styled():
-        picture = plots.draw(spec, numbers, caption)
-        # Without a date, the same numbers give the same file.
-        for suffix, metadata in (("png", {}), ("pdf", {"CreationDate": None})):
-            with atomic_path(folder / f"{figure.name}.{suffix}") as scratch:
-                picture.savefig(scratch, dpi=120, metadata=metadata)
-    if spec.get("table"):
-        wide, text = _wide(spec, numbers), " ".join([f"{spec['title']}.", *caption])
-        page = f"{text_tables.markdown(wide)}\n{text_tables.markdown_text(text)}\n"
-        write_text(folder / f"{figure.name}.md", page)
-        write_text(folder / f"{figure.name}.tex", text_tables.latex(wide, text))
-    return [Section(title, figure=picture, table=table if len(table) else None)]
-
-
-def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
-    effects = [show_interval(Interval(r.effect, r.low, r.high)) for r in verdicts.itertuples()]
-    table = verdicts.assign(effect=effects)
-    shown = ["claim", "panel", "verdict", "scale", "effect", "n", "rule", "published"]
-    return table[shown].fillna("").rename(columns=str.capitalize)
-
-
-def claims_summary(figures: Sequence[tuple[Mapping[str, Any], FigureData]]) -> str:
-    """A Markdown line for each claim, at the largest scale at which its figure is stored."""
-    largest = {f.name: f.verdicts(s) for s, f in reversed(figures)}
-    rows = []
-    for name in reversed(largest):
-        for claim, panels in largest[name].groupby("claim", sort=False):
-            counts = panels["verdict"].value_counts()
-            verdicts = [v if len(panels) == 1 else f"{v} ({n})" for v, n in counts.items()]
-            rows.append((name, claim, ", ".join(verdicts), panels["scale"].iloc[0]))
-    return text_tables.markdown(pd.DataFrame(rows, columns=["Figure", "Claim", "Verdict", "Scale"]))
-
-
-def _wide(spec: Mapping[str, Any], numbers: pd.DataFrame) -> pd.DataFrame:
-    """A row for each series and a column for each panel."""
-    rows: dict[str, dict[str, str]] = {}
-    for row in numbers.itertuples():
-        cell = show_interval(Interval(row.mean, row.low, row.high))
-        cell += f" (published: {show(row.published)})" if pd.notna(row.published) else ""
-        rows.setdefault(row.series, {spec["table"]: row.series})[row.panel] = cell
-    return pd.DataFrame(rows.values())

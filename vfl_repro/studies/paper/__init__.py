@@ -1,6 +1,6 @@
 """study=paper: regenerate the papers' figures and tables, and judge their claims."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,13 @@ import pandas as pd
 from omegaconf import OmegaConf
 
 from vfl_repro.analysis.console import print_table
-from vfl_repro.analysis.figures import result
+from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import COLUMNS, caveats, measure_rows
 from vfl_repro.analysis.figures.result import FigureData
+from vfl_repro.analysis.grouping import seeds_of
 from vfl_repro.analysis.report import render
 from vfl_repro.errors import UserError, require_flag
+from vfl_repro.records.record import Record
 from vfl_repro.studies.paper import figure_plan
 from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
 from vfl_repro.studies.runner.configs import CONF, resolve
@@ -51,15 +53,15 @@ def run(job: Job) -> None:
             found = result.load_scales(stored / spec["name"])
         for subfolder, figure in found.items():
             folder = job.folder / spec["name"] / subfolder
-            sections += result.write(folder, spec, figure)
+            sections += files.write(folder, spec, figure)
             figures.append((spec, figure))
-            verdicts = result.readable_verdicts(figure.verdicts(spec))
+            verdicts = files.readable_verdicts(figure.verdicts(spec))
             print(f"{spec['name']}: {folder}", flush=True)
             if len(verdicts):
                 print_table(verdicts.drop(columns=["Rule", "Published"]))
 
     missing = [f"{figure.name}: {line}" for _, figure in figures for line in figure.missing]
-    write_text(job.folder / "claims.md", result.claims_summary(figures))
+    write_text(job.folder / "claims.md", files.claims_summary(figures))
     write_text(job.folder / "report.html", render("Figures and claims", sections, warnings=missing))
     for line in missing:
         print(f"Missing from {line}")
@@ -72,8 +74,8 @@ def figure_specs(chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """The chosen figure, or those that a collection such as `all` lists."""
     if "figures" not in chosen:
         return [chosen]
-    files = (CONF / "figure" / f"{name}.yaml" for name in chosen["figures"])
-    return [resolve(OmegaConf.load(file)) for file in files]  # type: ignore[arg-type]
+    paths = (CONF / "figure" / f"{name}.yaml" for name in chosen["figures"])
+    return [resolve(OmegaConf.load(path)) for path in paths]  # type: ignore[arg-type]
 
 
 def _job_overrides(job: Job) -> figure_plan.Overrides:
@@ -95,18 +97,30 @@ def _measure(
     records, missing = jobs.run(spec["name"], figure_plan.plan(spec, scale, user))
     frames, checksums = [], {}
     notes: dict[str, dict[str, None]] = {}
-    for job, record in records:
-        frames += measure_rows(record, job.sweep["measures"], job.place(NAMES))
+    redrawn, replicates = _replicates([record for _, record in records])
+    for (job, record), replicate in zip(records, replicates, strict=True):
+        frames += measure_rows(record, job.sweep["measures"], job.place(NAMES), replicate)
         dataset = NAMES.get(name := record.choices.get("dataset", ""), name)
         for note in caveats(record):
-            notes.setdefault(note, {})[dataset] = None
+            # The caption says what the intervals are over, and a figure can redraw the pool.
+            notes.setdefault(note.partition(" Intervals over seeds")[0], {})[dataset] = None
         if record.data_checksum:
             checksums[dataset] = record.data_checksum
     frames = [frame for frame in frames if len(frame)]
     data = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
     named = _attributed(notes, len(checksums))
     reduced = figure_plan.reductions(spec, scale, user)
-    return FigureData(spec["name"], scale["name"], data, reduced, named, missing, checksums)
+    protocols = dict.fromkeys(record.choices.get("protocol", "strict") for _, record in records)
+    protocol = " to ".join(protocols) or "none"
+    facts = reduced, named, missing, checksums, protocol, redrawn
+    return FigureData(spec["name"], scale["name"], data, *facts)
+
+
+def _replicates(records: Sequence[Record]) -> tuple[list[str], list[int | None]]:
+    """The seeds that vary, and a number for each record that those with its seeds share."""
+    seeds = pd.DataFrame([seeds_of(record) for record in records]).fillna(0)
+    varying = [key for key in seeds if seeds[key].nunique() > 1]
+    return varying, seeds.groupby(varying).ngroup().tolist() if varying else [None] * len(records)
 
 
 def _attributed(notes: Mapping[str, Collection[str]], datasets: int) -> list[str]:

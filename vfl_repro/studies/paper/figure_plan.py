@@ -19,6 +19,7 @@ Spec = Mapping[str, Any]
 Overrides = dict[str, str]
 # These say where and how a job runs, not what it measures.
 LOCAL_KEYS = ("data_root=", "dataset.path=", "logger", "plots=", "threads=", "device=")
+SAME_SEED = "${seed}"  # the value of each key in a figure's `redraws`
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,22 @@ def reductions(spec: Spec, scale: Spec, user: Overrides) -> list[str]:
     """Each override that differs from the paper's settings."""
     found: dict[str, None] = {}
     for sweep, changes, jobs in _sweeps(spec, scale, user):
-        full = parse(spec["base"]) | parse(sweep["run"])
+        full = _as_published(spec, sweep)
         for key, value in changes.items():
             if full.get(key, "null") != value and not f"{key}=".startswith(LOCAL_KEYS):
-                found[f"{key}={value}" + (f" (paper: {full[key]})" if key in full else "")] = None
+                paper = (
+                    f" (paper: {full[key]})".replace(SAME_SEED, "redrawn") if key in full else ""
+                )
+                found[f"{key}={value}{paper}"] = None
         for job in jobs:
             if own := _for_dataset(scale, job, changes):
                 found[f"{job['dataset']}: {' '.join(f'{k}={v}' for k, v in own.items())}"] = None
     return list(found)
+
+
+def _as_published(spec: Spec, sweep: Spec) -> Overrides:
+    redrawn = dict.fromkeys(spec.get("redraws", ()), SAME_SEED)
+    return parse(spec["base"]) | redrawn | parse(sweep["run"])
 
 
 def _sweeps(
@@ -85,7 +94,7 @@ def _sweeps(
     """Each sweep, what the scale and the user change in it, and its jobs."""
     for declared in spec["sweeps"]:
         sweep = {**spec.get("every_sweep", {}), **declared}
-        full = parse(spec["base"]) | parse(sweep["run"])
+        full = _as_published(spec, sweep)
         study, variant = full["study"], scale["variant"]
         changes = parse(scale["studies"].get(study, ""))
         for layer in (spec.get(variant), sweep.get(variant), scale["last"].get(study)):

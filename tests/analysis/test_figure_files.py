@@ -1,0 +1,86 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from vfl_repro.analysis.figures import files, result
+from vfl_repro.analysis.figures.result import FigureData
+from vfl_repro.analysis.style import looks
+
+ROOT = Path(__file__).resolve().parents[2]
+SPEC = {
+    "title": "Accuracy",
+    "base": "study=evasion",
+    "plots": [{"measure": "accuracy", "kind": "bars", "xlabel": "{panel}"}],
+    "published": {"Accuracy": {"Caltech-7": 0.9}},
+    "claims": [{"text": "It is high", "measure": "accuracy", "above": 0.9}],
+}
+PLACE = {"measure": "accuracy", "panel": "Accuracy", "series": "Caltech-7", "x": np.nan}
+DATA = pd.DataFrame(PLACE | {"replicate": range(3), "value": [0.5, 0.51, 0.52]})
+FIGURE = FigureData("made_up", "paper", DATA, protocol="authors", redrawn=["seed"])
+STAND_IN = "A stand-in, not Caltech-7: handwritten.mat has 2,000 samples of 10 classes in 6 views."
+
+
+def test_a_picture_is_one_column_wide_with_embedded_fonts_and_its_caption_beside_it(tmp_path):
+    (section,) = files.write(tmp_path, SPEC, replace(FIGURE, notes=["A note."]))
+    assert section.figure.get_figwidth() == 3.25
+    texts = section.figure.findobj(lambda part: hasattr(part, "get_fontsize"))
+    assert min(text.get_fontsize() for text in texts) >= 8
+    assert not any("A note." in text.get_text() for text in texts)
+    pdf = (tmp_path / "made_up.pdf").read_bytes()
+    assert b"/FontFile2" in pdf
+    assert b"/Type3" not in pdf
+    caption = (tmp_path / "made_up.txt").read_text()
+    assert "A note." in caption
+    assert "bandit seeds, for one model and pool" in caption
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"scale": "quick"}, {"protocol": "strict"}, {"reduced": ["pool=256"]}, {"notes": [STAND_IN]}],
+)
+def test_only_a_run_with_the_published_settings_meets_published_values_or_fails(change):
+    assert files.plotted(SPEC, FIGURE)["published"].tolist() == [0.9]
+    assert FIGURE.verdicts(SPEC)["verdict"].tolist() == ["does not hold"]
+    assert files.plotted(SPEC, replace(FIGURE, **change))["published"].isna().all()
+    assert replace(FIGURE, **change).verdicts(SPEC)["verdict"].tolist() == ["not seen here"]
+
+
+def test_a_stand_in_appears_under_its_own_name():
+    numbers = files.plotted(SPEC, replace(FIGURE, notes=[STAND_IN]))
+    assert numbers["series"].tolist() == ["handwritten.mat"]
+
+
+def test_the_two_goals_of_a_task_with_two_classes_are_one_panel():
+    values = {"Two, targeted": 1, "Two, untargeted": 1, "Ten, targeted": 1, "Ten, untargeted": 2}
+    data = pd.concat([DATA.assign(panel=k, value=v) for k, v in values.items()], ignore_index=True)
+    panels = files.plotted(SPEC, replace(FIGURE, data=data))["panel"].tolist()
+    assert panels == ["Two", "Ten, targeted", "Ten, untargeted"]
+
+
+def test_a_figure_of_version_1_is_strict_and_its_spent_budgets_are_censored(tmp_path):
+    DATA.assign(measure="queries_to_half", value=[500, 499, 20]).to_csv(tmp_path / "data.csv")
+    facts = {"name": "ets_fig7", "scale": "quick", "reduced": ["threat.queries=500 (paper: 2000)"]}
+    (tmp_path / "figure.json").write_text(json.dumps({"format_version": 1, **facts}))
+    for _ in range(2):
+        figure = result.load(tmp_path)
+        assert (figure.protocol, figure.redrawn) == ("strict", ["seed"])
+        assert figure.data["value"].tolist() == [np.inf, 499, 20]
+        result.save(tmp_path, figure)
+
+
+def test_a_series_has_one_colour_in_all_committed_figures():
+    colours = {}
+    for path in (ROOT / "outputs/reference").rglob("plotted.csv"):
+        name = json.loads((path.parent / "figure.json").read_text())["name"]
+        spec = yaml.safe_load((ROOT / f"conf/figure/{name}.yaml").read_text())
+        own = looks(list(pd.read_csv(path)["series"].unique()))
+        if any(plot["kind"] != "bars" for plot in spec["plots"]):
+            assert len({look["color"] for look in own.values()}) == len(own), name
+        for series, look in own.items():
+            assert colours.setdefault(series, look) == look, series
+    assert looks(["bandit=ts", "bandit=ets"])["bandit=ets"] == colours["E-TS"]
