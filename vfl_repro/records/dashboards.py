@@ -25,6 +25,7 @@ DASHBOARDS = {
         },
         results={
             "Attack success rate": ["result/asr", "result/final_asr", "result/best_asr"],
+            "Success with no perturbation": ["result/asr_floor"],
             "Clean accuracy": ["result/clean_accuracy", "result/undefended_accuracy"],
         },
     ),
