@@ -128,6 +128,8 @@ def test_a_threat_that_allows_no_movement_is_refused_or_noted():
     assert "Through client 2 the threat" in " ".join(
         quick_audit(one_narrow, threat=lone(0.5)).notes
     )
+    dead = plain_model() | {"bottoms": [Around(None, lambda _, x: 0 * x[:, :3])] * 3}
+    assert "clients 1+2, 1+3, 2+3 the threat allows no" in " ".join(quick_audit(dead).notes)
     assert "beta=0 allows no movement" in " ".join(quick_audit(scores, threat=lone(0)).notes)
 
 

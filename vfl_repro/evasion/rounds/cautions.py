@@ -81,7 +81,8 @@ def _movement(attacker: Attacker) -> list[str]:
         "The bound ε is β times the range of the corrupted values, and a single value, or several "
         "that are equal, have a range of 0."
     )
-    if count == arms.count and (stuck == 1).all():
+    # Equal values come from a dead model, which still runs. Single values never can move.
+    if threat.corrupt == max(victim.widths) == 1 and (stuck == 1).all():
         raise UserError(
             f"This threat allows no movement, so the ASR would be 0 for any model. {cause} "
             "Raise threat.corrupt, or audit bottoms that send more than one value."
