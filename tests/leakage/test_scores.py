@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vfl_repro import UserError
 from vfl_repro.leakage.inversion import Diverged, Recovery
 from vfl_repro.leakage.scores import paper_psnr, psnr, score_images, side_by_side, summarise
 
@@ -50,3 +51,19 @@ def test_picture_has_originals_above_recoveries():
     picture = side_by_side(white, 0 * white)
     assert picture.shape == (132, 132, 3)
     assert (picture[30, 100, 0], picture[100, 30, 0]) == (200, 0)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x / 255, lambda x: (x / 255).half(), torch.Tensor.float, torch.Tensor.long]
+)
+def test_images_in_another_number_type_are_the_same_images(form, workers, photos):
+    images = photos(4, 8, 16)
+    assert workers(images=form(images)).images.equal(images)
+    scores, _ = score_images(Recovery(images / 255, True), form(images), torch.arange(4))
+    assert scores["exact"].all()
+    assert scores["psnr"].min() == 100
+
+
+def test_normalised_images_are_refused(workers, photos):
+    with pytest.raises(UserError, match="undo any normalisation"):
+        workers(images=photos(4, 8, 16) / 127.5 - 1)

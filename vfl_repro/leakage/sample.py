@@ -38,3 +38,19 @@ def draw_sample(data: ImageSet, count: int, seed: int) -> Sample:
     return Sample(
         rows(train[:count]), rows(train), rows(test) if len(test) else None, train[:count]
     )
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    """Images as uint8, from whole numbers up to 255 or from floats in [0, 1]."""
+    if images.dtype == torch.uint8:
+        return images
+    values = images.detach().double()
+    low, high = float(values.min()), float(values.max())
+    if low >= 0 and high <= 1 and (images.is_floating_point() or images.dtype == torch.bool):
+        return (values * 255).round().to(torch.uint8)
+    if low >= 0 and high <= 255 and values.equal(values.round()):
+        return values.to(torch.uint8)
+    raise UserError(
+        f"The images' values run from {low:g} to {high:g}. Give uint8 images, or floats in [0, 1]: "
+        "undo any normalisation first."
+    )

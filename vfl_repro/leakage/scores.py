@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics.functional.image import structural_similarity_index_measure
 
 from vfl_repro.leakage.inversion import Recovery, require_finite
+from vfl_repro.leakage.sample import as_bytes
 
 MAX_PSNR = 100.0
 SSIM_SMALLEST = 6  # its 11×11 window is padded by reflection
@@ -38,7 +39,8 @@ def pairing(recovery: Recovery, true: Tensor) -> Tensor:
 
 
 def score_images(recovery: Recovery, images: Tensor, labels: Tensor) -> tuple[pd.DataFrame, Tensor]:
-    """A row for each of the true uint8 `images`, and the recoveries in the same order, as uint8."""
+    """A row for each of the true `images`, and the recoveries in the same order, as uint8."""
+    images, labels = as_bytes(images).cpu(), labels.cpu()
     true = images / 255
     order = pairing(recovery, true)
     recovered = recovery.images.cpu()[order].clamp(0, 1)

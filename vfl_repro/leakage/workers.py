@@ -5,13 +5,14 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_choice, require_number
+from vfl_repro.errors import UserError, require_choice, require_number
 from vfl_repro.federation.exchange import Batch, Exchange
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Diverged, State
 from vfl_repro.leakage.network import device_of
+from vfl_repro.leakage.sample import as_bytes
 from vfl_repro.leakage.server import Observation, Setting
 from vfl_repro.support.randomness import numpy_stream
 
@@ -19,7 +20,7 @@ OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
 
 class Workers:
-    """`images` is uint8, (N, channels, height, width). A `learning_rate` of 0 freezes the model."""
+    """`images` is (N, channels, height, width). A `learning_rate` of 0 freezes the model."""
 
     def __init__(
         self,
@@ -32,7 +33,16 @@ class Workers:
         optimizer: str = "sgd",
     ) -> None:
         self.model, self.setting, self.defense = model, setting, defense or GradientDefense()
-        self.images, self.labels = images.to(device_of(model)), labels.to(device_of(model)).long()
+        self.images, self.labels = (
+            as_bytes(images).to(device_of(model)),
+            labels.to(device_of(model)).long(),
+        )
+        if images.shape != (setting.images, *setting.shape) or labels.shape != (setting.images,):
+            raise UserError(
+                f"The setting has {setting.images} images of shape {setting.shape}, but the images "
+                f"are {tuple(images.shape)} and the labels {tuple(labels.shape)}. Give (images, "
+                "channels, height, width), and one class number for each."
+            )
         rate = require_number("learning_rate", learning_rate, high=1e6)
         kind = OPTIMIZERS[require_choice("optimizer", optimizer, OPTIMIZERS)]
         self.optimizer = kind(model.parameters(), lr=rate, fused=True) if rate else None
