@@ -1,14 +1,16 @@
 """Where and how torch and Lightning run: the device, seeded randomness, a quiet trainer."""
 
 import logging
+import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from vfl_repro.errors import UserError
 
@@ -46,8 +48,27 @@ def threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Turn off cuDNN's TF32, whose rounding would swamp finite differences."""
-    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+    """Turn off TF32 and autocast, whose rounding would swamp finite differences."""
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    kernels: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    kernels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    older = {"allow_tf32": False, "deterministic": True, "benchmark": False}
+    with ExitStack() as undo:
+        for kernel in kernels:
+            undo.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+        # torch has older flags for the same thing, and reading one raises while the two disagree.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+        for name, value in older.items():
+            with suppress(RuntimeError):
+                undo.callback(setattr, cudnn, name, getattr(cudnn, name))
+                setattr(cudnn, name, value)
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                undo.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
@@ -61,7 +82,7 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
     try:
         with warnings.catch_warnings(), full_precision():
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
-            yield Trainer(
+            trainer = Trainer(
                 accelerator="cpu",
                 devices=1,
                 # Without this, Lightning takes a Slurm job for a multi-node run of its own.
@@ -71,6 +92,12 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
                 enable_model_summary=False,
                 **{"logger": False, **options},
             )
+            yield trainer
+            if trainer.received_sigterm:
+                raise SIGTERMException
+    except SIGTERMException:
+        # Lightning would end the process with status 0, or go on if the signal came late.
+        raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as error:
         # Lightning turns Ctrl-C into an exit.
         if isinstance(error.__context__, KeyboardInterrupt):
