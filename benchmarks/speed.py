@@ -1,6 +1,7 @@
 """NES's query rate against the bare top model's, and against the straightforward loop."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import torch
@@ -69,11 +70,11 @@ def run() -> list[Row]:
 def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:
     """The three take turns, and each keeps its best of three. Nothing comes from the store."""
     threat = Threat("targeted", beta=BETA, queries=steps * (POPULATION + 1) + 1)
-    attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
-    arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
     rates = []
     for _ in range(REPEATS):
-        found, seconds = timed(lambda: attacker.outcomes(arm, samples))
+        attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
+        arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
+        found, seconds = timed(partial(attacker.outcomes, arm, samples))
         ours = (found.queries.sum() / seconds, 1 / seconds)
         rates.append((bare_rate(target, sizes, rows), straightforward_rate(target, steps), *ours))
     bare, baseline, nes, rounds = np.max(rates, axis=0)

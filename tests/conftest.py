@@ -1,6 +1,8 @@
+import importlib
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,28 @@ def cli(tmp_path):
         return result
 
     return cli
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    """Write a user's modules, as a fresh process would find them."""
+    folder = tmp_path / "plug_ins"
+    folder.mkdir()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def forget():
+        for name, module in list(sys.modules.items()):
+            if str(folder) in str(vars(module).get("__file__")):
+                del sys.modules[name]
+        importlib.invalidate_caches()
+
+    def write(**sources):
+        for name, source in sources.items():
+            path = folder.joinpath(*name.split("__")).with_suffix(".py")
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(source))
+        forget()
+
+    yield write
+    forget()

@@ -1,7 +1,8 @@
 """The `vfl-repro` command. A user's mistake ends in one message, never in a traceback."""
 
+import io
 import os
-import re
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -9,17 +10,19 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
-from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.studies.runner.configs import CONF, group_choices, resolve
+from vfl_repro.studies.runner.messages import explain
+from vfl_repro.studies.runner.sweeps import swept_keys
 from vfl_repro.support.allocator import keep_freed_memory
 
-MISTAKES = (UserError, HydraException, OmegaConfBaseException, OSError)
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
+KEPT = "Finished jobs, weights, outcomes and checkpoints are kept."
+
+# The jobs of one process share their data.
+_loaded: dict[str, Any] = {}
 
 
 class JobFailedError(Exception):
@@ -31,26 +34,33 @@ def job(config: DictConfig) -> None:
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from vfl_repro.analysis.console import print_result
-    from vfl_repro.studies.runner.run import is_finished, run_job
+    from vfl_repro.studies.runner.run import reasons_to_redo, run_job
 
     keep_freed_memory()
+    _print_any_text()
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
     sweep = Path(settings.sweep.dir).name if settings.mode == RunMode.MULTIRUN else None
     try:
         resolved = resolve(config)
-        if sweep and is_finished(resolved, folder):
+        reasons = reasons_to_redo(resolved, folder, _loaded) if sweep else None
+        if reasons == []:
             print(f"Already finished: {folder}", flush=True)
             return
-        choices, threads = group_choices(settings), _threads_per_job(settings) if sweep else None
-        record = run_job(resolved, folder, choices, settings.overrides.task, sweep, threads)
+        if reasons:
+            print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
+        choices, overrides = group_choices(settings), settings.overrides.task
+        threads = _threads_per_job(settings) if sweep else None
+        swept = swept_keys(Path(settings.sweep.dir)) if sweep else None
+        record = run_job(resolved, folder, choices, overrides, sweep, threads, _loaded, swept)
     except Exception as error:
+        message = explain(error)
         if not sweep:
-            if isinstance(error, MISTAKES) and not WANTS_TRACEBACK:
-                sys.exit(f"Error: {_explain(error)}")  # before Hydra adds a line of its own
+            if message and not WANTS_TRACEBACK:
+                sys.exit(f"Error: {message}")  # before Hydra adds a line of its own
             raise
         # Hydra would keep the failure to itself until the whole sweep has run.
-        cause = _explain(error) if isinstance(error, MISTAKES) else traceback.format_exc()
+        cause = message or traceback.format_exc()
         name = " ".join(settings.overrides.task)
         print(f"Error in job [{name}]: {cause}", file=sys.stderr, flush=True)
         raise JobFailedError(f"[{name}]: {cause}") from None
@@ -68,30 +78,21 @@ def _threads_per_job(settings: Any) -> int | None:
     return (launcher.cpus_per_task or 1) if "cpus_per_task" in launcher else None
 
 
-def _explain(error: BaseException) -> str:
-    text = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, name = str(error.missing_cfg_file).rpartition("/")
-        options = [option for option in error.options if option]
-        hint = did_you_mean(name, options)
-        return f"{group}={name} is not known. Use one of: {', '.join(options)}.{hint}"
-    if isinstance(error, OverrideParseException):
-        return (
-            f"Cannot read the argument {error.override!r}. Write KEY=VALUE, and put a value with "
-            "commas, brackets or other symbols in inner quotes: \"KEY='VALUE'\"."
-        )
-    if unknown := re.match(r"Could not override '([^']+)'", text):
-        return (
-            f"{unknown[1]} is not a setting of this study. `--cfg job` after your other arguments "
-            f"lists the settings, and +{unknown[1]}=VALUE adds a new one."
-        )
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.strerror}: {error.filename}. Check the path and its permissions."
-    return text.partition("\n\nConfig search path")[0]
+def _print_any_text() -> None:
+    """A console whose encoding lacks β shows its escape instead."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _terminated(number: int, _: object) -> None:
+    os.write(2, f"Terminated. {KEPT}\n".encode())
+    sys.exit(128 + number)
 
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra hand its exceptions on to us
+    _print_any_text()
+    signal.signal(signal.SIGTERM, _terminated)
     try:
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
     except JobFailedError as error:
@@ -99,10 +100,10 @@ def main() -> None:
             f"Error: the sweep has failed jobs, the first being {error}\n"
             "Run it again with the same hydra.sweep.dir to redo only those."
         )
-    except MISTAKES as error:
-        if WANTS_TRACEBACK:
+    except Exception as error:
+        if WANTS_TRACEBACK or not (message := explain(error)):
             raise
-        sys.exit(f"Error: {_explain(error)}")
+        sys.exit(f"Error: {message}")
     except KeyboardInterrupt:
-        print("Interrupted. Finished jobs, weights and outcomes are kept.", file=sys.stderr)
+        print(f"Interrupted. {KEPT}", file=sys.stderr)
         sys.exit(130)

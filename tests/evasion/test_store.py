@@ -3,6 +3,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
 from vfl_repro.evasion import Corner, LabelOnly, Nes, RepeatGuard, ReplyNoise, Square
@@ -114,3 +117,37 @@ def test_a_kill_loses_only_the_work_in_flight_and_damage_is_repaired():
     path.write_bytes(path.read_bytes()[:-1] + b"\x07")
     assert store.get(0, np.arange(3), fake(attacked)).queries.tolist() == [1, 2, 3]
     assert attacked == [4, 5, 0, 1, 2]
+
+
+class NoisePerSample(Square):
+    def run(self, oracle, generator):
+        points = torch.randn(oracle.embeddings.shape, generator=generator).sign()
+        oracle.query(oracle.active(), points.unsqueeze(1))
+        return points
+
+
+@settings(max_examples=8)
+@given(st.lists(st.integers(0, 23), min_size=1, max_size=12))
+def test_an_outcome_does_not_depend_on_what_the_store_holds(earlier):
+    def outcomes(samples, store):
+        runner = attacker(toy_victim(), NoisePerSample(), None, toy_threat(beta=0.5), store=store)
+        return runner.outcomes(1, np.array(samples))
+
+    outcomes(earlier, store=True)
+    alone = outcomes(range(4, 20), store=False)
+    assert 0 < alone.success.sum() < 16
+    assert same(alone, outcomes(range(4, 20), store=True))
+
+
+def test_an_attack_cannot_read_the_seed_of_the_server_s_noise():
+    seen = []
+
+    class Prying(Square):
+        def run(self, oracle, generator):
+            seen.append((generator.initial_seed(), torch.rand((), generator=generator).item()))
+            return super().run(oracle, generator)
+
+    for seed in (3, 4):
+        attack_all(attacker(toy_victim(), Prying(), ReplyNoise(), attack_seed=seed))
+    assert seen[0][0] == seen[1][0]
+    assert seen[0][1] == torch.rand((), generator=torch.Generator().manual_seed(3)).item()

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.defenses import ClippedNoise
 from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.network import first_linears
@@ -127,3 +128,18 @@ def test_a_cheating_inversion_finds_the_images_only_where_they_are_planted(worke
     assert attack(side, Cheat()).metrics["psnr"] < 10
     side.model.careless = side.respond
     assert attack(side, Cheat()).metrics["psnr"] > 25
+
+
+def test_an_inversion_s_seed_replays_neither_batches_nor_noise(workers):
+    side, inversion = workers(Horizontal(1), defense=ClippedNoise(sigma=1)), Cheat()
+    Trial(side, inversion, 1).run()
+
+    def replay(setting):
+        return Workers(side.model, setting, side.images, side.labels, side.defense).respond(0)[0]
+
+    true, own, handed = side.respond(0)[0], replay(side.setting), replay(inversion.setting)
+    name = "top.net.weight"
+    assert own.indices.equal(true.indices)
+    assert own.gradients[name].equal(true.gradients[name])
+    assert not handed.indices.equal(true.indices)
+    assert (handed.gradients[name] - true.gradients[name]).std() > 1

@@ -10,6 +10,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -20,6 +21,8 @@ from vfl_repro import read_record
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.analysis.report import run_report
 from vfl_repro.studies.runner.configs import CONF
+from vfl_repro.studies.runner.run import reasons_to_redo, run_job
+from vfl_repro.support import cache
 
 RELEASE = Path(__file__).parent / "0.1.0"
 SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
@@ -95,3 +98,44 @@ def test_a_figure_redraws(run, tmp_path):
     assert len(pd.read_csv(tmp_path / "ets_table1" / "plotted.csv")) > 0
     assert pd.read_csv(tmp_path / "ets_table1" / "data.csv")[stored.columns].equals(stored)
     assert (tmp_path / "ets_table1" / "ets_table1.png").stat().st_size > 0
+
+
+def rerun(study, folder):
+    return run_job(read_record(RELEASE / study).config, folder, {}, [])
+
+
+@pytest.mark.parametrize(("study", "kind"), [("evasion", "weights"), ("leakage", "leakage_models")])
+def test_training_still_gives_the_released_weights(study, kind, tmp_path, empty_home):
+    """If this has to change, stop adopting that release's entries in `cache.built_in_key`."""
+    rerun(study, tmp_path)
+    (now,), (before,) = (
+        home.glob(f"{kind}/*.safetensors") for home in (empty_home, RELEASE / "home")
+    )
+    now, before = cache.load_arrays(now), cache.load_arrays(before)
+    assert now.keys() == before.keys()
+    # Adam blows rounding up where batch norm makes a gradient zero, so leave such weights out.
+    close = [np.isclose(now[name], before[name], atol=2e-3).ravel() for name in before]
+    assert np.concatenate(close).mean() > 0.95
+
+
+def test_released_weights_serve_until_our_training_code_changes(tmp_path, empty_home, monkeypatch):
+    shutil.copytree(RELEASE / "home", empty_home)
+    monkeypatch.setattr("vfl_repro.federation.trained._Epochs.fit", lambda *_: 1 / 0)
+    assert rerun("evasion", tmp_path).metrics["clean_accuracy"] > 0.7
+    monkeypatch.setattr("vfl_repro.federation.trained.code_identity", lambda _: "edited")
+    with pytest.raises(ZeroDivisionError):
+        rerun("evasion", tmp_path)
+
+
+def test_a_released_checkpoint_continues(tmp_path, empty_home, monkeypatch, caplog):
+    shutil.copytree(RELEASE / "home", empty_home)
+    before = read_record(RELEASE / "leakage")
+    monkeypatch.setattr("vfl_repro.studies.leakage.package_versions", lambda: before.versions)
+    now = rerun("leakage", tmp_path)
+    assert "after round 3" in caplog.text
+    assert now.metrics["psnr"] == pytest.approx(before.metrics["psnr"], abs=0.01)
+
+
+def test_a_released_record_is_redone_with_a_reason():
+    config = read_record(RELEASE / "simulation").config
+    assert "did not record" in reasons_to_redo(config, RELEASE / "simulation")[0]

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from scipy import stats
 
 from vfl_repro import UserError, read_record
 from vfl_repro.cli import _threads_per_job
@@ -80,9 +81,8 @@ def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(cli, run, 
     (row,) = numbers.query("group == 'bandit=ets' and metric == 'regret'").itertuples()
     folders = tmp_path.glob("s/bandit=ets*seed=[01]*")
     regrets = [read_record(folder).metrics["regret"] for folder in folders]
-    assert (row.low, row.mean, row.high) == pytest.approx(
-        (min(regrets), sum(regrets) / 2, max(regrets))
-    )
+    low, high = stats.ttest_1samp(regrets, 0).confidence_interval()
+    assert (row.low, row.mean, row.high) == pytest.approx((low, sum(regrets) / 2, high))
 
 
 def test_a_report_on_nothing_says_so(run, tmp_path):

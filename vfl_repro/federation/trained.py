@@ -16,10 +16,10 @@ from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import as_arrays, as_tensors
+from vfl_repro.support.code import code_identity, is_ours
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import seeded, threads
 
-# Part of the cache key. Raise it when the same settings would train other weights.
-PROCEDURE = 1
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
 SINGLE_THREAD_PARAMETERS = 500_000
 MIN_EPOCHS, MIN_STEPS = 10, 600
@@ -63,31 +63,34 @@ class TrainedModel(ABC):
         batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
         epochs = self.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
-        keeper = _Epochs(training, batches, data.validation)
-        if exchange is None:
-            key = cache.digest(
-                PROCEDURE,
-                repr(federation),
-                [epochs, self.batch_size, self.learning_rate, self.seed],
-                [[split.features, split.labels] for split in (data.train, data.validation)],
-            )
-            keeper.checkpoint = cache.folder("weights") / f"{key}.epoch.safetensors"
-            weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
-            keeper.checkpoint.unlink(missing_ok=True)
-        else:
-            weights = keeper.fit(epochs)
+        key = self._key(federation, data, epochs) if exchange is None else None
+        checkpoint = cache.entry("weights", f"{key}.epoch") if key else None
+        keeper = _Epochs(training, batches, data.validation, checkpoint)
+        weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
+        if checkpoint:
+            cache.discard(checkpoint)
         federation.load_state_dict(as_tensors(weights))
         federation.eval().requires_grad_(False)
         return federation
+
+    def _key(self, untrained: Federation, data: VerticalData, epochs: int) -> str | None:
+        settings = [epochs, self.batch_size, self.learning_rate, self.seed]
+        splits = [[split.features, split.labels] for split in (data.train, data.validation)]
+        # Our initial weights follow from the seed. Their rounding may differ between machines.
+        task = cache.digest(1, repr(untrained), settings, splits)
+        if is_ours(type(self).__module__):
+            return cache.built_in_key("weights", task, code_identity([type(self).__module__]))
+        return identify(task, self, untrained)
 
 
 class _Epochs(Callback):
     """Seeds each epoch, keeps the best weights, and checkpoints without pickle."""
 
-    checkpoint: Path | None = None
-
-    def __init__(self, training: Training, batches: ShuffledBatches, validation: Split) -> None:
+    def __init__(
+        self, training: Training, batches: ShuffledBatches, validation: Split, saved: Path | None
+    ) -> None:
         self.training, self.batches, self.validation = training, batches, validation
+        self.checkpoint = saved
         self.state: cache.Arrays = {"best_accuracy": np.array(-1.0)}
         self.done = 0
 

@@ -38,7 +38,7 @@ def check_run(
             module.register_forward_hook(count)
     model(setting.layout.split(torch.empty(setting.batch_size, *setting.shape, device="meta")))
     needed = 4 * (WEIGHT_COPIES * weights + ACTIVATION_COPIES * sum(activations))
-    needed += inversion.check(setting, model, rounds)
+    needed += inversion.check(setting.public(), model, rounds)
     if needed > (limit := memory_of(device)):
         raise UserError(
             f"This run needs about {needed / 2**30:,.1f} GB of memory, and {device} has "

@@ -1,16 +1,17 @@
 """All that the server knows. An inversion receives these two types and the model, nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from vfl_repro.errors import require_flag, require_int
 from vfl_repro.federation.layouts import Layout, Shape
+from vfl_repro.support.cache import digest
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What is public before the first round. `shape` is (channels, height, width)."""
+    """A federation before its first round. `shape` is (channels, height, width)."""
 
     layout: Layout
     images: int
@@ -26,6 +27,10 @@ class Setting:
         require_flag("labels_given", self.labels_given)
         self.layout.check(self.images, self.batch_size)
         self.layout.part_shape(self.shape)
+
+    def public(self) -> "Setting":
+        """What an inversion is handed. Its seed, a hash, replays none of the workers' draws."""
+        return replace(self, seed=int(digest("the server's seed", self.seed)[:15], 16))
 
     @property
     def part_shape(self) -> Shape:

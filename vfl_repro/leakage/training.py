@@ -14,9 +14,10 @@ from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import as_arrays, as_tensors
+from vfl_repro.support.code import code_identity, modules_of
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.randomness import stream_seed
 
-VERSION = 1
 BATCH_SIZE = 40
 LEARNING_RATE = 1e-3
 
@@ -28,9 +29,9 @@ def train(
     labels: Tensor,
     rounds: int,
     defense: GradientDefense,
-    identity: object,
+    settings: object = None,
 ) -> None:
-    """Adam for `rounds` batches, in place. `identity` names the model and the defence in the cache.
+    """Adam for `rounds` batches, in place. `settings` is their config if all parts are built in.
 
     The batch size is fixed, so that attacks on different batches meet the same trained model.
     """
@@ -46,10 +47,13 @@ def train(
         fit(lambda number: workers.update(workers.respond(number)[0]), range(rounds))
         return as_arrays(model.state_dict())
 
-    data = images.numpy(), labels.numpy()
-    key = cache.digest(
-        VERSION, identity, as_arrays(model.state_dict()), data, rounds, groups, own.seed
-    )
+    data, weights = (images.numpy(), labels.numpy()), as_arrays(model.state_dict())
+    task = cache.digest(1, settings, weights, data, rounds, groups, own.seed)
+    if settings is None:
+        key = identify(task, train, model, setting.layout, defense)
+    else:
+        code = code_identity([__name__, *modules_of("vfl_repro.models")])
+        key = cache.built_in_key("leakage_models", task, code)
     trained = cache.cached_arrays("leakage_models", key, build)
     model.load_state_dict(as_tensors(trained))
 

@@ -41,7 +41,7 @@ class Trial:
 
     def run(self) -> Recovery:
         with self._timed("attack"):
-            self.inversion.start(self.workers.setting, self.workers.model, self.rounds)
+            self.inversion.start(self.workers.setting.public(), self.workers.model, self.rounds)
         self._resume()
         if len(self.losses) < self.rounds and not self.inversion.has_seen_enough():
             fit(self._play_round, range(len(self.losses), self.rounds), "Rounds")

@@ -7,6 +7,7 @@ from scipy import sparse
 
 from vfl_repro.data.types import Features, Split, VerticalData
 from vfl_repro.support import cache
+from vfl_repro.support.code import code_identity
 
 PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 
@@ -14,7 +15,7 @@ PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 def regression_accuracy(data: VerticalData) -> float:
     """Test accuracy, with the strength of the penalty chosen on the validation split."""
     splits = (data.train, data.validation, data.test)
-    key = cache.digest(PENALTIES, [[split.features, split.labels] for split in splits])
+    key = cache.digest([[s.features, s.labels] for s in splits], code_identity([__name__]))
     return float(cache.cached_arrays("regressions", key, lambda: _fit(data))["accuracy"])
 
 

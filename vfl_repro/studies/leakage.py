@@ -15,13 +15,14 @@ from vfl_repro.leakage.training import accuracy, train
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record, package_versions
+from vfl_repro.studies.runner.identity import REASONS, essential
 from vfl_repro.studies.runner.job import Job
-from vfl_repro.studies.runner.run import essential
 from vfl_repro.support import cache
+from vfl_repro.support.added_keys import without_added_keys
 from vfl_repro.support.checkpoint import Checkpoint
+from vfl_repro.support.code import is_ours
 from vfl_repro.support.runtime import choose_device, full_precision
 
-CHECKPOINT_VERSION = 1
 MAX_ROUNDS = 10**7
 SHOWN = 12
 
@@ -50,7 +51,8 @@ def run(job: Job) -> Record:
     if classes < 2:
         raise UserError("With one class every gradient is zero. Use images of two or more classes.")
     setting = Setting(layout, count, batch_size, shape, classes, config["labels_given"], seed)
-    rounds = inversion.default_rounds(setting) if config["rounds"] is None else config["rounds"]
+    rounds = config["rounds"]
+    rounds = inversion.default_rounds(setting.public()) if rounds is None else rounds
     rounds = require_int("rounds", rounds, 1, MAX_ROUNDS)
     check_run(architecture, inversion, setting, rounds, device)
 
@@ -58,13 +60,15 @@ def run(job: Job) -> Record:
     workers = Workers(
         model, setting, *sample.private, defense, config["learning_rate"], config["optimizer"]
     )
-    identity = config["model"], config["defense"] if defense.changes_gradients else None
-    key = cache.digest(CHECKPOINT_VERSION, essential(config), data.checksum, package_versions())
-    checkpoint = Checkpoint(cache.folder("checkpoints") / f"{key}.safetensors")
+    built_in = job.identity.keys() <= REASONS.keys()
+    parts = config["model"], config["defense"] if defense.changes_gradients else None
+    settings = parts if built_in else None
+    checkpoint = _checkpoint(job, data.checksum, built_in)
+    job.after_record.append(checkpoint.remove)
     trial = Trial(workers, inversion, rounds, checkpoint, job.tracker.log)
     with full_precision():
         if trained_rounds:
-            train(model, setting, *sample.train, trained_rounds, defense, identity)
+            train(model, setting, *sample.train, trained_rounds, defense, settings)
         recovery = trial.run()
         scores, recovered = score_images(recovery, *sample.private)
         metrics: dict[str, Any] = summarise(scores) | recovery.metrics
@@ -73,9 +77,8 @@ def run(job: Job) -> Record:
             metrics["test_accuracy"] = accuracy(model, layout, *sample.test)
             if accuracy_rounds:
                 fresh = build_federation(architecture, setting).to(device)
-                train(fresh, setting, *sample.train, accuracy_rounds, defense, identity)
+                train(fresh, setting, *sample.train, accuracy_rounds, defense, settings)
                 metrics["defended_accuracy"] = accuracy(fresh, layout, *sample.test)
-    checkpoint.remove()
 
     worst = scores.nsmallest(SHOWN, "psnr").index.tolist()
     shown = {"first": list(range(min(SHOWN, count))), "worst": worst}
@@ -99,3 +102,14 @@ def run(job: Job) -> Record:
         tables={"timeline": trial.timeline(), "images": scores},
         images=pictures,
     )
+
+
+def _checkpoint(job: Job, checksum: str, built_in: bool) -> Checkpoint:
+    # Another release of a library may round differently, and a resumed run must not.
+    versions = package_versions()
+    key = cache.digest(job.identity, job.data_identity(), versions)
+    if built_in and is_ours(job.config["dataset"]["_target_"]):
+        config = essential(without_added_keys(job.config))
+        task = cache.digest(1, config, checksum, versions | {"vfl-repro": "0.1.0"})
+        key = cache.built_in_key("checkpoints", task, key)
+    return Checkpoint(cache.entry("checkpoints", key))

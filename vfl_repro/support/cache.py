@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from safetensors.numpy import save_file
 from scipy import sparse
 
 from vfl_repro.errors import UserError
-from vfl_repro.support.files import atomic_path
+from vfl_repro.support.files import atomic_path, write_text
 
 FORMAT_VERSION = 1
 Arrays = dict[str, np.ndarray]
@@ -44,7 +46,7 @@ def folder(kind: str) -> Path:
 
 
 def digest(*parts: object) -> str:
-    """SHA-256 of JSON-like values, which may hold bytes and dense or sparse arrays."""
+    """SHA-256 of JSON-like values, which may hold bytes, arrays and dataclasses."""
     text = json.dumps(parts, sort_keys=True, default=_describe)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -59,6 +61,8 @@ def _describe(value: Any) -> object:
     if isinstance(value, np.ndarray):
         content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         return [value.dtype.name, value.shape, hashlib.sha256(content.data).hexdigest()]
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
     if sparse.issparse(value):
         rows = value.tocsr()
         return [rows.shape, rows.data, rows.indices.astype(np.int64), rows.indptr.astype(np.int64)]
@@ -69,13 +73,31 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write a versioned safetensors file, with a checksum of its content, atomically."""
     packed = {name: np.require(array, requirements="C") for name, array in arrays.items()}
     metadata = {"format_version": str(FORMAT_VERSION), "checksum": digest(packed)}
-    with atomic_path(path) as scratch:
-        save_file(packed, scratch, metadata=metadata)
+    try:
+        with atomic_path(path) as scratch:
+            save_file(packed, scratch, metadata=metadata)
+    except (OSError, SafetensorError) as error:
+        _warn_unwritable(error)
+
+
+_unwritable: set[Path] = set()
+
+
+def _warn_unwritable(error: Exception) -> None:
+    """The result is in memory, so a cache that fails costs later runs time, and this one none."""
+    root, cause = home(), getattr(error, "strerror", None) or error
+    if root not in _unwritable:
+        _unwritable.add(root)
+        log.warning(
+            f"Cannot write to the cache in {root} ({cause}), so the run goes on without saving "
+            "its work there. Free some space, or set VFL_REPRO_HOME to a folder that you can "
+            "write to."
+        )
 
 
 def load_arrays(path: Path) -> Arrays | None:
     """What `save_arrays` wrote, or None if the file is missing, damaged or of another version."""
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where it may not look)
         return None
     try:
         with safe_open(path, framework="numpy") as file:
@@ -89,12 +111,56 @@ def load_arrays(path: Path) -> Arrays | None:
     return None
 
 
-def cached_arrays(kind: str, key: str, build: Callable[[], Arrays]) -> Arrays:
-    """Load an entry or build it. Of several processes that miss at once, only one builds."""
-    path = folder(kind) / f"{key}.safetensors"
-    with FileLock(path.with_suffix(".lock")):
+def entry(kind: str, key: str) -> Path:
+    return home() / kind / f"{key}.safetensors"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes from building the same entry."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        except OSError as error:
+            _warn_unwritable(error)
+        yield
+
+
+def cached_arrays(kind: str, key: str | None, build: Callable[[], Arrays]) -> Arrays:
+    """Load an entry or build it. Of several processes that miss at once, only one builds.
+
+    With no `key` it is always built.
+    """
+    if key is None:
+        return build()
+    path = entry(kind, key)
+    with locked(path):
         arrays = load_arrays(path)
         if arrays is None:
             arrays = build()
             save_arrays(path, arrays)
     return arrays
+
+
+def discard(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
+
+
+def built_in_key(kind: str, task: str, code: str) -> str:
+    """The key of an entry that our own `code` computes for `task`.
+
+    Release 0.1.0 named entries by `task` alone. Today's code computes the same ones, which
+    tests/release checks, so the first code to ask adopts such an entry, and an edit voids it.
+    """
+    if any(os.path.exists(entry(kind, name)) for name in (task, f"{task}.epoch")):  # noqa: PTH110
+        owner = entry(kind, task).with_suffix(".adopted")
+        try:
+            if not owner.exists():
+                write_text(owner, code)
+            if owner.read_text(encoding="utf-8") == code:
+                return task
+        except OSError as error:
+            _warn_unwritable(error)
+            return task
+    return digest(task, code)

@@ -53,4 +53,4 @@ class Checkpoint:
         return groups
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+        cache.discard(self.path)

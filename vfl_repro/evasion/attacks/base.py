@@ -13,10 +13,12 @@ class Attack(ABC):
     """Looks for perturbations through an oracle.
 
     Set `has_memory` if a sample's outcome depends on other samples: such an attack never uses the
-    outcome store. `white_box` asks for an oracle with gradients.
+    outcome store. Set `independent` if it does not depend on the rest of its batch either, so that
+    runs can share it; a subclass must say so again. `white_box` asks for an oracle with gradients.
     """
 
     has_memory: ClassVar[bool] = False
+    independent: ClassVar[bool] = False
     white_box: ClassVar[bool] = False
 
     @property
@@ -32,7 +34,7 @@ class Attack(ABC):
         """Return the final (samples, columns) perturbations, in units of the bound.
 
         For an attack without memory, `generator` (on the CPU) starts from the same state for every
-        batch. Share each draw among the samples, and an outcome will not depend on its batch.
+        batch. An `independent` one shares each draw among the samples.
         """
 
 

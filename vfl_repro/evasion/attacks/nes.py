@@ -18,6 +18,8 @@ class Nes(Attack):
     estimate itself, as the paper does.
     """
 
+    independent = True
+
     def __init__(
         self,
         population: int = 20,

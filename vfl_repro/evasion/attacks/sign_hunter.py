@@ -12,6 +12,8 @@ from vfl_repro.evasion.oracle import Oracle
 class SignHunter(Attack):
     """Flips all of a corner, then each half, each quarter … and keeps what helps."""
 
+    independent = True
+
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         best = Incumbents(oracle)
         samples = oracle.active()

@@ -18,6 +18,8 @@ class Square(Attack):
     of them, then ever fewer. They are flipped, so that no query repeats the current point.
     """
 
+    independent = True
+
     def __init__(self, share: float = 0.1) -> None:
         self.share = require_number("attack.share", share, 0, 1, above=True)
 

@@ -22,7 +22,7 @@ class WhiteBox(Attack):
     also aim at each rival class in turn.
     """
 
-    white_box = True
+    independent = white_box = True
 
     def __init__(self, steps: int = 30, restarts: int | None = None) -> None:
         self.steps = require_int("attack.steps", steps, 2)

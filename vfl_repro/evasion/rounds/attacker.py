@@ -1,31 +1,29 @@
 """Runs an attack on any samples of a pool with any arm, through the oracle and the store."""
 
-from dataclasses import asdict
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
-from vfl_repro.bandits import Arms
+from vfl_repro.bandits.arms import Arms
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.oracle import Oracle, Outcomes, WhiteBoxOracle
 from vfl_repro.evasion.rounds.settings import Settings
-from vfl_repro.evasion.rounds.store import OutcomeStore
+from vfl_repro.evasion.rounds.store import UNKNOWN, OutcomeStore
 from vfl_repro.evasion.server import Server, decisions
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support import cache
-from vfl_repro.support.fingerprint import fingerprint_or_none
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
-# Part of the store's key. Raise it when a built-in attack or defence would give other outcomes.
-PROCEDURE = 1
 # An automatic chunk holds about this many embedding values, which keeps a CPU's caches warm.
 CHUNK_VALUES = 2**20
 GPU_CHUNK_FACTOR = 16
 PROBES_PER_SAMPLE = 20  # in a step of NES
+REMEMBERED_OUTCOMES = 2**24  # in memory, during one run
 
 
 def check_budget(attack: Attack, threat: Threat) -> None:
@@ -53,6 +51,7 @@ class Attacker:
         self.arms = Arms(len(victim.widths), threat.corrupt)
         self.chunk = settings.chunk or _automatic_chunk(victim.embeddings)
         self.shareable = not attack.has_memory and not server.randomised
+        self.independent = vars(type(attack)).get("independent", False)
         device, count = victim.embeddings.device, len(victim.labels)
 
         self.pool = np.arange(count)
@@ -65,8 +64,9 @@ class Attacker:
         server_key = self._key_of(server)
         self.store = self._open_store(server_key)
 
+        self._known = lru_cache(max(1, REMEMBERED_OUTCOMES // len(self.pool)))(self._no_outcomes)
         attack.reset()
-        self._generator = torch.Generator().manual_seed(settings.attack_seed)
+        self._generator = _attack_generator(settings.attack_seed)
         # Offset, so that the server's noise is not the attack's.
         noise = torch.Generator(device).manual_seed(settings.attack_seed + 2**31)
         server.deploy(victim.top, victim.training, noise)
@@ -90,21 +90,31 @@ class Attacker:
                 classes = decisions(server, self.victim.embeddings, self.chunk)
             return {"classes": classes.cpu().numpy()}
 
-        return (cache.cached_arrays("predictions", key, predict) if key else predict())["classes"]
+        return cache.cached_arrays("predictions", key, predict)["classes"]
 
     def outcomes(self, arm: int, samples: np.ndarray) -> Outcomes:
-        """Attack the samples, a chunk at a time. One that is named twice is attacked once."""
+        """Attack the samples, a chunk at a time. One that is named twice is attacked once.
+
+        Where an outcome is fixed, a run finds it once: so which samples are attacked together
+        follows from the run's settings, and not from what the store holds.
+        """
+        known = self._known(arm) if self.shareable else self._no_outcomes(arm)
         distinct = samples[np.sort(np.unique(samples, return_index=True)[1])]
-        success, queries = np.zeros(len(self.pool), bool), np.zeros(len(self.pool), np.int64)
-        for start in range(0, len(distinct), self.chunk):
-            part = distinct[start : start + self.chunk]
+        missing = distinct[known.queries[distinct] == UNKNOWN]
+        for start in range(0, len(missing), self.chunk):
+            part = missing[start : start + self.chunk]
             found = self._find(arm, part)
-            success[part], queries[part] = found.success, found.queries
-        return Outcomes(success[samples], queries[samples])
+            known.success[part], known.queries[part] = found.success, found.queries
+        return Outcomes(known.success[samples], known.queries[samples])
+
+    def _no_outcomes(self, arm: int) -> Outcomes:
+        return Outcomes(np.zeros(len(self.pool), bool), np.full(len(self.pool), UNKNOWN))
 
     def _find(self, arm: int, samples: np.ndarray) -> Outcomes:
         if self.store is None:
             return self._attack(arm, samples)
+        if not self.independent:
+            return self.store.get_batch(arm, samples, partial(self._attack, arm))
         # A step on a few samples takes as long as one on many, so work ahead while that is cheap.
         batch = min(2 * len(samples), self.chunk // PROBES_PER_SAMPLE)
         ahead = np.flatnonzero(self.attackable)
@@ -118,27 +128,35 @@ class Attacker:
         goals, classes = self._goals[samples], self.victim.classes
         oracle = kind(self.server, inputs, goals, classes, self.threat, self.chunk)
         if not self.attack.has_memory:
-            self._generator.manual_seed(self.settings.attack_seed)
+            self._generator = _attack_generator(self.settings.attack_seed)
         with full_precision():
             return oracle._verdict(self.attack.run(oracle, self._generator))
 
     def _key_of(self, server: Server) -> str | None:
         """A hash of all that determines the replies of a server that is not yet deployed."""
-        if server.randomised or not self.settings.store:
-            return None
         victim = self.victim
+        # A function may read anything, such as a remote model.
+        if server.randomised or not self.settings.store or not victim.top.differentiable:
+            return None
         calibrates = type(server).deploy is not Server.deploy
-        model = [victim.top.model, victim.top.outputs, victim.embeddings, server]
-        model += [victim.training() if calibrates else None, victim.embeddings.device.type]
-        content = fingerprint_or_none(model)
-        return None if content is None else cache.digest(PROCEDURE, content)
+        training = victim.training() if calibrates else None
+        model = victim.top.model, victim.top.outputs, victim.embeddings.device.type
+        return identify(Attacker, model, victim.embeddings, server, training)
 
     def _open_store(self, server_key: str | None) -> OutcomeStore | None:
-        attack = fingerprint_or_none([self.attack, self._goals, self.pool, self.victim.widths])
-        if server_key is None or attack is None or not self.shareable:
+        if server_key is None or not self.shareable:
             return None
-        settings = [asdict(self.threat), self.settings.attack_seed, self.settings.fast]
-        return OutcomeStore(cache.digest(server_key, attack, settings), len(self.pool))
+        samples = self._goals, self.pool, self.victim.widths
+        settings = self.settings.attack_seed, self.settings.fast
+        key = identify(server_key, self.attack, self.threat, samples, settings)
+        return OutcomeStore(key, len(self.pool)) if key else None
+
+
+def _attack_generator(seed: int) -> torch.Generator:
+    """It draws as `seed` says, but does not tell it: a randomised server's seed follows from it."""
+    state = torch.Generator().manual_seed(seed).get_state()
+    state[:8] = 255  # where torch keeps `initial_seed()`
+    return torch.Generator().set_state(state)
 
 
 def _automatic_chunk(embeddings: torch.Tensor) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-from filelock import FileLock
 
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.support import cache
@@ -15,7 +14,7 @@ class OutcomeStore:
     """A file per arm with a slot per sample. `key` must name everything else that matters."""
 
     def __init__(self, key: str, samples: int) -> None:
-        self.folder, self.samples = cache.folder(f"outcomes/{key}"), samples
+        self.folder, self.samples = cache.home() / "outcomes" / key, samples
 
     def get(
         self,
@@ -31,7 +30,7 @@ class OutcomeStore:
         """
         path = self.folder / f"{arm}.safetensors"
         # Held while attacking, so that two jobs never do the same work.
-        with FileLock(path.with_suffix(".lock")):
+        with cache.locked(path):
             known = cache.load_arrays(path) or {
                 "success": np.zeros(self.samples, dtype=bool),
                 "queries": np.full(self.samples, UNKNOWN, dtype=np.int32),
@@ -45,3 +44,10 @@ class OutcomeStore:
                 known["success"][missing], known["queries"][missing] = fresh.success, fresh.queries
                 cache.save_arrays(path, known)
         return Outcomes(known["success"][samples], known["queries"][samples].astype(np.int64))
+
+    def get_batch(
+        self, arm: int, samples: np.ndarray, attack: Callable[[np.ndarray], Outcomes]
+    ) -> Outcomes:
+        """For an attack whose outcomes may depend on the batch: only this very batch is reused."""
+        name = f"{self.folder.name}/{arm}-{cache.digest(samples)[:32]}"
+        return Outcomes(**cache.cached_arrays("outcomes", name, lambda: vars(attack(samples))))

@@ -18,6 +18,8 @@ FEWEST_INPUTS = 16
 class FourierConv(nn.Conv2d):
     """`nn.Conv2d(inputs, outputs, size, padding=size // 2)` for an odd `size`."""
 
+    derived_attributes = ("_frozen",)  # no part of the layer's identity
+
     def __init__(self, inputs: int, outputs: int, size: int) -> None:
         super().__init__(inputs, outputs, size, padding=size // 2)
         self._frozen: tuple[tuple[int, ...], Tensor] | None = None

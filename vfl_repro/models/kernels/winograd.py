@@ -17,6 +17,8 @@ POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
 class SmallMapConv(nn.Conv2d):
     """`nn.Conv2d(inputs, outputs, 3, padding=1)`, faster on a CPU for 2×2 and 4×4 maps."""
 
+    derived_attributes = ("_frozen",)  # no part of the layer's identity
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3, padding=1)
         self._frozen: tuple[tuple[int, ...], Tensor] | None = None

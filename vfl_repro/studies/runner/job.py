@@ -11,9 +11,10 @@ from hydra.utils import get_object
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.support.cache import digest
 
 T = TypeVar("T")
-# The dataset read last, by its config. Jobs that run in a row may share one of these.
+# The dataset read last, and each one's hash. Jobs that run in a row may share one of these.
 Loaded = dict[str, Any]
 
 # A dataset's YAML file also holds these defaults for other groups; its class never sees them.
@@ -22,13 +23,19 @@ TASK_KEYS = ("batch_size", "warmup", "task")
 
 @dataclass(frozen=True)
 class Job:
-    """`config` is resolved and plain. `choices` maps each config group to the option chosen."""
+    """`config` is resolved and plain. `choices` maps each config group to the option chosen.
+
+    `identity` has every part but the data. What a study adds to `after_record` is called once its
+    record is safely written.
+    """
 
     config: dict[str, Any]
     folder: Path
     tracker: Tracker
     choices: Mapping[str, str]
     loaded: Loaded = field(default_factory=dict)
+    identity: dict[str, str] = field(default_factory=dict)
+    after_record: list[Callable[[], None]] = field(default_factory=list)
 
     def data(self) -> VerticalData:
         return self._once("data", lambda: self.build("dataset", Dataset).load())
@@ -36,12 +43,26 @@ class Job:
     def images(self) -> ImageSet:
         return self._once("images", lambda: self.build("dataset", ImageDataset).load_images())
 
+    def data_identity(self) -> dict[str, str]:
+        """A hash of all that the dataset hands to this study. Its own `checksum` is not trusted."""
+        if "dataset" not in self.config:
+            return {}
+        load = self.images if self.config["study"] == "leakage" else self.data
+        key, digests = repr([load.__name__, self.config["dataset"]]), self._digests()
+        if key not in digests:
+            digests[key] = digest(load())
+        return {"data": digests[key]}
+
+    def _digests(self) -> dict[str, str]:
+        return self.loaded.setdefault("digests", {})
+
     def _once(self, form: str, load: Callable[[], T]) -> T:
         key = repr([form, self.config["dataset"]])
-        if key not in self.loaded:
-            self.loaded.clear()
-            self.loaded[key] = load()
-        return self.loaded[key]
+        if self.loaded.get("key") != key:
+            self.loaded.update(key=None, content=None)
+            self._digests().pop(key, None)
+            self.loaded.update(key=key, content=load())
+        return self.loaded["content"]
 
     def build(self, group: str, kind: Callable[..., T]) -> T:
         """The object that a config group describes, which must be an instance of `kind`."""

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import product
 from pathlib import Path
 
@@ -59,16 +60,27 @@ def _is_job(marker: Path) -> bool:
     return study in ("evasion", "simulation", "leakage")
 
 
+def swept_keys(sweep: Path) -> set[str]:
+    """The keys whose values differ among the jobs of the sweep in this folder."""
+    jobs = _plan(sweep / "multirun.yaml")
+    return {item.partition("=")[0] for job in jobs for item in job if item not in jobs[0]}
+
+
 def _planned(plan: Path) -> set[Path]:
+    return {plan.parent / job_folder(job) for job in _plan(plan)}
+
+
+def _plan(path: Path) -> list[list[str]]:
     try:
-        hydra = yaml.safe_load(plan.read_text(encoding="utf-8"))["hydra"]
-        given = hydra["overrides"]["task"]
-        keys = {item.partition("=")[0] for item in given}
-        preset = [
-            f"{k}={v}" for k, v in (hydra["sweeper"]["params"] or {}).items() if k not in keys
-        ]
-        jobs = expand([*preset, *given])
-        named = "job_folder" in hydra["sweep"]["subdir"]
+        return _jobs_in(path.read_text(encoding="utf-8"))
     except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
-        return set()
-    return {plan.parent / job_folder(job) for job in jobs} if named else set()
+        return []
+
+
+@lru_cache(maxsize=1)  # every job of a sweep asks
+def _jobs_in(plan: str) -> list[list[str]]:
+    hydra = yaml.safe_load(plan)["hydra"]
+    given = hydra["overrides"]["task"]
+    keys = {item.partition("=")[0] for item in given}
+    preset = [f"{k}={v}" for k, v in (hydra["sweeper"]["params"] or {}).items() if k not in keys]
+    return expand([*preset, *given]) if "job_folder" in hydra["sweep"]["subdir"] else []

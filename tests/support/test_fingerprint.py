@@ -1,0 +1,108 @@
+import importlib
+import threading
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from vfl_repro.models.kernels.winograd import SmallMapConv
+from vfl_repro.support import code
+from vfl_repro.support.fingerprint import identify
+
+
+@dataclass(slots=True)
+class Slotted:
+    step: object
+
+
+def closure(step):
+    return lambda x: x + step
+
+
+HOLDERS = {
+    "slots": Slotted,
+    "closure": closure,
+    "partial": lambda value: partial(torch.add, other=value),
+    "set": lambda value: {"a", value},
+    "bfloat16": lambda value: torch.tensor(value).bfloat16(),
+    "generator": np.random.default_rng,
+    "layer setting": nn.LeakyReLU,
+    "mode": lambda value: nn.Dropout().train(value == 1),
+    "ufunc": lambda value: Slotted([np.tanh, np.exp][value - 1]),
+    "torch function": lambda value: Slotted([torch.tanh, nn.functional.relu][value - 1]),
+}
+
+
+@pytest.mark.parametrize("make", HOLDERS.values(), ids=HOLDERS)
+def test_state_counts_wherever_it_is_kept(make):
+    assert None is not identify(make(1)) == identify(make(1)) != identify(make(2)) is not None
+
+
+def test_what_hides_its_state_has_no_identity():
+    hooked = nn.ReLU()
+    hooked.register_forward_hook(print)
+    in_a_notebook = {"__name__": "a_notebook"}
+    exec("class Attack: pass", in_a_notebook)
+    for thing in (Slotted(threading.Lock()), hooked, in_a_notebook["Attack"]()):
+        assert identify(thing) is None
+
+
+def test_a_kernel_s_own_cache_is_no_part_of_its_identity():
+    layer = SmallMapConv(2, 2).requires_grad_(False)
+    before = identify(layer)
+    layer(torch.ones(1, 2, 4, 4))
+    assert identify(layer) == before
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "from kit.helper import STEP\ndef step(): return STEP",
+        "import kit.helper\ndef step(): return kit.helper.STEP",
+        "def step():\n    from . import helper\n    return helper.STEP",
+        "import importlib\ndef step(): return importlib.import_module('kit.helper').STEP",
+    ],
+)
+def test_the_user_s_imports_are_followed(use, plug_in):
+    def identity(step):
+        plug_in(kit__main=use, kit__helper=f"STEP = {step}")
+        return identify(importlib.import_module("kit.main").step)
+
+    assert None is not identity(1) == identity("1  # a remark") != identity(2)
+
+
+def test_an_import_that_cannot_be_followed_has_no_identity(plug_in):
+    plug_in(mine="import importlib\ndef step(name): return importlib.import_module(name)")
+    assert identify(importlib.import_module("mine").step) is None
+
+
+def test_code_counts_as_it_runs_and_not_as_its_file_now_reads(plug_in, tmp_path):
+    plug_in(mine="STEP = 1\ndef step(): return STEP")
+    mine = importlib.import_module("mine")
+    first = identify(mine.step)
+    (tmp_path / "plug_ins" / "mine.py").write_text("STEP = 1\ndef step(): return -STEP")
+    assert identify(mine.step) == first
+    second = identify(importlib.reload(mine).step)
+    mine.STEP = 5
+    assert len({first, second, identify(mine.step)}) == 3
+
+
+def test_only_our_code_that_computes_a_result_counts(monkeypatch):
+    text, roots = code._text, ("studies.evasion", "evasion.rounds.attacker", "models.small")
+    before = [code.code_identity([f"vfl_repro.{root}"]) for root in roots]
+
+    def redone(edited):
+        def edit(name, spec):
+            return text(name, spec) + b"\nedit = 1" * (name == f"vfl_repro.{edited}")
+
+        monkeypatch.setattr(code, "_text", edit)
+        return [code.code_identity([f"vfl_repro.{root}"]) not in before for root in roots]
+
+    assert redone("analysis.figures.plots") == redone("analysis.style") == [False] * 3
+    assert redone("records.tracking") == redone("leakage.trial") == [False] * 3
+    assert redone("bandits.thompson") == [True, False, False]
+    assert redone("evasion.oracle") == [True, True, False]
+    assert redone("federation.exchange")[::2] == [True, True]

@@ -1,0 +1,50 @@
+"""Errors that are not our bugs, each as one message with its fix."""
+
+import errno
+import re
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from vfl_repro.errors import UserError, did_you_mean
+
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# torch raises a RuntimeError for memory, on a CPU and on a GPU.
+NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc")
+
+
+def explain(error: BaseException) -> str | None:
+    """None for an error that deserves its traceback."""
+    text = str(error).strip()
+    if isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and NO_MEMORY.search(text)
+    ):
+        return (
+            "The memory ran out. Lower chunk or model.batch_size (in leakage: images or "
+            "batch_size), take fewer dataset.samples, or run fewer jobs at once."
+        )
+    if isinstance(error, OSError) and error.errno in NO_SPACE:
+        return (
+            f"There is no room to write the run's files ({error.strerror}). Free some space, or "
+            "choose another disk with hydra.run.dir or hydra.sweep.dir, and run it again."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.strerror}: {error.filename}. Check the path and its permissions."
+    if not isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError):
+        return None
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        options = [option for option in error.options if option]
+        hint = did_you_mean(name, options)
+        return f"{group}={name} is not known. Use one of: {', '.join(options)}.{hint}"
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read the argument {error.override!r}. Write KEY=VALUE, and put a value with "
+            "commas, brackets or other symbols in inner quotes: \"KEY='VALUE'\"."
+        )
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        return (
+            f"{unknown[1]} is not a setting of this study. `--cfg job` after your other arguments "
+            f"lists the settings, and +{unknown[1]}=VALUE adds a new one."
+        )
+    return text.partition("\n\nConfig search path")[0]
