@@ -1,7 +1,9 @@
-# Your own table: CSV, TSV, Excel or Parquet, with a header row.
+# Your own table: CSV, TSV, Excel, Parquet or ARFF.
 _target_: vfl_repro.data.Table
 path: null
 label: null  # the column with each row's class
+header: true  # false if the first row is data; columns are then numbered from 1
+id: null  # rows that share this column's value stay in one split; null looks for IDs
 clients: null  # share the columns evenly; null is 4, or as many as columns names
 columns: null  # each client's columns: {bank: [income, debt], shop: [orders]}
 drop: []  # columns to leave out

@@ -18,7 +18,15 @@ COMMANDS = [
 ]
 SHORT = ("rounds=2", "threat.queries=50", "model.epochs=2")
 # For each command in turn, a client that its report must name.
-CLIENTS = ("age, balance", "insurer", "features 9-10", "texture", "rows 13-16")
+CLIENTS = (
+    "age, balance",
+    "insurer",
+    "column 1, column 2",
+    "shop",
+    "features 9-10",
+    "texture",
+    "rows 13-16",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +34,9 @@ def example_files(loans, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng, labels = np.random.default_rng(0), np.arange(40) % 2
     loans.to_csv("loans.csv", index=False)
+    loans.to_csv("loans.data", index=False, header=False)
+    loans[["balance", "joined", "outcome"]].to_csv("bank.csv", index_label="id")
+    loans[["age", "city"]][:2:-1].to_csv("shop.csv", index_label="id")
     dump_svmlight_file(rng.random((40, 10)), labels, "articles.svm", zero_based=False)
     views = np.empty(3, dtype=object)
     views[:] = [rng.random((40, width)) for width in (2, 3, 4)]

@@ -8,6 +8,7 @@ from vfl_repro.data.datasets.image_folder import ImageFolder, Linnaeus5
 from vfl_repro.data.datasets.imdb import Imdb
 from vfl_repro.data.datasets.libsvm import Libsvm, RealSim
 from vfl_repro.data.datasets.multiview import Caltech7, Multiview
+from vfl_repro.data.datasets.parties import Parties
 from vfl_repro.data.datasets.table import Table
 from vfl_repro.data.types import Client, Dataset, ImageDataset, ImageSet, Split, VerticalData
 
@@ -27,6 +28,7 @@ __all__ = [
     "Libsvm",
     "Linnaeus5",
     "Multiview",
+    "Parties",
     "RealSim",
     "Split",
     "Table",

@@ -6,7 +6,7 @@ MAX_BYTES = 2**30  # of a file, and of what it unpacks to
 MAX_VALUES = 500_000_000  # dense feature values or pixel values: 2 GB as float32
 MAX_SPARSE_FEATURES = 2_000_000
 MAX_CLASSES = 1_000
-MAX_CATEGORIES = 100  # of one column
+MAX_CATEGORIES = 1_000  # of one column
 
 
 def require_bytes(count: int, source: object) -> None:

@@ -27,16 +27,22 @@ def has_name(cells: Sequence[str], name: str) -> bool:
     return wanted in map(loosely, cells)
 
 
-def find_column(name: str, columns: Sequence[str], setting: str, source: object) -> str:
+def match_column(name: str, columns: Sequence[str]) -> str | None:
     """The column with this name, or else the only one that differs in case and punctuation."""
     if tidy(name) in columns:
         return tidy(name)
     alike = [column for column in columns if loosely(column) == loosely(name)]
-    if len(alike) == 1:
-        return alike[0]
+    return alike[0] if len(alike) == 1 else None
+
+
+def find_column(
+    name: str, columns: Sequence[str], setting: str, source: object, hint: str = ""
+) -> str:
+    if found := match_column(name, columns):
+        return found
     raise UserError(
         f"{setting}: {source} has no column {name!r}.{did_you_mean(name, columns)} "
-        f"Its columns are {listing(columns, 30)}."
+        f"Its columns are {listing(columns, 30)}.{hint}"
     )
 
 

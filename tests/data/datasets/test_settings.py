@@ -20,7 +20,8 @@ def test_a_yaml_file_has_its_class_s_keys_and_defaults(file):
         del keys[key]
     plain = {key: () if value == [] else value for key, value in keys.items()}
     assert plain | {"root": None} == {f.name: f.default for f in fields(dataset)} | {"root": None}
-    given = {key: "absent" for key in ("path", "label") if key in keys}
+    given = {key: "absent" for key in ("path", "label", "id") if key in keys}
+    given |= {"files": {"a": "absent", "b": "absent"}} if "files" in keys else {}
     assert isinstance(dataset(**given), data.Dataset)  # and so the constructor read no file
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vfl_repro.data import Table, limits
-from vfl_repro.data.splits import split_rows
+from vfl_repro.data.tasks.splits import split_rows
 from vfl_repro.errors import UserError
 
 
@@ -145,3 +145,66 @@ def test_the_value_limit_counts_categories(load, loans, monkeypatch):
     monkeypatch.setattr(limits, "MAX_VALUES", 40 * 8)
     with pytest.raises(UserError, match="each category, is past the size limit"):
         load(loans)
+
+
+def test_a_category_may_have_hundreds_of_levels(load, loans, monkeypatch):
+    frame = loans.sample(1500, replace=True, random_state=0).assign(weight=np.arange(1500) / 7)
+    frame["city"] = [f"Town {number % 150}x" for number in range(1500)]
+    assert load(frame, clients=6).train.features[4].shape[1] == 150
+    monkeypatch.setattr(limits, "MAX_CATEGORIES", 149)
+    assert "past the limit of 149 categories: 'city'" in load(frame).notes[0]
+    with pytest.raises(UserError, match="150 categories, past the limit"):
+        load(frame, columns={"a": "city"})
+
+
+def test_ticket_numbers_are_left_out_but_slips_among_amounts_are_not(load, loans):
+    tickets = [f"PC {17590 + n}" if n % 5 == 0 else 113803 + 7 * n for n in range(40)]
+    data = load(loans.assign(ticket=tickets))
+    assert "ticket" not in held(data)
+    assert "'ticket'" in data.notes[-1]
+    with pytest.raises(UserError, match="'about 17590' is not a number"):
+        load(loans.assign(pay=[str(ticket).replace("PC", "about") for ticket in tickets]))
+
+
+def test_a_measurement_named_like_a_person_stays(load, loans):
+    assert "user" in held(load(loans.rename(columns={"weight": "user"})))
+
+
+@pytest.mark.parametrize("form", ["commas", "decimal commas", "title", "workbook"])
+def test_columns_without_a_header_are_numbered(load, loans, write, assert_same, form):
+    path = write(loans.to_csv(index=False, header=False))
+    if form == "decimal commas":
+        loans = loans.assign(age=loans.age + 0.5, member=0.5, joined=1.5, city=2.5)
+        write(loans.to_csv(index=False, header=False, sep=";", decimal=","))
+    elif form == "title":
+        write(b"Loans of 2024\n" + path.read_bytes())
+    elif form == "workbook":
+        loans.to_excel(path := path.with_suffix(".xlsx"), index=False, header=False)
+    data = Table(path=path, header=False, label=7, drop=[2], clients=2).load()
+    loans.columns = [f"column {number}" for number in range(1, 8)]
+    assert_same(data, load(loans, "column 7", drop="column 2", clients=2))
+
+
+@pytest.mark.parametrize("label", ["outcome", 7, "good", 61, 51])
+def test_a_missing_header_is_suggested(loans, write, label):
+    loans["age"] = [61, *range(42, 60), *range(18, 39)]
+    with pytest.raises(UserError, match=r"dataset\.header=false"):
+        Table(path=write(loans.to_csv(index=False, header=False)), label=label).load()
+
+
+def test_header_false_is_refused_where_there_is_one(load, loans, write):
+    with pytest.raises(UserError, match=r"line 1, .*leave dataset\.header out"):
+        load(loans, 7, header=False)
+    with pytest.raises(UserError, match="counted from 1"):
+        load(loans, header=False)
+    with pytest.raises(UserError, match="has names for its columns"):
+        Table(path=write(loans.to_parquet()), label=7, header=False).load()
+
+
+def test_the_adult_census_file(shared_data):
+    path = shared_data / "tables/adult.data"
+    with pytest.raises(UserError, match=r"dataset\.header=false"):
+        Table(path=path, label=15).load()
+    data = Table(path=path, label=15, header=False).load()
+    assert (len(held(data)), data.class_names) == (14, ("<=50K", ">50K"))
+    assert len(data.train) + len(data.validation) + len(data.test) == 4000

@@ -1,1 +1,1 @@
-"""One module for each source of data, and what they have in common."""
+"""One module for each source of data."""

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vfl_repro.data.datasets.base import PublishedTask
-from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.readers.cifar import Batches, read_batches, read_npz
-from vfl_repro.data.readers.pictures import Pictures
+from vfl_repro.data.readers.images.cifar import Batches, read_batches, read_npz
+from vfl_repro.data.readers.images.pictures import Pictures
+from vfl_repro.data.tasks.base import PublishedTask
+from vfl_repro.data.tasks.images import ImageTask
 from vfl_repro.errors import UserError
 
 SITE = "https://www.cs.toronto.edu/~kriz/"

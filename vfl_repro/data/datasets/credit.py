@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from vfl_repro.data.datasets.base import PublishedTask
-from vfl_repro.data.datasets.table import TableTask
+from vfl_repro.data.datasets.table import TableTask, hold
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.names import find_column
+from vfl_repro.data.tasks.base import PublishedTask
 from vfl_repro.data.types import VerticalData
 
 ROWS = 30_000
@@ -52,9 +52,9 @@ class Credit(TableTask, PublishedTask):
         from vfl_repro.data.tables.columns import ColumnReader
         from vfl_repro.data.tables.features import read_labels
 
-        groups = self.named_groups(FEATURES, "Credit") or self.even_groups(FEATURES)
+        shares = self.named_shares(FEATURES, "Credit") or self.even_shares(FEATURES)
         if not self.columns and self.clients == self.default_clients:
-            groups = SEVEN_CLIENTS
+            shares = SEVEN_CLIENTS
         grid = read_table(self.locate(), LABEL)
         names = list(grid.cells.columns)
         label, *found = (
@@ -69,4 +69,4 @@ class Credit(TableTask, PublishedTask):
             reader.notes.append(
                 f"Not the complete Credit data: a sample of {len(labels):,} of its {ROWS:,} rows."
             )
-        return self.share(features, groups, labels, class_names, reader.notes)
+        return self.share_columns(hold(features, shares), labels, class_names, reader.notes)

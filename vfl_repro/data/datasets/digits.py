@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vfl_repro.data.datasets.image_task import ImageTask
-from vfl_repro.data.readers.pictures import Pictures
-from vfl_repro.data.splits import TRAIN_SHARE, VALIDATION_SHARE, split_rows
+from vfl_repro.data.readers.images.pictures import Pictures
+from vfl_repro.data.tasks.images import ImageTask
+from vfl_repro.data.tasks.splits import TRAIN_SHARE, VALIDATION_SHARE, split_rows
 
 DARKEST = 16
 

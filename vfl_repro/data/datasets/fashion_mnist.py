@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vfl_repro.data.datasets.base import PublishedTask
-from vfl_repro.data.datasets.image_task import ImageTask
 from vfl_repro.data.downloads import Remote, fetch
-from vfl_repro.data.readers.idx import read_idx
-from vfl_repro.data.readers.pictures import Pictures
+from vfl_repro.data.readers.images.idx import read_idx
+from vfl_repro.data.readers.images.pictures import Pictures
+from vfl_repro.data.tasks.base import PublishedTask
+from vfl_repro.data.tasks.images import ImageTask
 from vfl_repro.errors import UserError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # apt's dataset-fashion-mnist

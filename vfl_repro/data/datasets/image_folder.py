@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vfl_repro.data.datasets.base import OwnTask, PublishedTask
-from vfl_repro.data.datasets.image_task import ImageTask
-from vfl_repro.data.readers.pictures import Pictures
+from vfl_repro.data.readers.images.pictures import Pictures
+from vfl_repro.data.tasks.base import OwnTask, PublishedTask
+from vfl_repro.data.tasks.images import ImageTask
 from vfl_repro.errors import UserError, require_int
 
 LARGEST_SIDE = 4096
@@ -22,7 +22,7 @@ class _ImageFiles(ImageTask):
             self.size = require_int("dataset.size", self.size, low=1, high=LARGEST_SIDE)
 
     def read_files(self, path: Path) -> Pictures:
-        from vfl_repro.data.readers.image_files import read_image_files
+        from vfl_repro.data.readers.images.image_files import read_image_files
 
         return read_image_files(path, self.size)
 

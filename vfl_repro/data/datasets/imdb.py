@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from vfl_repro.data import limits
-from vfl_repro.data.datasets.base import PublishedTask
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.labels import require_classes
 from vfl_repro.data.readers.reviews import read_reviews
-from vfl_repro.data.scaling import standardise
-from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.tasks.base import PublishedTask
+from vfl_repro.data.tasks.labels import require_classes
+from vfl_repro.data.tasks.scaling import standardise
+from vfl_repro.data.tasks.splits import gather, split_rows
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_int

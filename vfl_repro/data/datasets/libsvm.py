@@ -7,13 +7,13 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
-from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.labels import number_classes
-from vfl_repro.data.layouts import even_shares, run_client
 from vfl_repro.data.readers.libsvm import read_libsvm
-from vfl_repro.data.scaling import scale_sparse
-from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.tasks.base import OwnTask, PublishedTask, Task
+from vfl_repro.data.tasks.labels import number_classes
+from vfl_repro.data.tasks.layouts import even_shares, run_client
+from vfl_repro.data.tasks.scaling import scale_sparse
+from vfl_repro.data.tasks.splits import gather, split_rows
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import require_flag, require_int
 from vfl_repro.support.cache import cached_arrays, digest
@@ -45,12 +45,14 @@ class _SparseTask(Task):
         features, labels = features[kept], labels[kept]
         features.eliminate_zeros()
         checksum = digest(features, labels)
-        rows = split_rows(labels, self.split_seed)
+        groups = self.groups(features)
+        rows = split_rows(labels, self.split_seed, groups=groups.numbers)
+        notes += sampled + groups.notes
         if scale:
             features = scale_sparse(features, rows.train)
         splits = gather([features[:, run] for run in runs], labels, rows)
         clients = tuple(run_client("features", run) for run in runs)
-        return VerticalData(self.name, *splits, clients, class_names, checksum, notes + sampled)
+        return VerticalData(self.name, *splits, clients, class_names, checksum, notes)
 
 
 @dataclass(kw_only=True)

@@ -8,14 +8,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.labels import number_classes
-from vfl_repro.data.layouts import even_shares, run_client
 from vfl_repro.data.names import require_names
 from vfl_repro.data.readers.matlab import read_views
-from vfl_repro.data.scaling import standardise
-from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.tasks.base import OwnTask, PublishedTask, Task
+from vfl_repro.data.tasks.labels import number_classes
+from vfl_repro.data.tasks.layouts import even_shares, run_client
+from vfl_repro.data.tasks.scaling import standardise
+from vfl_repro.data.tasks.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_flag, require_int
 from vfl_repro.support.cache import digest
@@ -57,7 +57,8 @@ class _ViewTask(Task):
         views, labels = [view[kept] for view in views], labels[kept]
         if missing := sum(int(np.isnan(view).sum()) for view in views):
             notes += (f"{missing:,} missing values were given their feature's training mean.",)
-        rows = split_rows(labels, self.split_seed)
+        groups = self.groups(np.hstack(views))
+        rows = split_rows(labels, self.split_seed, groups=groups.numbers)
         shares = [standardise(view, rows.train, scale) for view in views]
         names = names or [f"view {number}" for number in range(1, len(views) + 1)]
         clients = [
@@ -77,7 +78,12 @@ class _ViewTask(Task):
             notes += (f"The features of {len(views)} views are shared evenly among the clients.",)
         splits, checksum = gather(shares, labels, rows), digest(views, labels)
         return VerticalData(
-            self.name, *splits, tuple(clients), class_names, checksum, notes + sampled
+            self.name,
+            *splits,
+            tuple(clients),
+            class_names,
+            checksum,
+            notes + sampled + groups.notes,
         )
 
 

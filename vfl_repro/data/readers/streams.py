@@ -38,7 +38,7 @@ def reading(source: object, kind: str) -> Iterator[None]:
 
 def require_file(path: Path) -> None:
     if not path.is_file():
-        raise UserError(f"{path} is not a file. Give the data file itself with dataset.path=FILE.")
+        raise UserError(f"{path} is not a file. Give the path of the data file itself.")
     limits.require_bytes(path.stat().st_size, path)
 
 

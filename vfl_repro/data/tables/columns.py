@@ -64,7 +64,9 @@ class ColumnReader:
         if numeric.all():
             values[present] = parse_numbers(spelled, self.grid, self.decimal, lambda: self._marks)
             return Column(values)
-        if not as_categories:
+        if not as_categories and _are_codes(known[numeric], known[~numeric]):
+            self.notes.append(f"{cells.name!r} mixes numbers with codes, so it is read as text.")
+        elif not as_categories:
             dates = is_date(known)
             if dates.all():
                 values[present] = parse_dates(known, self.grid)
@@ -88,10 +90,13 @@ class ColumnReader:
         strays = cells[~fits]
         are_levels = cells.nunique() <= FEW_VALUES and strays.value_counts().min() > 1
         if fits.mean() >= 0.5 and not are_levels:
+            may_be_name = not self.grid.has_header and strays.index[0] == cells.index[0]
             raise UserError(
                 f"{self.grid.where(strays.index[0], cells.name)}: {strays.iloc[0][:60]!r} is not a "
                 f"{kind}, as most of the column is. Correct or empty the cell, or name the column "
                 "in dataset.categorical or dataset.drop."
+                + " If this row names the columns, leave dataset.header out."
+                * int(may_be_name)
             )
 
     def _categories(self, cells: pd.Series) -> Column:
@@ -109,6 +114,14 @@ class ColumnReader:
         places = {text: place for place, group in enumerate(groups) for text in group}
         values = cells.map(places).to_numpy(np.float64, na_value=np.nan)
         return Column(values, tuple(group[0] for group in groups))
+
+
+def _are_codes(numbers: pd.Series, others: pd.Series) -> bool:
+    """Whether these are codes such as 113803 and A/5 21171, and not amounts with slips."""
+    if numbers.empty or others.nunique() < 3 or not matching(numbers, r"\d+").all():
+        return False
+    is_long = numbers.str.len().median() >= 4
+    return bool(is_long and matching(others, r"[A-Z][^a-z]*\d[^a-z]*").mean() > 0.5)
 
 
 def _word(text: str) -> str:

@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from vfl_repro.data import limits
-from vfl_repro.data.labels import number_classes, require_classes
 from vfl_repro.data.names import listing, loosely
-from vfl_repro.data.scaling import standardise
+from vfl_repro.data.tables import ids
 from vfl_repro.data.tables.columns import Column, ColumnReader
-from vfl_repro.data.tables.grid import UNNAMED
+from vfl_repro.data.tables.grid import NO_HEADER, UNNAMED, Grid
+from vfl_repro.data.tasks.labels import number_classes, require_classes
+from vfl_repro.data.tasks.scaling import standardise
 from vfl_repro.errors import UserError
 
-ROW_NAME = re.compile(
-    rf"id|uuid|guid|idx|rowid|row (no|num|number)|unnamed: 0|index level 0|{UNNAMED} 1"
-)
-ID_NAME = re.compile(r"(^| )(id|uuid|guid|(user|customer|client|patient|record|item)id)( |$)")
-MAYBE_ID_NAME = re.compile(r"(^| )(no|nr|num|number|key|code)$|^index$")
-SHORTEST_COUNT = 20
+
+class TableFeatures(NamedTuple):
+    """`ids` has a number for each row, of each column that says who the row is about."""
+
+    columns: dict[str, Column]
+    ids: dict[str, np.ndarray]
 
 
 def read_labels(reader: ColumnReader, label: str) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -28,10 +30,10 @@ def read_labels(reader: ColumnReader, label: str) -> tuple[np.ndarray, tuple[str
     if grid.cells.empty:
         raise UserError(f"{grid.source} has a header but no rows. Check that it is complete.")
     column = reader.read(label, as_categories=True)
-    if _is_a_value(label, column, list(grid.cells.columns)):
+    if grid.has_header and _is_a_value(label, column, grid):
         raise UserError(
             f"dataset.label={label} is a value in {grid.source}, not a column's name. "
-            "Give the name, and add a header row if the file has none."
+            f"Give the name.{NO_HEADER}"
         )
     known = ~np.isnan(column.values)
     if not known.all():
@@ -52,69 +54,76 @@ def read_labels(reader: ColumnReader, label: str) -> tuple[np.ndarray, tuple[str
     return labels, column.categories
 
 
-def _is_a_value(label: str, column: Column, names: Sequence[str]) -> bool:
+def _is_a_value(label: str, column: Column, grid: Grid) -> bool:
     """Whether a row of data was taken for the header. Pandas's own header 0, 1, 2 … is one."""
     if column.categories is not None:
         return loosely(label) in map(loosely, column.categories)
-    named = [name for name in names if not name.startswith(UNNAMED)]
+    named = [name for name in grid.cells.columns if not name.startswith(UNNAMED)]
     if named == [str(number) for number in range(len(named))]:
         return False
-    return bool(re.fullmatch(r"[+-]?[0-9]+(\.0)?", label)) and float(label) in column.values
+    if not re.fullmatch(r"[+-]?[0-9]+(\.0)?", label):
+        return False
+    return float(label) in column.values or any((grid.cells[n] == n).any() for n in named)
 
 
 def read_features(
-    reader: ColumnReader, names: Sequence[str], asked: Collection[str], categorical: Collection[str]
-) -> dict[str, Column]:
-    """The columns that are features. One that the user `asked` for is never left out."""
-    features = {}
+    reader: ColumnReader,
+    names: Sequence[str],
+    labels: np.ndarray,
+    categorical: Collection[str] = (),
+    asked: Collection[str] = (),
+    unused: Collection[str] = (),
+    rows: np.ndarray | slice = slice(None),
+) -> TableFeatures:
+    """The `names` that are features, in the `rows` that the labels belong to.
+
+    One that the user `asked` for is never left out. An `unused` column can still be an ID.
+    """
+    grid, found = reader.grid, TableFeatures({}, {})
     left_out: dict[str, list[str]] = {}
-    for name in names:
-        wanted = name in asked or name in categorical
-        reason = None if wanted else _named_as_id(reader, name)
-        if reason is None:
-            column = reader.read(name, as_categories=name in categorical)
-            if name in categorical or (not wanted and ID_NAME.search(_words(name))):
-                column = _as_categories(column)
-            reason = None if wanted else _useless(name, column)
-        if reason:
+    for name in (*names, *sorted(unused)):
+        cells, wanted = grid.cells[name].iloc[rows], name in asked or name in categorical
+        if name not in categorical and ids.is_named_as_id(name, cells, labels):
+            found.ids[name] = ids.number_ids(cells)
+        if name in unused:
+            continue
+        if name in found.ids and not wanted:
+            left_out.setdefault("an ID", []).append(name)
+            continue
+        are_codes = name in categorical or name in grid.categorical
+        whole = reader.read(name, as_categories=are_codes)
+        named_id = not wanted and ids.ID_NAME.search(ids.words(name))
+        whole = _as_categories(whole) if are_codes or named_id else whole
+        column = Column(whole.values[rows], whole.categories)
+        if name not in categorical and column.categories and ids.looks_like_id(column, labels):
+            found.ids[name] = np.nan_to_num(column.values, nan=-1).astype(np.int64)
+        if not wanted and (reason := _useless(name, whole, name in found.ids)):
             left_out.setdefault(reason, []).append(name)
-        elif len(column.categories or ()) > limits.MAX_CATEGORIES:
+            continue
+        if len(column.categories or ()) > limits.MAX_CATEGORIES:
             raise UserError(
                 f"The column {name!r} has {len(column.categories or ()):,} categories, past the "
-                f"limit of {limits.MAX_CATEGORIES}. Group them, or leave the column out."
+                f"limit of {limits.MAX_CATEGORIES:,}. Group them, or leave the column out."
             )
-        else:
-            features[name] = column
+        found.columns[name] = column
+        if named_id:
+            reader.notes.append(
+                f"{name!r} is read as a category. If the rows of each value are about one person, "
+                "keep them in one split with dataset.id."
+            )
     reader.notes += [f"Left out as {why}: {listing(names)}." for why, names in left_out.items()]
-    return features
+    return found
 
 
-def _words(name: str) -> str:
-    return loosely(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-
-
-def _named_as_id(reader: ColumnReader, name: str) -> str | None:
-    """Decided before the cells are parsed, since an ID may mix numbers and text."""
-    cells, words = reader.grid.cells[name], _words(name)
-    if ROW_NAME.fullmatch(words) and not words.startswith(UNNAMED):
-        return "an ID"
-    if ID_NAME.search(words) or ROW_NAME.fullmatch(words):
-        return "an ID" if cells.nunique() > len(cells) / 2 else None
-    return None
-
-
-def _useless(name: str, column: Column) -> str | None:
-    values = column.values[~np.isnan(column.values)]
-    if not len(values):
+def _useless(name: str, column: Column, is_id: bool) -> str | None:
+    if np.isnan(column.values).all():
         return "empty"
-    if column.categories is not None:
-        too_many = len(column.categories) > min(limits.MAX_CATEGORIES, max(10, len(values) // 2))
-        return "an ID or free text, with too many different values" if too_many else None
-    if len(values) >= SHORTEST_COUNT and not (values % 1).any():
-        steps = np.diff(np.sort(values))
-        if (steps == 1).all() or (steps.all() and MAYBE_ID_NAME.search(_words(name))):
-            return "an ID"
-    return None
+    if column.categories is None:
+        return "an ID" if ids.counts_rows(name, column.values) else None
+    if is_id:
+        return "an ID or free text, with too many different values"
+    too_many = len(column.categories) > limits.MAX_CATEGORIES
+    return f"past the limit of {limits.MAX_CATEGORIES:,} categories" if too_many else None
 
 
 def _as_categories(column: Column) -> Column:

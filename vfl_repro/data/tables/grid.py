@@ -18,6 +18,10 @@ TOP_ROWS = 50
 CHUNK_CELLS = 200_000
 TEXT = pd.StringDtype("pyarrow")
 UNNAMED = "unnamed column"
+NUMBERED = "column"  # before the number that stands for a name
+NO_HEADER = (
+    " If the file has no header row, add one, or use dataset=table with dataset.header=false."
+)
 TOTAL = re.compile(r"(grand )?totals?|sum(me|a)?|gesamt|totale|average|mean|合计|合計|итого")
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
@@ -32,6 +36,8 @@ class Grid:
     notes: list[str] = field(default_factory=list)
     unit: str = "row"
     decimal: str | None = "point"  # what 1.234 means if nothing else in the file tells
+    categorical: set[str] = field(default_factory=set)  # as the file itself declares
+    has_header: bool = True
 
     def where(self, line: object, column: object) -> str:
         return f"{self.source}, {self.unit} {line}, column {column!r}"
@@ -41,9 +47,13 @@ def filled(rows: Iterator[Row]) -> Iterator[Row]:
     return (row for row in rows if any(map(str.strip, row[1])))
 
 
+def _count(cells: Sequence[str]) -> int:
+    return sum(map(bool, map(str.strip, cells)))
+
+
 def find_header(top: Sequence[Row], label: str) -> int:
     """The fullest row that names the label, or else the first one that is as full as most."""
-    counts = [sum(map(bool, map(str.strip, cells))) for _, cells in top]
+    counts = [_count(cells) for _, cells in top]
     naming = [place for place, (_, cells) in enumerate(top) if has_name(cells, label)]
     usual = sorted(counts)[len(counts) // 2]
     if naming:
@@ -51,20 +61,32 @@ def find_header(top: Sequence[Row], label: str) -> int:
     return next(place for place, count in enumerate(counts) if count >= usual)
 
 
-def build_grid(rows: Iterator[Row], label: str, source: str, *, is_text: bool) -> Grid:
-    """In a text file every row must be as wide as the header."""
+def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: bool) -> Grid:
+    """`label` marks the header. Without one there is no header, and the columns are numbered.
+
+    In a text file every row must be as wide as the header.
+    """
     rows, unit = filled(rows), "line" if is_text else "row"
     top = list(islice(rows, TOP_ROWS))
     if not top:
         raise UserError(f"{source} is empty. Save or download it again.")
-    place = find_header(top, label)
-    header_line, header = top[place]
-    while not is_text and not header[-1]:  # so that a cell beside the table is no column
-        header.pop()
-    notes = [f"Skipped what stands above the header in {unit} {header_line}."] if place else []
-    if not has_name(header, label):
-        rows, top = iter(()), top[: place + 1]  # only the names are needed, for the message
-    body = _even_rows(chain(top[place + 1 :], rows), header, source, is_text, notes)
+    if label is None:
+        place = next((place for place, (_, cells) in enumerate(top) if _count(cells) > 1), 0)
+        usual = sorted(len(cells) for _, cells in top[place:])[len(top[place:]) // 2]
+        header = [f"{NUMBERED} {number}" for number in range(1, usual + 1)]
+        above, below = f"the first row of data in {unit} {top[place][0]}", top[place:]
+    else:
+        place = find_header(top, label)
+        header_line, header = top[place]
+        while not is_text and not header[-1]:  # so that a cell beside the table is no column
+            header.pop()
+        above, below = f"the header in {unit} {header_line}", top[place + 1 :]
+        if not has_name(header, label):
+            rows, below = iter(()), []  # only the names are needed, for the message
+        elif label.isdecimal() and place > 1 and _count(top[place - 2][1]) >= _count(header):
+            raise UserError(f"{label} is a value in {source}, not a column's name.{NO_HEADER}")
+    notes = [f"Skipped what stands above {above}."] if place else []
+    body = _even_rows(chain(below, rows), header, source, is_text, notes)
     lines: list[np.ndarray] = []
     chunks: list[list[pa.Array]] = [[] for _ in header]
     while chunk := list(islice(body, max(100, CHUNK_CELLS // len(header)))):
@@ -76,7 +98,9 @@ def build_grid(rows: Iterator[Row], label: str, source: str, *, is_text: bool) -
     columns = [text_column(pa.chunked_array(parts, pa.large_string())) for parts in chunks]
     frame = named_frame(header, columns, source)
     frame.index = np.concatenate(lines) if lines else []
-    return Grid(_without_total(frame, unit, notes), source, notes, unit)
+    return Grid(
+        _without_total(frame, unit, notes), source, notes, unit, has_header=label is not None
+    )
 
 
 def text_column(cells: pa.ChunkedArray) -> pd.Series:
@@ -93,7 +117,9 @@ def named_frame(header: Sequence[str], columns: Sequence[pd.Series], source: str
         if not name and (column == "").all():
             continue
         if name in named:
-            raise UserError(f"{source} has two columns called {name!r}. Rename one of them.")
+            raise UserError(
+                f"{source} has two columns called {name!r}. Rename one of them.{NO_HEADER}"
+            )
         named[name or f"{UNNAMED} {number}"] = column
     return pd.DataFrame(named)
 
@@ -124,9 +150,9 @@ def _even_rows(
 
 def _wrong_width(source: str, unit: str, line: int, cells: list[str], width: int) -> UserError:
     return UserError(
-        f"{source}, {unit} {line} has {len(cells)} cells, but the header names {width}. Give each "
-        "row a cell for each name, quote cells that hold the separator, and check that the file "
-        "is not truncated."
+        f"{source}, {unit} {line} has {len(cells)} cells, but the table has {width} columns. "
+        "Give each row a cell for each, quote cells that hold the separator, and check that the "
+        "file is not truncated."
     )
 
 

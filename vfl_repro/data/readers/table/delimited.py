@@ -3,14 +3,12 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from vfl_repro.data.names import has_name
-from vfl_repro.data.readers.text import find_encoding, text_lines
 from vfl_repro.data.tables.grid import Grid, Row, build_grid
 from vfl_repro.errors import UserError
 
@@ -18,35 +16,29 @@ SEPARATORS = ",;\t|"
 SAMPLE_LINES = 100
 
 
-def read_delimited(content: bytes, path: Path, label: str, encoding: str | None) -> Grid:
-    found = encoding or find_encoding(content, path, known_word=label)
-    lines = partial(text_lines, content, found, path)
+def read_delimited(lines: Callable[[], Iterator[str]], path: Path, label: str | None) -> Grid:
     separator = _find_separator(lines(), label)
     grid = build_grid(_rows(lines(), separator, path), label, str(path), is_text=True)
     if separator == ";":  # the separator of countries that write decimal commas
         grid.decimal = None
-    if not encoding and not found.startswith(("utf", "ascii")):
-        grid.notes.append(
-            f"The file is not UTF-8 and was read as {found}. "
-            "If names look wrong, set dataset.encoding."
-        )
     return grid
 
 
-def _find_separator(lines: Iterable[str], label: str) -> str:
+def _find_separator(lines: Iterable[str], label: str | None) -> str:
     """The separator that sets the label's name apart and gives most rows the same width."""
     sample = list(islice(lines, SAMPLE_LINES))
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?[\r\n]*', sample[0])):
         return declared[1]
 
-    def fit(separator: str) -> tuple[bool, int, int]:
+    def fit(separator: str) -> tuple[bool, int, bool, int]:
         rows: list[list[str]] = []
         with suppress(csv.Error):
             rows.extend(csv.reader(sample, delimiter=separator, skipinitialspace=True))
         rows = [row for row in rows if len(row) > 1]
         width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
         # With decimal commas every line but the header also splits evenly at commas.
-        return any(has_name(row, label) for row in rows), count, width
+        named = label is not None and any(has_name(row, label) for row in rows)
+        return named, count, label is None and separator != ",", width
 
     return max(SEPARATORS, key=fit)
 

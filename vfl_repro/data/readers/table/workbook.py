@@ -15,7 +15,7 @@ from vfl_repro.errors import UserError, require_choice
 XLS_MAGIC = b"\xd0\xcf\x11\xe0"
 
 
-def read_workbook(content: bytes, path: Path, label: str, chosen: str | None) -> Grid:
+def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | None) -> Grid:
     """The `chosen` sheet, or else the visible one that names the label."""
     is_xls = content.startswith(XLS_MAGIC)
     book = pd.ExcelFile(io.BytesIO(content), "calamine" if is_xls else "openpyxl")
@@ -32,10 +32,13 @@ def read_workbook(content: bytes, path: Path, label: str, chosen: str | None) ->
 
     if chosen is None:
         tops = {name: [cells for _, cells in rows(name, 2 * TOP_ROWS)] for name in sizes}
-        fitting = [name for name, top in tops.items() if any(has_name(row, label) for row in top)]
+        fitting = [
+            name for name, top in tops.items() if any(not label or has_name(r, label) for r in top)
+        ]
         if len(fitting) > 1:
+            what = f"a column {label!r}" if label else "cells"
             raise UserError(
-                f"{path} has a column {label!r} in the sheets {listing(fitting)}. "
+                f"{path} has {what} in the sheets {listing(fitting)}. "
                 "Choose one with dataset.sheet=NAME."
             )
         chosen = fitting[0] if fitting else max(tops, key=lambda name: len(tops[name]))

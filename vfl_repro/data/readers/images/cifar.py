@@ -8,7 +8,7 @@ import numpy as np
 
 from vfl_repro.data import limits
 from vfl_repro.data.readers.archives import checked_zip, members
-from vfl_repro.data.readers.pictures import Pictures
+from vfl_repro.data.readers.images.pictures import Pictures
 from vfl_repro.data.readers.streams import read_bytes, reading
 from vfl_repro.errors import UserError
 

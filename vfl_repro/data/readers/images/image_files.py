@@ -3,6 +3,8 @@
 import io
 import unicodedata
 import warnings
+from collections.abc import Callable
+from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
@@ -11,7 +13,8 @@ from PIL import Image, ImageOps
 
 from vfl_repro.data import limits
 from vfl_repro.data.readers.archives import members
-from vfl_repro.data.readers.pictures import Pictures
+from vfl_repro.data.readers.images.depth import Scale, deep_values, find_scale, to_image
+from vfl_repro.data.readers.images.pictures import Pictures
 from vfl_repro.data.readers.streams import reading
 from vfl_repro.errors import UserError
 
@@ -31,6 +34,7 @@ SUFFIXES = (
     ".pgm",
 )
 TRAIN, VALIDATION, TEST = {"train", "training"}, {"val", "valid", "validation"}, {"test", "testing"}
+LEAST_CONTRAST = 16
 SHRINK = "Use fewer images, or make them smaller with dataset.size=32."
 
 
@@ -43,10 +47,17 @@ def read_image_files(path: Path, size: int | None) -> Pictures:
             skipped.append(name)
         return name.suffix.lower() in SUFFIXES
 
+    @cache
+    def scale() -> Scale:
+        """Costs a second pass over the files, so it waits for the first image that needs it."""
+        files = members(path, lambda name: name.suffix.lower() in SUFFIXES)
+        found = (_open(content, path / name)[1] for name, content in files)
+        return find_scale(values for values in found if values is not None)
+
     images: dict[PurePosixPath, np.ndarray] = {}
     resized, channels = 0, 1
     for name, content in members(path, is_image):
-        image, was_resized = _decode(content, path / name, size)
+        image, was_resized = _decode(content, path / name, size, scale)
         first_name, first = next(iter(images.items()), (name, image))
         if image.shape[1:] != first.shape[1:]:
             raise UserError(
@@ -67,6 +78,17 @@ def read_image_files(path: Path, size: int | None) -> Pictures:
         notes.append(f"Left out {len(skipped):,} files that are no images, such as {skipped[0]}.")
     shape = (channels, *images[names[0]].shape[1:])
     stack = np.stack([np.broadcast_to(images[name], shape) for name in names])
+    if scale.cache_info().currsize:
+        notes.append(
+            f"Images of more than 8 bits were brought to 8, with {scale().black:,.8g} as black and "
+            f"{scale().white:,.8g} as white."
+        )
+    darkest, lightest = np.percentile(stack[:: max(1, len(stack) // 100)], [0.1, 99.9])
+    if lightest - darkest < LEAST_CONTRAST:
+        notes.append(
+            f"The images have little contrast: nearly all values lie from {darkest:.0f} to "
+            f"{lightest:.0f} of 255. Check them for stray pixels or mixed bit depths."
+        )
     return Pictures(
         stack, labels.astype(np.int64), is_train, tuple(class_names.tolist()), tuple(notes)
     )
@@ -76,8 +98,8 @@ def _size(image: np.ndarray) -> str:
     return f"{image.shape[2]}×{image.shape[1]}"
 
 
-def _decode(content: bytes, source: Path, size: int | None) -> tuple[np.ndarray, bool]:
-    """The pixels as a viewer shows them, (channels, height, width), and if they were resized."""
+def _open(content: bytes, source: Path) -> tuple[Image.Image, np.ndarray | None]:
+    """The image, and its values if they have more than 8 bits."""
     with reading(source, "an image"), warnings.catch_warnings():
         warnings.simplefilter("error", Image.DecompressionBombWarning)
         try:
@@ -87,11 +109,21 @@ def _decode(content: bytes, source: Path, size: int | None) -> tuple[np.ndarray,
         except (Image.DecompressionBombWarning, Image.DecompressionBombError):
             limit = f"{Image.MAX_IMAGE_PIXELS:,} pixels"
             raise UserError(f"{source} is past the size limit of {limit}. Shrink it.") from None
+        values = deep_values(image, content, source)
+    if values is not None and not np.isfinite(values).all():
+        raise UserError(f"{source} has NaN or infinite pixels. Replace them with numbers.")
+    return image, values
+
+
+def _decode(
+    content: bytes, source: Path, size: int | None, scale: Callable[[], Scale]
+) -> tuple[np.ndarray, bool]:
+    """The pixels as a viewer shows them, (channels, height, width), and if they were resized."""
+    image, values = _open(content, source)
+    with reading(source, "an image"):
         image = ImageOps.exif_transpose(image) or image
-        if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits to white
-            image = Image.fromarray(np.round(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-        if image.mode == "F":
-            raise UserError(f"{source} has floating-point pixels. Save it with 8 or 16 bits.")
+        if values is not None:
+            image = to_image(values, scale(), image)
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")

@@ -7,13 +7,15 @@ import numpy as np
 from vfl_repro.data import limits
 from vfl_repro.errors import UserError
 
+FEW_FRACTIONS = 20  # such as ratings in half stars
+
 
 def number_classes(values: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, ...]]:
     """Labels from 0 in the order of their values, and each class's name."""
     if not np.isfinite(values).all():
         raise UserError(f"{source} has missing or infinite labels. Give every sample a class.")
     distinct, labels = np.unique(values, return_inverse=True)
-    if len(distinct) > limits.MAX_CATEGORIES // 5 and (distinct % 1).any():
+    if len(distinct) > FEW_FRACTIONS and (distinct % 1).any():
         raise UserError(
             f"{source} has {len(distinct):,} different fractional labels, which look like "
             "measurements. Only classification is supported: group them into classes."

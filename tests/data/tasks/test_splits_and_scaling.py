@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from vfl_repro.data.layouts import even_shares
-from vfl_repro.data.scaling import scale_sparse, standardise
-from vfl_repro.data.splits import split_rows
+from vfl_repro.data.tasks.layouts import even_shares
+from vfl_repro.data.tasks.scaling import scale_sparse, standardise
+from vfl_repro.data.tasks.splits import split_rows
 from vfl_repro.errors import UserError
 
 

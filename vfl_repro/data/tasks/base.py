@@ -1,7 +1,7 @@
 """The settings that datasets have in common, and finding a dataset's files."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -9,7 +9,9 @@ from typing import ClassVar
 import numpy as np
 
 from vfl_repro.data.downloads import Remote, fetch
-from vfl_repro.data.splits import stratified_order
+from vfl_repro.data.tasks.groups import Groups, find_groups
+from vfl_repro.data.tasks.splits import stratified_order
+from vfl_repro.data.types import Features
 from vfl_repro.errors import UserError, did_you_mean, require_int
 
 FEWEST_SAMPLES = 10
@@ -21,6 +23,9 @@ log = logging.getLogger(__name__)
 class Task:
     samples: int | None = None
     split_seed: int = 0
+
+    # Whether repeated rows stay in one split. A published dataset is split as others split it.
+    groups_repeats: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self.split_seed = require_int("dataset.split_seed", self.split_seed)
@@ -37,12 +42,19 @@ class Task:
         kept = np.sort(stratified_order(strata, self.split_seed)[: self.samples])
         return kept, (f"A stratified sample of {len(kept):,} of the {len(labels):,} samples read.",)
 
+    def groups(
+        self, rows: Features, ids: Mapping[str, np.ndarray] | None = None, own: str | None = None
+    ) -> Groups:
+        return find_groups(rows, ids, own) if self.groups_repeats else Groups(None, ())
+
 
 @dataclass(kw_only=True)
 class OwnTask(Task):
     """The user's own data, which only `path` can point to."""
 
     path: str | Path | None = None
+
+    groups_repeats = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

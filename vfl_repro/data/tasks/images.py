@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vfl_repro.data.datasets.base import Task
-from vfl_repro.data.layouts import LAYOUTS, cut_images, image_shares, run_client
-from vfl_repro.data.readers.pictures import Pictures
-from vfl_repro.data.splits import split_rows
+import numpy as np
+
+from vfl_repro.data.readers.images.pictures import Pictures
+from vfl_repro.data.tasks.base import Task
+from vfl_repro.data.tasks.layouts import LAYOUTS, cut_images, image_shares, run_client
+from vfl_repro.data.tasks.splits import split_rows
 from vfl_repro.data.types import ImageSet, Split, VerticalData
 from vfl_repro.errors import require_choice, require_int
 from vfl_repro.support.cache import digest
@@ -39,14 +41,19 @@ class ImageTask(Task, ABC):
         whole = self.load_images()
         height, width = whole.images.shape[2:]
         runs = image_shares(height, width, self.layout, self.clients)
+        groups, notes = self.groups(whole.images)
+        if groups is not None and not whole.is_train.all():
+            seen = np.isin(groups[~whole.is_train], groups[whole.is_train]).sum()
+            note = f"{seen:,} test images repeat a training image, which raises the accuracy."
+            notes = (note,) if seen else ()
         splits = []
         for rows in split_rows(
-            whole.labels, self.split_seed, whole.is_train, self.validation_share
+            whole.labels, self.split_seed, whole.is_train, self.validation_share, groups
         ):
             images = whole.images[rows]
             shares = tuple(cut_images(images, self.layout, run) for run in runs)
             splits.append(Split(shares, whole.labels[rows]))
         train, validation, test = splits
         clients = tuple(run_client(self.layout, run) for run in runs)
-        about = whole.class_names, whole.checksum, whole.notes
+        about = whole.class_names, whole.checksum, whole.notes + notes
         return VerticalData(whole.name, train, validation, test, clients, *about)
