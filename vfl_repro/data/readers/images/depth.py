@@ -70,7 +70,7 @@ def to_image(values: np.ndarray, scale: Scale, image: Image.Image) -> Image.Imag
     if image.mode == "RGBA":
         alpha = np.asarray(image.getchannel("A"))  # its high byte, which ends at 15 for 12 bits
         opaque = 2 ** int(alpha.max()).bit_length() - 1 or 1
-        result.putalpha(Image.fromarray(Scale(0, opaque).to_8_bits(alpha)) if alpha.any() else 255)
+        result.putalpha(Image.fromarray(Scale(0, opaque).to_8_bits(alpha)))
     return result
 
 
