@@ -2,7 +2,7 @@
 _target_: vfl_repro.data.Imdb
 path: null  # the archive, its folder, or a table; null finds or downloads it
 root: ${data_root}  # searched when no path is given
-encoder: google/bert_uncased_L-4_H-512_A-8  # a Hugging Face name or a folder
+encoder: sentence-transformers/all-MiniLM-L6-v2  # a Hugging Face name or a folder
 clients: 6
 samples: null  # use a stratified sample of this size
 split_seed: 0  # draws the split and the sample

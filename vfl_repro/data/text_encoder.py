@@ -20,6 +20,8 @@ TEXTS_PER_ENTRY = 512  # what an interrupted run loses at most
 TOKENS_PER_BATCH = 2048
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 NEEDED = (WEIGHTS, ("config.json",), ("tokenizer.json", "vocab.txt", "spiece.model"))
+# The files that decide an embedding: weights, settings, and the kinds of vocabulary.
+CONTENT = (".safetensors", ".json", ".txt", ".model", ".codes", ".spm", ".tiktoken", ".tokenizer")
 OTHER_ENCODER = (
     "Set dataset.encoder to a folder or a Hugging Face model with safetensors weights, such as "
     "sentence-transformers/all-MiniLM-L6-v2."
@@ -29,8 +31,8 @@ OTHER_ENCODER = (
 class TextEncoder:
     """A model by its Hugging Face name or its folder. Neither pickles nor its own code are run."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, device: str = "auto") -> None:
+        self.name, self.device = name, device
         self.folder = _find(name)
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
@@ -52,6 +54,9 @@ class TextEncoder:
         import torch
         from transformers import AutoModel, AutoTokenizer
 
+        from vfl_repro.support.runtime import choose_device
+
+        device = choose_device(self.device)
         options = {"local_files_only": True, "trust_remote_code": False}
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, **options)
@@ -73,10 +78,12 @@ class TextEncoder:
             tokenizer.pad_token = tokenizer.eos_token
         tokenizer.padding_side = "right"
         model = model.get_encoder() if model.config.is_encoder_decoder else model
-        return tokenizer, model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        return tokenizer, model.to(device).eval()
 
     def _run(self, texts: list[str]) -> Arrays:
         import torch
+
+        from vfl_repro.support.runtime import full_precision
 
         tokenizer, model = self._loaded
         positions = getattr(model.config, "max_position_embeddings", MAX_TOKENS)
@@ -89,7 +96,7 @@ class TextEncoder:
             places, waiting = waiting[:count], waiting[count:]
             batch = tokenizer.pad({"input_ids": [tokens[p] for p in places]}, return_tensors="pt")
             batch = batch.to(model.device)
-            with torch.inference_mode():
+            with torch.inference_mode(), full_precision():  # one entry serves every device
                 mask = batch["attention_mask"][..., None]
                 total = (model(**batch).last_hidden_state * mask).sum(dim=1)
                 vectors[places] = (total / mask.sum(dim=1).clamp(min=1)).cpu().numpy()
@@ -126,7 +133,7 @@ def _fetch(name: str) -> Path:
 def _fingerprint(folder: Path) -> list[str]:
     hashes = []
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".json", ".txt", ".model") and path.is_file():
+        if path.suffix in CONTENT and path.is_file():
             with path.open("rb") as file:
                 hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashes

@@ -1,14 +1,19 @@
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
+from safetensors.numpy import load_file, save_file
 
 from vfl_repro.data import Imdb, text_encoder
 from vfl_repro.data.datasets.imdb import share_sentences
 from vfl_repro.data.readers.reviews import read_reviews
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.errors import UserError
+from vfl_repro.support import cache
 
 WORDS = ["good", "bad", "film", "plot", "very", "."]
 REVIEWS = pd.DataFrame(
@@ -86,6 +91,33 @@ def test_an_interrupted_run_resumes_and_a_finished_one_loads_no_model(tiny, monk
     assert calls == [[".", "bad"], ["film", "good"], ["film", "good"], ["plot", "very"]]
 
 
+def test_embeddings_are_kept_by_content_and_not_by_time_or_device(tiny, tmp_path, monkeypatch):
+    folder, run, calls = shutil.copytree(tiny, tmp_path / "encoder"), TextEncoder._run, []
+    monkeypatch.setattr(TextEncoder, "_run", lambda *given: calls.append(1) or run(*given))
+    first = TextEncoder(str(tiny), "cpu").embed(["good"])
+    np.testing.assert_array_equal(TextEncoder(str(folder), "cuda:99").embed(["good"]), first)
+    assert len(calls) == 1
+    assert (TextEncoder(str(folder)).embed(["bad"]) != first).any()
+    weights = folder / "model.safetensors"
+    stamp, arrays = weights.stat(), load_file(weights)
+    save_file({name: 2 * array for name, array in arrays.items()}, weights, {"format": "pt"})
+    os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert (TextEncoder(str(folder)).embed(["good"]) != first).any()
+
+
+def test_the_entries_of_release_0_1_0_are_found(write):
+    for name in ("model.safetensors", "config.json", "vocab.txt", "README.md"):
+        folder = write(name, f"encoder/{name}").parent
+    key = "3dbee454c1587e79ec1e71838feaae7d743dae6873be9d46d639e1ff514fd0bb"
+    cache.save_arrays(cache.folder("embeddings") / f"{key}.safetensors", {"vectors": np.eye(2)})
+    assert TextEncoder(str(folder)).embed(["good", "bad"]).tolist() == [[0, 1], [1, 0]]
+
+
+def test_the_encoder_runs_on_the_chosen_device(tiny, write):
+    with pytest.raises(UserError, match="device=cuda:99 is not available"):
+        Imdb(path=write(REVIEWS.to_csv()), encoder=tiny, device="cuda:99").load()
+
+
 def test_pickled_or_damaged_weights_are_refused(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "encoder")
     weights = folder / "model.safetensors"
@@ -99,10 +131,13 @@ def test_pickled_or_damaged_weights_are_refused(tiny, tmp_path):
         TextEncoder(str(tmp_path / "absent"))
 
 
-def test_a_real_encoder_puts_like_reviews_together():
+def test_the_default_encoder_loads_and_puts_like_reviews_together():
+    keys = yaml.safe_load((Path(__file__).parents[3] / "conf/dataset/imdb.yaml").read_text())
     try:
-        encoder = TextEncoder("sentence-transformers/all-MiniLM-L6-v2")
+        encoder = TextEncoder(keys["encoder"])
     except UserError as error:
+        if "download failed" not in str(error):
+            raise
         pytest.skip(str(error))
     vectors = encoder.embed(
         ["A wonderful film.", "This movie was great.", "The tax is due in May."]

@@ -38,6 +38,7 @@ def share_sentences(text: str, clients: int) -> list[str]:
 class Imdb(PublishedTask):
     clients: int = 6
     encoder: str | Path = DEFAULT_ENCODER
+    device: str = "auto"  # the encoder's; a run passes its own
 
     folders = ("imdb",)
     files = ("aclImdb_v1.tar.gz", "aclImdb", "imdb_subset.csv.gz")
@@ -102,7 +103,7 @@ class Imdb(PublishedTask):
         spoken = parts != ""
         if not spoken.any():
             raise UserError(f"The reviews in {path} are empty. Check the file.")
-        encoder = TextEncoder(str(self.encoder))
+        encoder = TextEncoder(str(self.encoder), self.device)
         width = encoder.embed(parts[spoken][:1].tolist()).shape[1]
         fix = "Use fewer clients or dataset.samples."
         limits.require_values(parts.size * width, "IMDB, once embedded,", fix)
