@@ -147,6 +147,13 @@ def test_the_default_encoder_loads_and_puts_like_reviews_together():
     assert likeness[0, 1] > likeness[0, 2] + 0.3
 
 
+def test_labels_and_splits_may_be_spelt_loosely(write):
+    loose = REVIEWS.assign(
+        label=REVIEWS.label.map("{:.0E}".format), split=REVIEWS.split.str.upper()
+    )
+    assert read_reviews(write(loose.to_csv())) == read_reviews(write(REVIEWS.to_csv(), "plain"))
+
+
 def test_an_unknown_label_is_named(write):
     with pytest.raises(UserError, match="line 2, column 'label': '7'"):
         read_reviews(write(REVIEWS.assign(label=7).to_csv()))

@@ -89,6 +89,7 @@ def test_formats_can_be_mixed(people, load, write, tmp_path, assert_same):
     files = {"bank": bank, "shop": tmp_path / "shop.xlsx"}
     mixed = Parties(files=files, id="id", label="outcome").load()
     assert_same(mixed, load(people[BANK], people[SHOP]))
+    assert_same(mixed, load(people[BANK], people[SHOP].astype({"id": float})))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,9 @@ def test_declared_codes_are_categories(write, assert_same):
         (HEAD + "{5 1}\n", "line 10: .*indices from 0 to 4"),
         (HEAD.replace("string", "relational"), "line 6: expected @data, or @attribute"),
         (HEAD, "a header but no rows"),
+        pytest.param(
+            "@attribute a real\n" * 10_000 + "@data\n" + "{}\n" * 60_000, "size limit", id="huge"
+        ),
         ("@relation a\n", "declares no @attribute"),
     ],
 )

@@ -70,6 +70,15 @@ def test_the_sheet_with_the_label_is_found(loans, write, tmp_path, assert_same):
     assert_same(load(path, sheet=2024), clean)
 
 
+def test_a_cell_far_from_the_table_is_refused(loans, tmp_path):
+    for cell, message in (("K9", "row 9 has 11 cells"), ("XFD1048576", "size limit")):
+        with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+            loans.to_excel(book, index=False)
+            book.sheets["Sheet1"][cell] = "check"
+        with pytest.raises(UserError, match=message):
+            load(tmp_path / "book.xlsx")
+
+
 @pytest.mark.parametrize(
     ("encoding", "label"),
     [

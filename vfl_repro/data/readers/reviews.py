@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from vfl_repro.data.names import find_column, tidy
+from vfl_repro.data.names import find_column, loosely, tidy
 from vfl_repro.data.readers.archives import members
 from vfl_repro.errors import UserError
 
@@ -52,7 +52,7 @@ def _from_table(path: Path) -> list[Review]:
     )
     meanings = []
     for cells, known in ((split, SPLITS), (label, LABELS)):
-        meaning = cells.str.lower().str.removesuffix(".0").map(known)
+        meaning = cells.map(_plain).map(known)
         if meaning.isna().any():
             line = meaning.isna().idxmax()
             raise UserError(
@@ -61,3 +61,11 @@ def _from_table(path: Path) -> list[Review]:
             )
         meanings.append(meaning.tolist())
     return [Review(*row) for row in zip(*meanings, text.tolist(), strict=True)]
+
+
+def _plain(cell: str) -> str:
+    """One spelling for "Train." and "train", and for "1.0" and "1"."""
+    try:
+        return f"{float(cell):.15g}"
+    except ValueError:
+        return loosely(cell)

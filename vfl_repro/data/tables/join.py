@@ -8,6 +8,7 @@ import pandas as pd
 
 from vfl_repro.data.names import listing
 from vfl_repro.data.tables.grid import TEXT, Grid
+from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 
@@ -22,6 +23,9 @@ def read_ids(grid: Grid, column: str, notes: list[str]) -> pd.Series:
             f"{blank.idxmax()}."
         )
         ids, grid.cells = ids[~blank], grid.cells[~blank]
+    if len(ids) and matching(ids, r"\d+\.0").all():  # and such floats in a text file
+        ids = ids.str.removesuffix(".0")
+        notes.append("Every ID ends in .0, which was taken off.")
     if (again := ids.duplicated()).any():
         line = again.idxmax()
         raise UserError(

@@ -36,7 +36,7 @@ def read_table(
     found = encoding or find_encoding(content, path, known_word=label or "")
     lines = partial(text_lines, content, found, path)
     if is_arff(lines()):
-        grid = read_arff(lines(), path, _require_header(label, path))
+        grid = read_arff(lines, path, _require_header(label, path))
     else:
         grid = read_delimited(lines, path, label)
     if not encoding and not found.startswith(("utf", "ascii")):

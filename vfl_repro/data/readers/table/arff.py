@@ -5,10 +5,11 @@ the first row has one. Here the values stay text, and are understood like those 
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from vfl_repro.data import limits
 from vfl_repro.data.names import tidy
 from vfl_repro.data.tables.grid import Grid, Row, build_grid
 from vfl_repro.errors import UserError
@@ -25,8 +26,8 @@ def is_arff(lines: Iterable[str]) -> bool:
     return bool(re.match(r"(?i)@(relation|attribute)\b", first))
 
 
-def read_arff(lines: Iterable[str], path: Path, label: str) -> Grid:
-    tokens = _tokens(lines, path)
+def read_arff(lines: Callable[[], Iterator[str]], path: Path, label: str) -> Grid:
+    tokens = _tokens(lines(), path)
     names, omitted, nominal = [], [], set()  # `omitted` is what a sparse row's gap stands for
     for line, (keyword, *rest) in tokens:
         if keyword.lower() == "@data":
@@ -47,6 +48,8 @@ def read_arff(lines: Iterable[str], path: Path, label: str) -> Grid:
         names.append(_unquote(rest[0]))
     if not names:
         raise UserError(f"{path} declares no @attribute. Check that it is complete.")
+    # A short file of sparse rows can stand for a huge table.
+    limits.require_values(len(names) * sum(line.lstrip()[:1] == "{" for line in lines()), path)
     rows = ((line, _cells(row, omitted, f"{path}, line {line}")) for line, row in tokens)
     header: Row = (0, names)
     grid = build_grid(chain([header], rows), label, str(path), is_text=True)
