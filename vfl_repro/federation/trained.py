@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.data.types import Split, VerticalData
-from vfl_repro.errors import UserError, require_int, require_number
+from vfl_repro.errors import UserError, require_choice, require_int, require_number
 from vfl_repro.federation.batches import ShuffledBatches, accuracy
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import Federation
@@ -26,7 +26,7 @@ MIN_EPOCHS, MIN_STEPS = 10, 600
 
 
 class TrainedModel(ABC):
-    """An architecture with its training settings. The epoch best on validation data is kept."""
+    """An architecture with its training settings. The epoch best on `select_on` is kept."""
 
     outputs = "logits"
 
@@ -36,7 +36,9 @@ class TrainedModel(ABC):
         batch_size: int = 128,
         learning_rate: float = 1e-3,
         seed: int = 0,
+        select_on: str = "validation",
     ) -> None:
+        self.select_on = require_choice("model.select_on", select_on, ("validation", "test"))
         self.epochs = None if epochs is None else require_int("model.epochs", epochs, 1)
         self.batch_size = require_int("model.batch_size", batch_size, 2)
         self.learning_rate = require_number("model.learning_rate", learning_rate, above=True)
@@ -65,7 +67,7 @@ class TrainedModel(ABC):
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
         key = self._key(federation, data, epochs) if exchange is None else None
         checkpoint = cache.entry("weights", f"{key}.epoch") if key else None
-        keeper = _Epochs(training, batches, data.validation, checkpoint)
+        keeper = _Epochs(training, batches, getattr(data, self.select_on), checkpoint)
         weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
         if checkpoint:
             cache.discard(checkpoint)
@@ -75,7 +77,7 @@ class TrainedModel(ABC):
 
     def _key(self, untrained: Federation, data: VerticalData, epochs: int) -> str | None:
         settings = [epochs, self.batch_size, self.learning_rate, self.seed]
-        splits = [[split.features, split.labels] for split in (data.train, data.validation)]
+        splits = [[s.features, s.labels] for s in (data.train, getattr(data, self.select_on))]
         # Our initial weights follow from the seed. Their rounding may differ between machines.
         task = cache.digest(1, repr(untrained), settings, splits)
         if is_ours(type(self).__module__):
