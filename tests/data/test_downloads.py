@@ -58,6 +58,19 @@ def test_damage_and_the_scraps_of_a_killed_download_are_replaced(site):
     assert downloaded() == ["data.bin"]
 
 
+def test_a_file_in_the_downloads_folder_is_reused(site):
+    (cache.home() / "downloads").mkdir(parents=True)
+    (cache.home() / "downloads/data.bin").write_bytes(CONTENT)
+    assert fetch(site.publish("data.bin", CONTENT)).read_bytes() == CONTENT
+    assert site.requests == []
+
+
+def test_an_unwritable_cache_is_named(site):
+    (cache.folder("downloads") / ".lock").mkdir()
+    with pytest.raises(UserError, match=r"cache cannot be written.*VFL_REPRO_HOME"):
+        fetch(site.publish("data.bin", CONTENT))
+
+
 def test_the_next_mirror_is_tried(site):
     gone = Remote(f"{site.url}gone.bin", "0" * 64)
     with pytest.raises(UserError, match="answered 404"):

@@ -86,6 +86,8 @@ def _cause(error: Exception) -> str:
         return "the transfer was interrupted"
     if isinstance(error, exceptions.RequestException):
         return f"no connection ({type(error).__name__})"
+    if isinstance(error, OSError):
+        return f"the cache cannot be written ({error.strerror}); make room or set VFL_REPRO_HOME"
     if "does not match the known hash" in str(error):
         return "the file has the wrong checksum and was deleted"
     return str(error).rstrip(".")

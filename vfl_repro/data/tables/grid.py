@@ -107,7 +107,7 @@ def text_column(cells: pa.ChunkedArray) -> pd.Series:
     column = pd.Series(pd.array(cells.fill_null(""), dtype=TEXT))
     untidy = ~matching(column, "(?:[!-~]+(?: [!-~]+)*)?")
     if untidy.any():
-        column[untidy] = [tidy(cell) for cell in column[untidy]]
+        column[untidy] = pd.array([tidy(cell) for cell in column[untidy]], dtype=TEXT)
     return column
 
 

@@ -50,7 +50,9 @@ class ColumnTask(Task):
                 f"Missing cells in {listing(gaps)} were given the training mean, or no category."
             )
         # One NaN and one zero, so that the checksum does not depend on how a file stores them.
-        values = np.stack([np.nan_to_num(c.values[kept] + 0.0, nan=np.inf) for _, c in columns])
+        values = np.empty((len(columns), len(labels)))
+        for place, (_, column) in enumerate(columns):
+            values[place] = np.nan_to_num(column.values[kept] + 0.0, nan=np.inf)
         checksum = digest([digest(column) for column in values], labels)
         groups = self.groups(values.T, {k: key[kept] for k, key in (ids or {}).items()}, own_id)
         del values
