@@ -103,6 +103,7 @@ REFUSED = {
     "Client 2's features have the index of .* in another order": [
         frames(None, np.arange(SAMPLES)[::-1], None),
         frames(NAMES, NAMES[::-1], sorted(NAMES)),
+        with_client(frames(NAMES, NAMES, NAMES, labels=NAMES[::-1]), 1, features=FIRST),
     ],
     "Client 2's features and the labels differ in their index": [
         frames(NAMES, [*NAMES[1:], "another"], NAMES, labels=NAMES)

@@ -70,6 +70,7 @@ class OwnClient:
             self.bottom, self.types = first_that_works(
                 self._ways_to_call(model), lambda way: self._find_output(*way, few)
             )
+        self.random = False
         self.share = self._cast(inputs)
         self.width = int(np.prod(self.bottom.shape))
 
@@ -139,7 +140,7 @@ class OwnClient:
             probes.check_batches(answer, PROBE_ROWS, self.what, self.found)
             self.bottom.pads = not probes.takes_one_row(answer, PROBE_ROWS)
         elif probes.repeats_itself(with_one_seed, PROBE_ROWS):
-            self.bottom.pads = True
+            self.random = self.bottom.pads = True
             self.found.notes.append(
                 f"{self.what} is random even in evaluation mode. The results hold for one draw of "
                 "its embeddings."

@@ -19,9 +19,9 @@ MAX_MATCHED_CLASSES = 1000
 def read_labels(labels: Any, known: Any = None) -> Input:
     """Whole numbers, one for each sample. `known` is a scikit-learn model's `classes_`."""
     index = labels.index if isinstance(labels, pd.DataFrame | pd.Series) else None
-    if known is not None:
-        places = pd.Index(known).get_indexer(as_array(labels).reshape(-1))
-        if len(places) == len(labels) and (places >= 0).all():
+    if known is not None and (given := as_array(labels)).shape[1:] in ((), (1,)):
+        places = pd.Index(known).get_indexer(given.reshape(-1))
+        if (places >= 0).all():
             labels = places
     array = numbers(labels, "The labels")
     array = array if isinstance(array, np.ndarray) else array.toarray()

@@ -35,14 +35,15 @@ def line_up(
     def following(index: pd.Index) -> int:
         return sum(index.equals(other) for _, other in indexed)
 
+    arrays = [one for _, one in inputs if one.index is None]
     if labels is not None and labels.index is not None:
-        name, reference, sure = "the labels", labels.index, True
+        name, reference = "the labels", labels.index
     else:
         name, reference = max(indexed, key=lambda pair: following(pair[1]))
-        # Rows without an index follow the order that most frames have, if there is one.
-        everything_indexed = labels is None and len(indexed) == len(inputs)
-        sure = everything_indexed or 2 * following(reference) > len(indexed)
         name = name[0].lower() + name[1:]
+        arrays += [] if labels is None else [labels]
+    # Rows without an index follow the order that most frames have, if there is one.
+    sure = not arrays or 2 * following(reference) > len(indexed)
     return {
         what: [_matched(one, what, reference, name, sure, found) for one in share]
         for what, share in shares.items()

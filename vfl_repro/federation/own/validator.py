@@ -107,7 +107,7 @@ def validate(
         assert adapted is not None
         assert answers is not None
         test = Split(tuple(client.share for client in clients.values()), answers.values)
-        if whole is not None:
+        if whole is not None and not any(client.random for client in clients.values()):
             inputs = take(test.features, rows, device)
             top_checks.check_against_forward(whole, inputs, adapted(exact.float()), outputs)
         _note_readings(adapted, parts, outputs, test.labels, found)
