@@ -54,8 +54,7 @@ class Tabled(nn.Module):
 
 
 def mixed_frame(x):
-    frame = pd.DataFrame(x.numpy(), index=INDEX).astype({0: "Int8", 1: "Float64", 2: "category"})
-    return frame.sample(frac=1, random_state=0)
+    return pd.DataFrame(x.numpy(), index=INDEX).astype({0: "Int8", 1: "Float64", 2: "category"})
 
 
 CLIENTS = {

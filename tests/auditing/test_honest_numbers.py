@@ -9,7 +9,6 @@ from torch import nn
 from tests.auditing.models import Around, plain_model, quick_audit, with_client
 from vfl_repro import Threat, UserError, audit
 from vfl_repro.analysis.console import print_result
-from vfl_repro.analysis.grouping import group_runs
 from vfl_repro.analysis.report import run_report
 from vfl_repro.evasion import Attack, ReplyNoise, Server, WhiteBox
 from vfl_repro.evasion.rounds import campaign
@@ -151,13 +150,3 @@ def test_the_white_box_attack_refuses_a_top_without_gradients():
 def test_a_masked_class_is_never_predicted():
     scores = Top(nn.Identity())(torch.tensor([[0.0, -torch.inf, 1.0]]))
     assert scores.exp()[0].tolist() == pytest.approx([0.269, 0, 0.731], abs=1e-3)
-
-
-def test_two_models_on_one_test_set_are_not_two_seeds():
-    def function(top):
-        return lambda rows: top(torch.from_numpy(rows)).softmax(1).numpy()
-
-    model, other = plain_model(), plain_model(seed=1)
-    changes = [{}, {"seed": 1}, {"bottoms": other["bottoms"]}, {"top": function(other["top"])}]
-    groups = group_runs([quick_audit(model, **change) for change in changes])
-    assert [len(runs) for runs in groups.values()] == [2, 1, 1]

@@ -50,3 +50,20 @@ def test_manifold_projection_keeps_clean_embeddings_and_removes_what_leaves_thei
 
     assert error(clean) < 0.05 * float((clean - 50).norm())
     assert error(clean + away) < 0.5 * float(away.norm())
+
+
+class Damped(ManifoldProjection):
+    def __init__(self, gain):
+        super().__init__(steps=1)
+        self.gain = gain
+
+    def _fit(self, clean):
+        return {name: self.gain * array for name, array in super()._fit(clean).items()}
+
+
+def test_a_subclass_s_autoencoder_follows_its_own_settings(empty_home):
+    training, top = torch.eye(4), Top(nn.Identity())
+    servers = [ManifoldProjection(steps=1), Damped(0), Damped(1)]
+    ours, zero, one = (deployed(s, top, training).reply(queries(s, training)) for s in servers)
+    assert torch.equal(ours, one)
+    assert not torch.equal(ours, zero)

@@ -1,6 +1,7 @@
 """One call that audits a user's own trained model."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.analysis.report import run_report
+from vfl_repro.auditing.identity import describe, identity_of
 from vfl_repro.bandits import Bandit, EmpiricalMaxTS
 from vfl_repro.data.types import Client
 from vfl_repro.errors import UserError
@@ -21,12 +23,14 @@ from vfl_repro.evasion.rounds.campaign import Campaign
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.victim import Victim, own_victim
+from vfl_repro.evasion.victim import own_victim
 from vfl_repro.federation.own import validate
-from vfl_repro.federation.own.probes import spread_out
 from vfl_repro.records.record import Record, plain, write_record
 from vfl_repro.support import cache
+from vfl_repro.support.files import write_text
 from vfl_repro.support.runtime import choose_device
+
+log = logging.getLogger(__name__)
 
 
 @torch.inference_mode(False)  # the white-box attack and some defences need gradients
@@ -66,7 +70,7 @@ def audit(
     threat, chosen = threat or Threat(), Settings(**settings)
     bandit, attack, defense = bandit or EmpiricalMaxTS(), attack or Nes(), defense or Server()
     parts = {"bandit": bandit, "attack": attack, "defense": defense}
-    config = {name: _describe(part) for name, part in parts.items()}
+    config = {name: describe(part) for name, part in parts.items()}
     keys, bottoms, features, training_features = _per_client(bottoms, features, training_features)
     numbers = [f"client {number}" for number in range(1, len(bottoms) + 1)]
     names = list(map(str, keys or numbers if client_names is None else client_names))
@@ -93,17 +97,21 @@ def audit(
         training=training_features,
     )
     victim = own_victim(own, [Client(name) for name in names])
-    config["model"] = {"checksum": _checksum(victim)}
+    identity = identity_of(parts, own, victim)
     record = campaign.run(victim, class_names=own.class_names)
 
-    record.metrics = plain(record.metrics)
+    record.metrics, record.identity = plain(record.metrics), identity
     record.notes = [*own.notes, *record.notes]
     record.data_checksum = cache.digest(own.test.features, own.test.labels)
     record.config = {"study": "evasion", "threat": asdict(threat), **asdict(chosen), **config}
     record.choices = {name: type(part).__name__ for name, part in parts.items()}
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:
-        write_record(Path(output_dir), record, run_report(record))
+        write_record(Path(output_dir), record)
+        try:
+            write_text(Path(output_dir) / "report.html", run_report(record))
+        except Exception as error:  # a view must not cost the run
+            log.warning("The record is saved, but its report failed: %s", error)
     return record
 
 
@@ -127,18 +135,3 @@ def _per_client(bottoms: Any, *others: Any) -> list[Any]:
             )
         lists.append(given)
     return [names, *lists]
-
-
-@torch.no_grad()
-def _checksum(victim: Victim) -> str:
-    """Tells models apart by what they compute, which works for any function too."""
-    clean = victim.embeddings[spread_out(len(victim.labels), 64)]
-    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).to(clean.device)
-    answers = victim.top(torch.cat([clean, clean + noise * clean.std(0) / 10]))
-    return cache.digest(victim.embeddings.cpu().numpy(), victim.widths, answers.cpu().numpy())[:16]
-
-
-def _describe(part: object) -> dict[str, Any]:
-    simple = bool | int | float | str | None
-    public = {k: v for k, v in vars(part).items() if k[0] != "_" and isinstance(v, simple)}
-    return plain({"_target_": f"{type(part).__module__}.{type(part).__qualname__}", **public})

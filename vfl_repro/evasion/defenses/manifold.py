@@ -9,6 +9,8 @@ from vfl_repro.errors import require_int
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.top import Queries, Top
 from vfl_repro.support import cache
+from vfl_repro.support.code import code_identity
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.progress import progress
 from vfl_repro.support.runtime import seeded, threads
 
@@ -32,10 +34,19 @@ class ManifoldProjection(Server):
                 *(nn.Linear(clean.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, self.width)),
                 *(nn.Linear(self.width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, clean.shape[1])),
             ).to(clean.device)
-        key = cache.digest(repr(self._net), self.steps, self.seed, clean.cpu().numpy())
-        weights = cache.cached_arrays("weights", key, lambda: self._fit(clean))
+        task = cache.digest(repr(self._net), self.steps, self.seed, clean.cpu().numpy())
+        weights = cache.cached_arrays("weights", self._key(task), lambda: self._fit(clean))
         self._net.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         self._net.requires_grad_(False)
+
+    def _key(self, task: str) -> str | None:
+        if type(self) is ManifoldProjection:
+            return cache.built_in_key("weights", task, code_identity([__name__]))
+        # A subclass may train in another way, by settings of its own.
+        own = {
+            name: value for name, value in vars(self).items() if name not in ("top", "generator")
+        }
+        return identify(task, type(self), own)
 
     def _fit(self, clean: Tensor) -> cache.Arrays:
         scaled = (clean - self._centre) / self._scale
