@@ -6,7 +6,8 @@ from torch import nn
 
 from vfl_repro import Threat, audit
 from vfl_repro.data import Digits
-from vfl_repro.federation.exchange import SERVER, Batch, Exchange, Listener, TrainingDefense
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.exchange import SERVER, Batch, Exchange, Listener
 from vfl_repro.federation.layouts import Horizontal, Vertical
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.training import Training, fit
@@ -14,6 +15,7 @@ from vfl_repro.leakage.network import build_federation
 from vfl_repro.leakage.server import Setting
 from vfl_repro.models import SmallModel
 from vfl_repro.models.cafe import Cafe
+from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.runtime import seeded
 
 
@@ -86,10 +88,10 @@ def test_parties_learn_from_and_listeners_hear_the_defended_messages():
     class Mute(TrainingDefense):
         hides_indices = True
 
-        def protect_embedding(self, embedding, generator):
+        def protect_embedding(self, embedding, client, generator):
             return embedding + 100
 
-        def protect_gradient(self, gradient, labels, generator):
+        def protect_gradient(self, gradient, labels, client, generator):
             return torch.zeros_like(gradient)
 
     (federation, features), client = own_network(), Recorder(0)
@@ -134,3 +136,114 @@ def test_one_federation_trained_once_meets_a_listener_and_an_evasion_attack():
     metrics = audit(*parts, threat=Threat(beta=0.5, queries=100), rounds=4, store=False).metrics
     assert metrics["clean_accuracy"] > 0.7
     assert metrics["asr"] > 0.3
+
+
+def test_listeners_know_rows_only_by_the_private_numbering():
+    (federation, features), client = own_network(), Recorder(0)
+    numbering = torch.tensor([4, 2, 5, 0, 1, 3])
+    Exchange(None, [client], numbering=numbering).play(federation, batch_of(features))
+    assert client.gradients[0].samples.equal(numbering)
+
+
+def test_a_bottom_without_parameters_is_sent_its_gradient():
+    top, client = TopModel(nn.Linear(3, 3)), Recorder(0)
+    batch = batch_of([torch.randn(6, 3)])
+    Exchange(listeners=[client]).play(Federation([BottomModel(nn.Identity())], top), batch)
+    assert not batch.features[0].requires_grad
+    errors = top(batch.features[0]).softmax(1) - nn.functional.one_hot(batch.labels)
+    torch.testing.assert_close(client.gradients[0].value, errors @ top.net.weight / 6)
+
+
+def test_a_clients_own_loss_moves_its_bottom_and_stays_out_of_the_message():
+    class Shrink(TrainingDefense):
+        def client_loss(self, features, embedding, client):
+            return embedding.square().sum() if client == 0 else None
+
+    (federation, features), heard = own_network(), [Recorder(0), Recorder(0)]
+    plain, shrunk = (
+        Exchange(defense, [client]).play(federation, batch_of(features))[0].value
+        for defense, client in zip([None, Shrink()], heard, strict=True)
+    )
+    assert heard[0].gradients[0].value.equal(heard[1].gradients[0].value)
+    moved = {name[:9] for name in plain if not plain[name].equal(shrunk[name])}
+    assert moved == {"bottoms.0"}
+
+
+def test_without_gradients_only_the_top_learns_from_the_labels():
+    class Silent(TrainingDefense):
+        sends_gradients = False
+
+    (federation, features), client = own_network(), Recorder(0)
+    sent, _ = Exchange(Silent(), [client]).play(federation, batch_of(features))
+    assert (len(client.embeddings), client.gradients) == (1, [])
+    assert {name[:3] for name, value in sent.value.items() if value.any()} == {"top"}
+
+
+class Rotated(TrainingDefense):
+    """Owns a layer, replaces the loss and the labels, and adds noise."""
+
+    keeps_last_epoch = True
+
+    def adapt(self, federation, plan):
+        joined = sum(plan.widths)
+        top = nn.Sequential(nn.Linear(joined, joined), federation.top)
+        return Federation(list(federation.bottoms), TopModel(top))
+
+    def protect_labels(self, labels, generator):
+        return (labels + 1) % 10
+
+    def protect_embedding(self, embedding, client, generator):
+        return embedding + 0.1 * torch.randn(embedding.shape, generator=generator)
+
+    def loss(self, top, received, generator):
+        logits = top(torch.cat(received.embeddings, 1))
+        return nn.functional.cross_entropy(logits, (received.labels + 2) % 10)
+
+
+def test_a_defence_owns_layers_labels_and_loss_and_its_training_is_cached(monkeypatch):
+    data, cpu = Digits(clients=2).load(), torch.device("cpu")
+    model, features = SmallModel(epochs=5), [torch.tensor(one) for one in data.test.features]
+    exchange = Exchange(Rotated())
+    trained = model.federation(data, cpu, exchange)
+    assert (trained(features).argmax(1).numpy() == (data.test.labels + 3) % 10).mean() > 0.7
+
+    replies = []
+    for occasion in "aab":
+        with exchange.predicting(trained, occasion):
+            replies.append(trained(features))
+    assert replies[0].equal(replies[1])
+    assert not replies[0].equal(replies[2])
+
+    other_noise = model.federation(data, cpu, Exchange(Rotated(), seed=1))
+    assert not other_noise(features).equal(trained(features))
+    monkeypatch.setattr("vfl_repro.federation.trained.fit", None)
+    assert model.federation(data, cpu, Exchange(Rotated()))(features).equal(trained(features))
+
+
+def test_a_training_with_listeners_resumes_with_what_they_heard(tmp_path):
+    class Total(Listener):
+        party, stop, total, rounds = 0, None, torch.zeros(()), 0
+
+        def on_gradient(self, message):
+            if message.round == self.stop:
+                raise InterruptedError
+            self.total, self.rounds = self.total + message.value.norm(), self.rounds + 1
+
+        def state(self):
+            return {"total": self.total}
+
+        def restore(self, state):
+            self.total = state["total"]
+
+    def train(listener, checkpoint):
+        exchange = Exchange(Rotated(), [listener])
+        return SmallModel(epochs=2).federation(data, torch.device("cpu"), exchange, checkpoint)
+
+    data, (whole, stopped, resumed) = Digits(clients=2).load(), (Total(), Total(), Total())
+    expected = train(whole, None)
+    stopped.stop, checkpoint = whole.rounds - 1, Checkpoint(tmp_path / "state", 0)
+    with pytest.raises(InterruptedError):
+        train(stopped, checkpoint)
+    actual = train(resumed, checkpoint)
+    assert (resumed.rounds, resumed.total) == (whole.rounds // 2, whole.total)
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)

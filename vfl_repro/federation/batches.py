@@ -33,6 +33,22 @@ def accuracy(federation: Federation, split: Split) -> float:
     return correct / len(split)
 
 
+@torch.no_grad()
+def widths(federation: Federation, split: Split) -> tuple[int, ...]:
+    """Of each client's embedding."""
+    modes = [(module, module.training) for module in federation.modules()]
+    rows = np.arange(min(2, len(split)))
+    embeddings = federation.eval().embed(take(split.features, rows, federation.device))
+    for module, mode in modes:
+        module.training = mode
+    return tuple(embedding.shape[1] for embedding in embeddings)
+
+
+def batch_count(samples: int, size: int) -> int:
+    # Rounding down and sharing out the rest avoids a batch of one, which batch norm refuses.
+    return max(1, samples // size)
+
+
 class ShuffledBatches:
     """One epoch's batches. The order follows from the seed and `epoch` alone."""
 
@@ -40,8 +56,7 @@ class ShuffledBatches:
         self.split, self.size, self.seed, self.device, self.epoch = split, size, seed, device, 0
 
     def __len__(self) -> int:
-        # Rounding down and sharing out the rest avoids a batch of one, which batch norm refuses.
-        return max(1, len(self.split) // self.size)
+        return batch_count(len(self.split), self.size)
 
     def __iter__(self) -> Iterator[Batch]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.split))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,14 +10,16 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError, require_choice, require_int, require_number
-from vfl_repro.federation.batches import ShuffledBatches, accuracy
+from vfl_repro.federation.batches import ShuffledBatches, accuracy, batch_count, widths
+from vfl_repro.federation.defense import Plan
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
-from vfl_repro.support.checkpoint import as_arrays, as_tensors
+from vfl_repro.support.checkpoint import Checkpoint, as_arrays, as_tensors
 from vfl_repro.support.code import code_identity, is_ours
 from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import seeded, threads
 
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
@@ -52,25 +54,41 @@ class TrainedModel(ABC):
         """Each departure from the paper's model."""
         return []
 
-    def federation(
-        self, data: VerticalData, device: torch.device, exchange: Exchange | None = None
-    ) -> Federation:
-        """The trained federation, frozen and on `device`.
+    def epochs_for(self, data: VerticalData) -> int:
+        steps = batch_count(len(data.train), self.batch_size)
+        return self.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / steps))
 
-        With an `exchange` it always trains from the start, so that listeners hear every round.
+    def federation(
+        self,
+        data: VerticalData,
+        device: torch.device,
+        exchange: Exchange | None = None,
+        checkpoint: Checkpoint | None = None,
+    ) -> Federation:
+        """The trained federation, frozen and on `device`, with what its defence added to it.
+
+        Listeners must hear every round, so with them no cached weights are used. Such a training
+        resumes from `checkpoint`, which also keeps what they have heard.
         """
+        batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
+        epochs, validation = self.epochs_for(data), getattr(data, self.select_on)
         with seeded(self.seed):
             federation = self.build(data).to(device)
+            key = None if exchange and exchange.listeners else self._key(federation, data, epochs)
+            if exchange:
+                key = key and identify(key, exchange.defense, exchange.seed)
+                plan = Plan(data, epochs, epochs * len(batches), widths(federation, data.train))
+                federation = exchange.defense.adapt(federation, plan).to(device)
+                batches.split = _relabelled(data.train, exchange, "train")
+                validation = _relabelled(validation, exchange, "validation")
         federation.learning_rate = self.learning_rate
-        batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
-        epochs = self.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / len(batches)))
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
-        key = self._key(federation, data, epochs) if exchange is None else None
-        checkpoint = cache.entry("weights", f"{key}.epoch") if key else None
-        keeper = _Epochs(training, batches, getattr(data, self.select_on), checkpoint)
+        if key:
+            checkpoint = Checkpoint(cache.entry("weights", f"{key}.epoch"))
+        keeper = _Epochs(training, batches, validation, checkpoint)
         weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
-        if checkpoint:
-            cache.discard(checkpoint)
+        if key and checkpoint:
+            checkpoint.remove()
         federation.load_state_dict(as_tensors(weights))
         federation.eval().requires_grad_(False)
         return federation
@@ -85,22 +103,33 @@ class TrainedModel(ABC):
         return identify(task, self, untrained)
 
 
+def _relabelled(split: Split, exchange: Exchange, name: str) -> Split:
+    generator = numpy_stream(exchange.seed, f"{name} labels")
+    return replace(split, labels=exchange.defense.protect_labels(split.labels, generator))
+
+
 class _Epochs(Callback):
     """Seeds each epoch, keeps the best weights, and checkpoints without pickle."""
 
     def __init__(
-        self, training: Training, batches: ShuffledBatches, validation: Split, saved: Path | None
+        self,
+        training: Training,
+        batches: ShuffledBatches,
+        validation: Split,
+        checkpoint: Checkpoint | None,
     ) -> None:
         self.training, self.batches, self.validation = training, batches, validation
-        self.checkpoint = saved
+        self.checkpoint = checkpoint
         self.state: cache.Arrays = {"best_accuracy": np.array(-1.0)}
         self.done = 0
 
     def fit(self, epochs: int) -> cache.Arrays:
-        if self.checkpoint and (saved := cache.load_arrays(self.checkpoint)):
-            self.state = saved
-            self.done = self.batches.epoch = int(saved["epochs"])
-            self.training.restore(as_tensors(saved), "last/", "adam/")
+        if self.checkpoint and (saved := cache.load_arrays(self.checkpoint.path)):
+            self.state = under("training/", saved) or saved
+            self.done = self.batches.epoch = int(self.state["epochs"])
+            self.training.restore(as_tensors(self.state), "last/", "adam/")
+            for number, listener in enumerate(self.training.exchange.listeners):
+                listener.restore(as_tensors(under(f"heard{number}/", saved)))
         size = sum(parameter.numel() for parameter in self.training.federation.parameters())
         with (
             seeded(self.batches.seed),
@@ -113,16 +142,20 @@ class _Epochs(Callback):
         torch.manual_seed(self.batches.seed * 100_003 + self.done)
 
     def on_train_epoch_end(self, trainer: Trainer, loop: LightningModule) -> None:
-        federation = self.training.federation
+        federation, exchange = self.training.federation, self.training.exchange
         if not all(parameter.isfinite().all() for parameter in federation.parameters()):
             raise UserError("Training diverged. Lower model.learning_rate, or scale the features.")
-        score = accuracy(federation.eval(), self.validation)
+        with exchange.predicting(federation, f"epoch {self.done}"):
+            score = accuracy(federation.eval(), self.validation)
         federation.train()
         self.done += 1
         self.state |= as_arrays(self.training.state("last/", "adam/"))
         self.state["epochs"] = np.array(self.done)
-        if score >= self.state["best_accuracy"]:
+        if score >= self.state["best_accuracy"] or exchange.defense.keeps_last_epoch:
             self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
             self.state["best_accuracy"] = np.array(score)
-        if self.checkpoint:
-            cache.save_arrays(self.checkpoint, self.state)
+        if self.checkpoint and not exchange.listeners:
+            cache.save_arrays(self.checkpoint.path, self.state)
+        elif self.checkpoint and self.checkpoint.is_due:
+            heard = {f"heard{n}": one.state() for n, one in enumerate(exchange.listeners)}
+            self.checkpoint.save(heard | {"training": as_tensors(self.state)})
