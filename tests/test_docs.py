@@ -21,6 +21,7 @@ GROUP_PAGES = {
     "inversion": ["leakage.md"],
     "logger": ["configuration.md"],
     "model": ["configuration.md"],
+    "protocol": ["configuration.md"],
 }
 
 

@@ -5,3 +5,5 @@ xi: 0.03  # total variation per value below which it is not penalised
 gamma: 3.0  # weight of the distance to the recovered features H
 distance: squared  # or cosine
 step_size: 0.06
+gate: ${by_protocol:image,batch}  # batch: batch_xi gates the batch's mean, and xi is not used
+batch_xi: 0.128  # the authors' 25, per value

@@ -2,7 +2,9 @@
 _target_: vfl_repro.models.PaperModel
 task: ${oc.select:dataset.task,null}
 top: standard  # Real-sim also has deep and dropout
-epochs: null  # null is 10, or more on small data so that training has 600 steps
-batch_size: 128
+epochs: ${by_protocol:null,10}  # null is 10, or more on small data so that training has 600 steps
+batch_size: ${by_protocol:128,32}
 learning_rate: 0.001
 seed: 0
+select_on: ${by_protocol:validation,test}  # the split on which the best epoch is chosen
+pools: ${by_protocol:2,3}  # in FashionMNIST's top

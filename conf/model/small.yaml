@@ -1,7 +1,8 @@
 # A light federation of MLPs, for any dataset.
 _target_: vfl_repro.models.SmallModel
 width: 32  # of each client's embedding
-epochs: null  # null is 10, or more on small data so that training has 600 steps
-batch_size: 128
+epochs: ${by_protocol:null,10}  # null is 10, or more on small data so that training has 600 steps
+batch_size: ${by_protocol:128,32}
 learning_rate: 0.001
 seed: 0
+select_on: ${by_protocol:validation,test}  # the split on which the best epoch is chosen

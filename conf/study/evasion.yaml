@@ -5,6 +5,7 @@ defaults:
   - /bandit: ets
   - /attack: nes
   - /defense: none
+  - /protocol: strict
   - _self_
 
 study: evasion
@@ -15,6 +16,12 @@ threat:
   queries: 2000  # Q, the budget for each sample
   target: null  # a class's number; null draws a wrong class for each sample
   repeats: 1  # copies of each query whose replies are averaged; all of them count
+  one_target: ${by_protocol:false,true}  # without a target, draw one class for the whole run
+  range: ${by_protocol:sample,auto}  # or batch or pool; auto is pool if `pool` is set, else batch
+  bound_on: ${by_protocol:rows,offsets}  # offsets lets a probe lie one bound from the current point
+  clamp: ${by_protocol:false,true}  # clamp all embeddings to the range
+  success: ${by_protocol:any_row,steps}  # steps: probes do not count, and checks are free
+asr_over: ${by_protocol:attacked,batch}  # batch counts samples that start at the goal as failures
 rounds: 750
 batch_size: ${oc.select:dataset.batch_size,32}  # B, the samples in a round
 split: test  # validation is for tuning

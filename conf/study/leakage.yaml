@@ -5,6 +5,7 @@ defaults:
   - /federation: vertical
   - /inversion: solve
   - /defense: none
+  - /protocol: strict
   - _self_
 
 study: leakage

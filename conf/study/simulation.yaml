@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - /bandit: ets
+  - /protocol: strict
   - _self_
 
 study: simulation

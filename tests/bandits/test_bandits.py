@@ -127,3 +127,32 @@ def test_a_short_warm_up_warns(caplog):
         assert not caplog.text
         started(EmpiricalMaxTS(warmup=20), 7, 2)
     assert "too short to try each of the 21 arms" in caplog.text
+
+
+def taught(rewards, **settings):
+    bandit = EmpiricalMaxTS(warmup=0, **settings)
+    bandit.start(Arms(3, 1), np.random.default_rng(0))
+    for arm, reward in rewards:
+        bandit.observe(arm, reward)
+    return bandit
+
+
+def test_an_integer_maximum_leaves_the_leader_alone_until_a_reward_is_one():
+    rewards = [(0, 0.6), (1, 0.9), (1, 0.1), (2, 0.3), (0, 0.6), (2, 0.3)]
+    assert taught(rewards).competitive_set().tolist() == [0, 1]
+    assert taught(rewards, maximum="integer").competitive_set().tolist() == [0]
+    rewards[1] = (1, 1.0)
+    assert taught(rewards, maximum="integer").competitive_set().tolist() == [0, 1]
+
+
+def test_the_authors_leader_needs_one_round_more_and_outsiders_score_zero():
+    rewards = [(0, 0.2), (0, 0.2), (0, 0.2), (1, 0.9), (1, 0.9), (2, 0.3)]
+    assert taught(rewards).competitive_set().tolist() == [1]
+    assert taught(rewards, competitive="authors").competitive_set().tolist() == [0, 1, 2]
+    rewards = [(0, 0.0), (1, 0.0), (2, 0.01), (2, 0.01)]
+    played = {
+        rule: {bandit.choose() for _ in range(50)}
+        for rule in ("paper", "authors")
+        for bandit in [taught(rewards, competitive=rule)]
+    }
+    assert played == {"paper": {2}, "authors": {0, 2}}

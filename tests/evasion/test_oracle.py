@@ -152,7 +152,7 @@ def test_a_budget_below_one_step_is_refused():
 
 def test_the_oracle_allows_what_the_threat_says():
     class Still(Threat):
-        def allowance(self, own):
+        def allowance(self, own, company):
             return Box(own, beta=0.0)
 
     victim = toy_victim()

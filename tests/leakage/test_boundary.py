@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 from vfl_repro.federation.layouts import Horizontal
 from vfl_repro.leakage.defenses import ClippedNoise
@@ -16,11 +15,12 @@ from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.studies.runner.configs import CONF
+from vfl_repro.studies.runner.configs import CONF, compose
 from vfl_repro.studies.runner.job import instantiate
 
 CONFIGS = {
-    path.stem: yaml.safe_load(path.read_text()) for path in Path(CONF, "inversion").iterdir()
+    path.stem: compose(["study=leakage", f"inversion={path.stem}"])[0]["inversion"]
+    for path in Path(CONF, "inversion").iterdir()
 }
 EVERY_INVERSION = pytest.mark.parametrize("name", sorted(CONFIGS))
 

@@ -132,3 +132,18 @@ def test_inverting_gradients_recovers_a_single_image_through_relus(workers, atta
 
 def test_dlg_counts_its_restarts(workers, attack):
     assert attack(workers(count=8), Dlg(steps=2, restarts=2)).metrics["restarts"] == 4
+
+
+@pytest.mark.parametrize(("batch_xi", "penalised"), [(0.4, True), (0.5, False)])
+def test_the_authors_gate_acts_on_the_whole_batch(batch_xi, penalised):
+    images = torch.zeros(2, 1, 8, 8)
+    images[0, :, ::2] = 1  # a total variation of 0.875 a value, beside a flat image
+    inversion = Cafe(gate="batch", batch_xi=batch_xi)
+    inversion._fade = lambda number: 1.0
+    assert bool(inversion._prior(images, 0) > 0) == penalised
+
+
+def test_the_authors_workers_end_in_a_relu():
+    for final_relu in (False, True):
+        (bottom, _), _ = CafeModel(final_relu=final_relu).networks((1, 8, 8), 2, 10)
+        assert bool(bottom(torch.ones(4, 1, 8, 8)).min() >= 0) == final_relu

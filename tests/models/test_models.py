@@ -125,3 +125,16 @@ def test_a_pickled_checkpoint_is_refused(tmp_path):
     torch.save(network.state_dict(), tmp_path / "model.pt")
     with pytest.raises(UserError, match="Pickled checkpoints are never loaded"):
         OwnModel(network, tmp_path / "model.pt")
+
+
+def test_the_authors_third_pool_leaves_512_values():
+    top = PaperModel("fashion_mnist", pools=3).build(synthetic([(1, 28, 4)] * 7, 8)).top
+    assert next(m for m in top.modules() if isinstance(m, nn.Linear)).in_features == 512
+
+
+def test_the_kept_epoch_is_the_best_on_the_chosen_split(empty_home):
+    data = synthetic([(3,), (4,)])
+    data = replace(data, test=Split(data.test.features, 1 - data.test.labels))
+    models = (SmallModel(epochs=30, select_on=split) for split in ("validation", "test"))
+    on_validation, on_test = (accuracy(m.federation(data, CPU), data.test) for m in models)
+    assert on_validation < on_test

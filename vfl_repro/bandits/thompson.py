@@ -32,13 +32,12 @@ class ThompsonSampling(Bandit):
         self._deviations = np.full(count, self.scale)
 
     def choose(self) -> int:
-        return self._draw(slice(None))
+        return int(self._samples(slice(None)).argmax())
 
-    def _draw(self, among: slice | np.ndarray) -> int:
-        """The position, within `among`, of the arm with the largest posterior sample."""
+    def _samples(self, among: slice | np.ndarray) -> np.ndarray:
+        """A draw from each of these arms' posteriors."""
         deviations = self._deviations[among]
-        samples = self.means[among] + deviations * self.rng.standard_normal(len(deviations))
-        return int(samples.argmax())
+        return self.means[among] + deviations * self.rng.standard_normal(len(deviations))
 
     def observe(self, arm: int, reward: float) -> None:
         self.pulls[arm] += 1
@@ -47,12 +46,22 @@ class ThompsonSampling(Bandit):
 
 
 class EmpiricalMaxTS(ThompsonSampling):
-    """TS for `warmup` rewarded rounds (2N if None), then TS over the competitive set."""
+    """TS for `warmup` rewarded rounds (2N if None), then TS over the competitive set.
+
+    `maximum="integer"` and `competitive="authors"` follow its authors' code, and not their text.
+    """
 
     def __init__(
-        self, warmup: int | None = None, posterior: str = "variance", scale: float = 1.0
+        self,
+        warmup: int | None = None,
+        posterior: str = "variance",
+        scale: float = 1.0,
+        maximum: str = "real",
+        competitive: str = "paper",
     ) -> None:
         super().__init__(posterior, scale)
+        self.maximum = require_choice("bandit.maximum", maximum, ("real", "integer"))
+        self.competitive = require_choice("bandit.competitive", competitive, ("paper", "authors"))
         self.warmup = None if warmup is None else require_int("bandit.warmup", warmup)
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
@@ -70,23 +79,33 @@ class EmpiricalMaxTS(ThompsonSampling):
 
     def competitive_set(self) -> np.ndarray:
         """The arms whose mean running maximum reaches the best mean of a well-tried arm."""
-        well_tried = self.pulls >= -(-self.rewarded // self.arms.count)
+        rounds = self.rewarded + (self.competitive == "authors")
+        well_tried = self.pulls >= min(-(-rounds // self.arms.count), self.pulls.max())
         leader = np.where(well_tried, self.means, -np.inf).argmax()
         competitive = self.mean_maxima >= self.means[leader]
-        competitive[leader] = True  # holds in exact arithmetic, but rounding can break it
+        competitive[leader] = True  # rounding, or an integer maximum, could leave it out
         return np.flatnonzero(competitive)
 
     def choose(self) -> int:
-        if self.rewarded < self._warmup:
+        warming_up, authors = self.rewarded < self._warmup, self.competitive == "authors"
+        if warming_up and not authors:
             return super().choose()
         competitive = self.competitive_set()
         self._competitors = len(competitive)
-        return int(competitive[self._draw(competitive)])
+        if warming_up:
+            return super().choose()
+        if not authors:
+            return int(competitive[self._samples(competitive).argmax()])
+        scores = np.zeros(self.arms.count)  # so an outsider wins if every draw is negative
+        scores[competitive] = self._samples(competitive)
+        return int(scores.argmax())
 
     def observe(self, arm: int, reward: float) -> None:
         super().observe(arm, reward)
         self.rewarded += 1
-        self.maxima[arm] = max(self.maxima[arm], reward)
+        self.maxima[arm] = max(
+            self.maxima[arm], int(reward) if self.maximum == "integer" else reward
+        )
         self.mean_maxima[arm] += (self.maxima[arm] - self.mean_maxima[arm]) / self.pulls[arm]
 
     def status(self) -> dict[str, float]:

@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import UserError
+from vfl_repro.evasion.ledger import Ledger, ThreatViolationError
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs, Queries
-
-
-class ThreatViolationError(UserError):
-    """An attack asked for something that the threat model does not allow."""
 
 
 class Reply(NamedTuple):
@@ -52,6 +48,10 @@ class Oracle:
 
     `goals` has each sample's class to reach if `targeted`, or else to leave. `embeddings` has the
     attacker's own clean values, `columns` their places among the `joint_width` of all clients.
+    `keys` has a number for each sample that does not depend on its batch, to vary draws with.
+
+    Under the E-TS authors' threat a probe may lie up to 1 from an allowed point (`loose_probes`),
+    and only single rows and `check` can end a sample (`free_checks`).
     """
 
     def __init__(
@@ -62,25 +62,37 @@ class Oracle:
         classes: int,
         threat: Threat,
         chunk: int,
+        company: Tensor | None = None,
+        keys: Tensor | None = None,
+        patience: int = 1,
     ) -> None:
-        self.__server, self.__inputs, self.__threat, self.__goals = server, inputs, threat, goals
-        self.__chunk = chunk
         own = inputs.clean[:, inputs.columns]
-        self.__allowed = threat.allowance(own)
-        self.__spent = torch.zeros_like(goals)
-        self.__success = torch.zeros_like(goals, dtype=torch.bool)
+        self.__allowed = threat.allowance(own, company)
+        inputs = Inputs(
+            inputs.top, self.__allowed.received(inputs.clean), inputs.columns, inputs.fast
+        )
+        self.__server, self.__inputs, self.__threat, self.__goals = server, inputs, threat, goals
+        self.__chunk, self.__alarms = chunk, inputs.top.alarms
+        self.__ledger = Ledger(goals, threat, self.__alarms, patience)
+        self.__alarms.deferred = patience > 1
         server.begin(inputs)
 
         # Copies: nothing that an attack does to these reaches the verdict.
         self.goals, self.epsilon = goals.clone(), self.__allowed.epsilon.clone()
-        self.embeddings, self.columns = own, inputs.columns.clone()
+        self.embeddings, self.columns = own.clone(), inputs.columns.clone()
         self.targeted, self.classes, self.chunk = threat.targeted, classes, chunk
         self.joint_width, self.device = inputs.clean.shape[1], own.device
+        self.keys = torch.arange(len(goals), device=own.device) if keys is None else keys
+        self.loose_probes = self.__allowed.probe_limit > 1
+        self.free_checks = threat.success == "steps"
 
     def active(self, cost: int = 1) -> Tensor:
         """The samples that have not succeeded and can still afford `cost` rows."""
-        affordable = self.__spent <= self.__threat.queries - cost * self.__threat.repeats
-        return (affordable & ~self.__success).nonzero().squeeze(1)
+        return self.__ledger.active(cost)
+
+    def project(self, samples: Tensor, points: Tensor) -> Tensor:
+        """The nearest (samples, columns) perturbations that the threat allows."""
+        return self.__allowed.project(samples, points)
 
     def query(self, samples: Tensor, perturbations: Tensor) -> Reply:
         """Send (samples, copies, columns) perturbations. Each row costs its sample a query."""
@@ -91,51 +103,64 @@ class Oracle:
         scores = self.__ask(samples, perturbations)
         for _ in range(repeats - 1):
             scores = scores + self.__ask(samples, perturbations)
-        loss = self.__judge(samples, scores / repeats if repeats > 1 else scores, goals)
-        scores = scores.reshape(len(samples), copies, self.classes)
-        return Reply(scores / repeats if repeats > 1 else scores, loss)
+        scores = scores / repeats if repeats > 1 else scores
+        loss = margin(scores, goals, self.__threat.targeted)
+        if copies == 1 or self.__threat.success == "any_row":
+            self.__judge(samples, perturbations, scores, goals, loss)
+        shape = len(samples), copies
+        return Reply(scores.reshape(*shape, self.classes), loss.view(shape))
+
+    def check(self, samples: Tensor, points: Tensor) -> None:
+        """End the samples whose (samples, columns) points reach the goal. It gives no reply."""
+        if self.__threat.success != "steps":
+            raise ThreatViolationError("A check is free only under threat.success=steps.")
+        points = points.detach().unsqueeze(1)
+        self.__check(samples, points, limit=1)
+        self.__ledger.allow_free_check(samples)
+        if not self.__server.randomised:
+            self.__settle(samples, points)
 
     def _traced(self, samples: Tensor, perturbations: Tensor) -> Tensor:
         """Scores with their autograd graph, at one query a row. For `WhiteBoxOracle` alone."""
         self.__charge(samples, perturbations.detach(), 1)
         scores = self.__server.scores(self.__queries(samples, perturbations))
-        self.__judge(samples, scores.detach(), self.__goals[samples])
+        plain, goals = scores.detach(), self.__goals[samples]
+        loss = margin(plain, goals, self.__threat.targeted)
+        self.__judge(samples, perturbations.detach(), plain, goals, loss)
         return scores
 
     def _verdict(self, final: Tensor) -> Outcomes:
         """Called by the harness with the perturbations that the attack returned."""
+        self.__alarms.deferred = False
+        self.__alarms.check()
         everyone = torch.arange(len(self.__goals), device=self.device)
         if not isinstance(final, Tensor) or final.dim() != 2:
             raise ThreatViolationError("An attack must return a (samples, columns) tensor.")
-        self.__check(everyone, final.unsqueeze(1))
-        if self.__server.randomised:
-            self.__success = self.__reached(self.__ask(everyone, final.unsqueeze(1)), self.__goals)
-        return Outcomes(self.__success.cpu().numpy(), self.__spent.cpu().numpy())
+        self.__check(everyone, final.unsqueeze(1), limit=1)
+        if self.__server.randomised or self.__threat.success == "steps":
+            self.__settle(everyone, final.unsqueeze(1))
+        return Outcomes(self.__ledger.success.cpu().numpy(), self.__ledger.spent.cpu().numpy())
 
-    def __check(self, samples: Tensor, perturbations: Tensor) -> None:
+    def __check(self, samples: Tensor, perturbations: Tensor, limit: int) -> None:
         width = len(self.__inputs.columns)
         if perturbations.dim() != 3 or perturbations.shape[::2] != (len(samples), width):
             raise ThreatViolationError(
                 f"The attack sent perturbations of shape {tuple(perturbations.shape)}. Only the "
                 f"corrupted clients' columns may change: send ({len(samples)}, copies, {width})."
             )
-        if perturbations.numel() and not self.__allowed.allows(perturbations):
-            raise ThreatViolationError(
-                "The attack sent a perturbation beyond the bound, or NaN. Clamp to [-1, 1]."
+        if samples.dtype != torch.int64 or samples.dim() != 1:
+            raise ThreatViolationError("Name samples by a 1-D int64 tensor, as `active` gives it.")
+        if perturbations.numel():
+            low, high = perturbations.aminmax()
+            self.__alarms.require(
+                torch.maximum(-low, high) <= limit,
+                ThreatViolationError,
+                "The attack sent a perturbation beyond the bound, or NaN. Clamp to [-1, 1].",
             )
 
     def __charge(self, samples: Tensor, perturbations: Tensor, repeats: int) -> None:
-        self.__check(samples, perturbations)
-        if samples.dtype != torch.int64 or samples.dim() != 1:
-            raise ThreatViolationError("Name samples by a 1-D int64 tensor, as `active` gives it.")
-        cost = torch.full_like(samples, perturbations.shape[1] * repeats)
-        spent = self.__spent.index_add(0, samples, cost)  # a sample named twice pays twice
-        if int(spent.max()) > self.__threat.queries:
-            raise ThreatViolationError(
-                f"The attack tried to spend more than threat.queries={self.__threat.queries} on a "
-                "sample. Query only the samples in `oracle.active(cost)`."
-            )
-        self.__spent = spent
+        self.__check(samples, perturbations, self.__allowed.probe_limit)
+        self.__ledger.charge(samples, perturbations.shape[1] * repeats)
 
     def __queries(self, samples: Tensor, perturbations: Tensor) -> Queries:
         return Queries(self.__inputs, samples, self.__allowed.offsets(samples, perturbations))
@@ -157,16 +182,24 @@ class Oracle:
         answered = ~scores[:, 0].isnan()
         return answered & ((scores.argmax(1) == goals) == self.__threat.targeted)
 
-    def __judge(self, samples: Tensor, scores: Tensor, goals: Tensor) -> Tensor:
-        loss = margin(scores, goals, self.__threat.targeted)
-        copies = len(loss) // max(1, len(samples))
-        if not self.__server.randomised:
-            # Few rows get this far, and argmax, which settles ties, is slow.
-            rows = (loss <= 0).nonzero().squeeze(1)
-            if len(rows):
-                winners = rows[self.__reached(scores[rows], goals[rows])]
-                self.__success[samples[winners // copies]] = True
-        return loss.view(len(samples), copies)
+    def __settle(self, samples: Tensor, points: Tensor) -> None:
+        """Judge one point for each sample on a fresh, uncounted query."""
+        reached = self.__reached(self.__ask(samples, points), self.__goals[samples])
+        self.__ledger.mark(samples, reached)
+
+    def __judge(
+        self, samples: Tensor, perturbations: Tensor, scores: Tensor, goals: Tensor, loss: Tensor
+    ) -> None:
+        if self.__server.randomised or not len(loss):
+            return
+        if self.__alarms.deferred:
+            rows = torch.arange(len(loss), device=self.device)
+        elif not len(rows := (loss <= 0).nonzero().squeeze(1)):
+            return  # few rows get further, and argmax, which settles ties, is slow on a CPU
+        reached = self.__reached(scores[rows], goals[rows])
+        if self.__allowed.probe_limit > 1:
+            reached &= perturbations.flatten(0, 1)[rows].abs().amax(1) <= 1
+        self.__ledger.mark(samples[rows // perturbations.shape[1]], reached)
 
 
 class WhiteBoxOracle(Oracle):

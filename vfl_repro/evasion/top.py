@@ -14,6 +14,7 @@ from vfl_repro.errors import UserError, require_choice
 from vfl_repro.federation.modules import TopModel
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.findings import users_code
+from vfl_repro.support.alarms import Alarms
 
 LOG_FLOOR = math.log(1e-30)
 FAILED = (
@@ -29,6 +30,7 @@ class Top:
         self.model = model.net if type(model) is TopModel else model
         self.outputs = require_choice("outputs", outputs, ("logits", "probabilities"))
         self.differentiable = isinstance(self.model, nn.Module)
+        self.alarms = Alarms()
         self.first: nn.Linear | None = None
         # Exact types and no hooks: a subclass or a hook could compute something else.
         if type(self.model) is nn.Sequential and len(self.model):
@@ -56,18 +58,20 @@ class Top:
         else:
             if outputs.shape[1] == 1:
                 outputs = torch.cat([1 - outputs, outputs], dim=1)
-            if (outputs < -1e-6).any() or ((outputs.sum(1) - 1).abs() > 1e-2).any():
-                raise UserError(
-                    "The top model's outputs are not probabilities: they must be at least 0 and "
-                    "sum to 1. If they are logits, set outputs to logits."
-                )
+            self.alarms.require(
+                ~((outputs < -1e-6).any() | ((outputs.sum(1) - 1).abs() > 1e-2).any()),
+                UserError,
+                "The top model's outputs are not probabilities: they must be at least 0 and "
+                "sum to 1. If they are logits, set outputs to logits.",
+            )
             scores = outputs.clamp_min(math.exp(LOG_FLOOR)).log()
-        if not math.isfinite(scores.detach().sum()):
-            if scores.isnan().any():
-                raise UserError(
-                    "The top model returned NaN or infinite values. Check its weights, and that it "
-                    "accepts embeddings outside the range it was trained on."
-                )
+        if self.alarms.deferred or not math.isfinite(scores.detach().sum()):
+            self.alarms.require(
+                ~scores.isnan().any(),
+                UserError,
+                "The top model returned NaN or infinite values. Check its weights, and that it "
+                "accepts embeddings outside the range it was trained on.",
+            )
             # A masked class, or the logarithm of a probability that has rounded to 0.
             scores = scores.masked_fill(scores.isinf(), LOG_FLOOR)
         return scores.float()

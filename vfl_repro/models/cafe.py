@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import nn
 
-from vfl_repro.errors import UserError, require_int
+from vfl_repro.errors import UserError, require_flag, require_int
 from vfl_repro.models.kernels.fourier import FourierConv
 
 KERNEL = 5
@@ -19,6 +19,7 @@ class Cafe:
 
     Several workers each end in one unit per class, and the server's linear layer joins them.
     One shared model has `horizontal_widths`, and the server's layer is its last.
+    `final_relu` ends each of several workers in a ReLU, as the authors' code does.
     """
 
     def __init__(
@@ -26,7 +27,9 @@ class Cafe:
         channels: Sequence[int] = CHANNELS,
         vertical_widths: Sequence[int] = VERTICAL_WIDTHS,
         horizontal_widths: Sequence[int] = HORIZONTAL_WIDTHS,
+        final_relu: bool = False,
     ) -> None:
+        self.final_relu = require_flag("model.final_relu", final_relu)
         self.channels = _sizes("model.channels", channels)
         self.vertical_widths = _sizes("model.vertical_widths", vertical_widths)
         self.horizontal_widths = _sizes("model.horizontal_widths", horizontal_widths)
@@ -45,6 +48,8 @@ class Cafe:
         bottoms = [
             self._bottom(shape, widths).append(nn.Linear(widths[-1], classes)) for _ in range(parts)
         ]
+        if self.final_relu:
+            bottoms = [bottom.append(nn.ReLU()) for bottom in bottoms]
         return bottoms, nn.Linear(parts * classes, classes)
 
     def _bottom(self, shape: tuple[int, int, int], widths: Sequence[int]) -> nn.Sequential:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from vfl_repro.data.types import VerticalData
-from vfl_repro.errors import UserError, require_choice
+from vfl_repro.errors import UserError, require_choice, require_int
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.trained import MIN_EPOCHS, TrainedModel
 from vfl_repro.models.kernels.winograd import SmallMapConv
@@ -71,11 +71,12 @@ def _real_sim(data: VerticalData, extra_layers: int = 0, second_dropout: bool = 
     return bottoms, [*top, *hidden_layers(64, 32), nn.Linear(32, len(data.class_names))]
 
 
-def _fashion_mnist(data: VerticalData) -> Parts:
+def _fashion_mnist(data: VerticalData, third_pool: bool = False) -> Parts:
     bottoms = [linear_bottom(share, 448) for share in data.train.features]
     top = [JoinStrips([(64, 7, 1)] * len(bottoms), axis=3), nn.Conv2d(64, 128, 2, padding=1)]
     top += [nn.BatchNorm2d(128), nn.ReLU(inplace=True)]
-    top += [*_convolutions(128, [128], [256] * 3, [512] * 3), nn.Flatten()]
+    stages: list[list[int]] = [[128], [256] * 3, [512] * 3] + [[]] * third_pool
+    top += [*_convolutions(128, *stages), nn.Flatten()]
     for inputs in (_output_shape(top, 448 * len(bottoms))[0], 512):
         top += [nn.Linear(inputs, 512), nn.Dropout(0.5), nn.ReLU()]
     return bottoms, [*top, nn.Linear(512, len(data.class_names))]
@@ -123,7 +124,9 @@ ARCHITECTURES: dict[str, dict[str, Callable[[VerticalData], Parts]]] = {
 
 
 class PaperModel(TrainedModel):
-    def __init__(self, task: str | None, top: str = "standard", **training: Any) -> None:
+    def __init__(
+        self, task: str | None, top: str = "standard", pools: int = 2, **training: Any
+    ) -> None:
         super().__init__(**training)
         if task not in ARCHITECTURES:
             raise UserError(
@@ -131,6 +134,8 @@ class PaperModel(TrainedModel):
             )
         self.task = task
         self._parts = ARCHITECTURES[task][require_choice("model.top", top, ARCHITECTURES[task])]
+        if require_int("model.pools", pools, 2, 3) == 3 and task == "fashion_mnist":
+            self._parts = partial(_fashion_mnist, third_pool=True)
 
     def build(self, data: VerticalData) -> Federation:
         bottoms, top = self._parts(data)

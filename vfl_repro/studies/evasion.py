@@ -41,6 +41,10 @@ def run(job: Job) -> Record:
     record.notes = [*data.notes, *model_notes, *record.notes]
     if config["split"] != "test":
         record.notes.append("For tuning: the samples come from the validation split.")
+    if config["model"].get("select_on") == "test":
+        record.notes.append(
+            "As in the E-TS authors' code: the epoch kept is the best on the test set."
+        )
     if config["regression"]:
         record.metrics["regression_accuracy"] = regression_accuracy(data)
     return record

@@ -4,7 +4,25 @@ import copy
 from typing import Any
 
 # By study, or by the `_target_` that takes them.
-ADDED: dict[str, dict[str, Any]] = {}
+ADDED: dict[str, dict[str, Any]] = {
+    "evasion": {
+        "protocol": "strict",
+        "asr_over": "attacked",
+        "threat.one_target": False,
+        "threat.range": "sample",
+        "threat.bound_on": "rows",
+        "threat.clamp": False,
+        "threat.success": "any_row",
+    },
+    "simulation": {"protocol": "strict"},
+    "leakage": {"protocol": "strict"},
+    "vfl_repro.bandits.EmpiricalMaxTS": {"maximum": "real", "competitive": "paper"},
+    "vfl_repro.evasion.Nes": {"units": "bound", "noise": "shared"},
+    "vfl_repro.leakage.cafe.Cafe": {"gate": "image", "batch_xi": 0.128},
+    "vfl_repro.models.PaperModel": {"pools": 2, "select_on": "validation"},
+    "vfl_repro.models.SmallModel": {"select_on": "validation"},
+    "vfl_repro.models.cafe.Cafe": {"final_relu": False},
+}
 
 
 def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:

@@ -52,13 +52,13 @@ class Incumbents:
         self.keep(samples, points, losses)
 
     def keep(self, samples: Tensor, points: Tensor, losses: Tensor) -> None:
-        better = (losses < self.losses[samples]).nonzero().squeeze(1)
-        self.points[samples[better]] = points[better]
-        self.losses[samples[better]] = losses[better]
+        better = losses < self.losses[samples]
+        self.points[samples] = torch.where(better.unsqueeze(1), points, self.points[samples])
+        self.losses[samples] = torch.where(better, losses, self.losses[samples])
 
 
 def random_signs(generator: torch.Generator, device: torch.device, *shape: int) -> Tensor:
-    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(device)
+    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(device, non_blocking=True)
 
 
 def corner_of(direction: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ PAIRS_PER_CALL = 32
 
 
 class Nes(Attack):
-    """`sigma` and `step` are shares of the bound.
+    """`sigma` and `step` are shares of the bound, or with `units="absolute"` the embeddings' own.
 
     `update="sign"` steps by the estimate's sign, as the authors' code does, and "gradient" by the
-    estimate itself, as the paper does.
+    estimate itself, as the paper does. `noise` is `shared` by the samples, or each has its `own`.
     """
 
     independent = True
@@ -28,6 +28,8 @@ class Nes(Attack):
         momentum: float = 0.0,
         update: str = "sign",
         loss: str = "margin",
+        units: str = "bound",
+        noise: str = "shared",
     ) -> None:
         self.population = require_int("attack.population", population, 2)
         if self.population % 2:
@@ -37,6 +39,8 @@ class Nes(Attack):
         self.momentum = require_number("attack.momentum", momentum, 0, 1)
         self.update = require_choice("attack.update", update, ("sign", "gradient"))
         self.loss = require_choice("attack.loss", loss, ("margin", "cross_entropy"))
+        self.units = require_choice("attack.units", units, ("bound", "absolute"))
+        self.noise = require_choice("attack.noise", noise, ("shared", "own"))
 
     @property
     def min_queries(self) -> int:
@@ -45,11 +49,8 @@ class Nes(Attack):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         points = torch.zeros_like(oracle.embeddings)
         velocity = torch.zeros_like(points)
-        while len(samples := oracle.active()):
-            oracle.query(samples, points[samples].unsqueeze(1))
-            samples = oracle.active(self.population)
-            if not len(samples):
-                break
+
+        def step(samples: Tensor) -> None:
             current = points[samples]
             direction = self.estimate(oracle, samples, current, generator)
             if self.momentum:
@@ -58,7 +59,21 @@ class Nes(Attack):
                 )
             if self.update == "sign":
                 direction = direction.sign()
-            points[samples] = current.sub_(direction, alpha=self.step).clamp_(-1, 1)
+            if self.units == "absolute":
+                direction = direction * _in_bounds(oracle, samples)
+            points[samples] = oracle.project(samples, current.sub_(direction, alpha=self.step))
+
+        if oracle.free_checks:
+            # As in the authors' code, the step that would use up the budget is left out.
+            while len(samples := oracle.active(self.population + 1)):
+                step(samples)
+                oracle.check(samples, points[samples])
+            return points
+        while len(samples := oracle.active()):
+            oracle.query(samples, points[samples].unsqueeze(1))
+            if not len(samples := oracle.active(self.population)):
+                break
+            step(samples)
         return points
 
     def estimate(
@@ -66,21 +81,45 @@ class Nes(Attack):
     ) -> Tensor:
         """The loss's gradient at `points`, from `population` queries for each sample."""
         gradient = torch.zeros_like(points)
+        signs = _own_signs(oracle.keys[samples], points.shape[1]) if self.noise == "own" else None
         for done in range(0, self.population // 2, PAIRS_PER_CALL):
             pairs = min(PAIRS_PER_CALL, self.population // 2 - done)
-            noise = torch.randn(pairs, points.shape[1], generator=generator).to(oracle.device)
-            spread = self.sigma * torch.cat([noise, -noise])
-            stride = max(1, oracle.chunk // len(spread))
+            noise = torch.randn(pairs, points.shape[1], generator=generator)
+            noise = noise.to(oracle.device, non_blocking=True)
+            shared = self.sigma * torch.cat([noise, -noise])
+            stride = max(1, oracle.chunk // len(shared))
             for start in range(0, len(samples), stride):
                 part = slice(start, start + stride)
-                probes = (points[part].unsqueeze(1) + spread).clamp_(-1, 1)
+                spread = shared if signs is None else shared * signs[part].unsqueeze(1)
+                if self.units == "absolute":
+                    spread = spread * _in_bounds(oracle, samples[part]).unsqueeze(1)
+                if oracle.loose_probes:
+                    probes = points[part].unsqueeze(1) + spread.clamp(-1, 1)
+                else:
+                    probes = (points[part].unsqueeze(1) + spread).clamp_(-1, 1)
                 losses = self._losses(oracle, samples[part], oracle.query(samples[part], probes))
                 differences = (losses[:, :pairs] - losses[:, pairs:]).nan_to_num_(0.0)
                 gradient[part].addmm_(differences, noise)
-        return gradient.div_(self.sigma * self.population)
+        return (gradient if signs is None else gradient * signs).div_(self.sigma * self.population)
 
     def _losses(self, oracle: Oracle, samples: Tensor, reply: Reply) -> Tensor:
         if self.loss == "margin":
             return reply.loss
         own = reply.scores.take_along_dim(oracle.goals[samples].view(-1, 1, 1), dim=2).squeeze(2)
         return -own if oracle.targeted else own
+
+
+def _in_bounds(oracle: Oracle, samples: Tensor) -> Tensor:
+    """One unit of the embeddings as a multiple of each sample's bound, (samples, 1)."""
+    return 1 / oracle.epsilon[samples, None].clamp_min(1e-30)
+
+
+def _own_signs(keys: Tensor, width: int) -> Tensor:
+    """A sign for each sample and column, from a hash of the two.
+
+    Flipped by these, one Gaussian draw gives each sample noise of its own, whatever its batch.
+    """
+    mixed = keys.unsqueeze(1) * 0x9E3779B1 + torch.arange(width, device=keys.device)
+    for _ in range(3):
+        mixed = ((mixed ^ (mixed >> 16)) & 0xFFFFFFFF) * 0x45D9F3B & 0xFFFFFFFF
+    return (mixed >> 31) * 2.0 - 1

@@ -33,7 +33,7 @@ class Square(Attack):
             size = max(1, round(width * self.share / 2 ** sum(step > n for n in HALVED_AFTER)))
             if len(untried) < size:
                 untried = torch.randperm(width, generator=generator)
-            columns, untried = untried[:size].to(oracle.device), untried[size:]
+            columns, untried = untried[:size].to(oracle.device, non_blocking=True), untried[size:]
             points = best.points[samples]
             points[:, columns] *= -1
             best.offer(samples, points)

@@ -22,6 +22,7 @@ from vfl_repro.support.runtime import full_precision
 # An automatic chunk holds about this many embedding values, which keeps a CPU's caches warm.
 CHUNK_VALUES = 2**20
 GPU_CHUNK_FACTOR = 16
+GPU_PATIENCE = 8  # calls of `oracle.active` between two waits for the device
 PROBES_PER_SAMPLE = 20  # in a step of NES
 REMEMBERED_OUTCOMES = 2**24  # in memory, during one run
 
@@ -33,6 +34,12 @@ def check_budget(attack: Attack, threat: Threat) -> None:
             f"threat.queries={threat.queries} is too small for one step of this attack. "
             f"Give it at least {needed}."
         )
+
+
+def has_fixed_outcomes(attack: Attack, server: Server, threat: Threat, settings: Settings) -> bool:
+    return not (
+        attack.has_memory or server.randomised or threat.range_over(settings.pool) == "batch"
+    )
 
 
 class Attacker:
@@ -50,9 +57,11 @@ class Attacker:
         self.threat, self.settings = threat, settings
         self.arms = Arms(len(victim.widths), threat.corrupt)
         self.chunk = settings.chunk or _automatic_chunk(victim.embeddings)
-        self.shareable = not attack.has_memory and not server.randomised
+        self.range = threat.range_over(settings.pool)
+        self.shareable = has_fixed_outcomes(attack, server, threat, settings)
         self.independent = vars(type(attack)).get("independent", False)
         device, count = victim.embeddings.device, len(victim.labels)
+        self.patience = GPU_PATIENCE if self.independent and device.type != "cpu" else 1
 
         self.pool = np.arange(count)
         if settings.pool is not None and settings.pool < count:
@@ -92,18 +101,22 @@ class Attacker:
 
         return cache.cached_arrays("predictions", key, predict)["classes"]
 
-    def outcomes(self, arm: int, samples: np.ndarray) -> Outcomes:
+    def outcomes(self, arm: int, samples: np.ndarray, batch: np.ndarray | None = None) -> Outcomes:
         """Attack the samples, a chunk at a time. One that is named twice is attacked once.
 
         Where an outcome is fixed, a run finds it once: so which samples are attacked together
-        follows from the run's settings, and not from what the store holds.
+        follows from the run's settings, and not from what the store holds. `batch` is the whole
+        round, with the samples that need no attack.
         """
         known = self._known(arm) if self.shareable else self._no_outcomes(arm)
         distinct = samples[np.sort(np.unique(samples, return_index=True)[1])]
         missing = distinct[known.queries[distinct] == UNKNOWN]
         for start in range(0, len(missing), self.chunk):
             part = missing[start : start + self.chunk]
-            found = self._find(arm, part)
+            if self.range == "batch":
+                found = self._attack(arm, part, samples if batch is None else batch)
+            else:
+                found = self._find(arm, part)
             known.success[part], known.queries[part] = found.success, found.queries
         return Outcomes(known.success[samples], known.queries[samples])
 
@@ -121,12 +134,26 @@ class Attacker:
         return self.store.get(arm, samples, partial(self._attack, arm), ahead, batch)
 
     @torch.no_grad()
-    def _attack(self, arm: int, samples: np.ndarray) -> Outcomes:
+    def _attack(self, arm: int, samples: np.ndarray, batch: np.ndarray | None = None) -> Outcomes:
         columns = self.victim.columns(self.arms.members(arm))
         inputs = Inputs(self.server.top, self._clean[samples], columns, self.settings.fast)
         kind = WhiteBoxOracle if self.attack.white_box else Oracle
         goals, classes = self._goals[samples], self.victim.classes
-        oracle = kind(self.server, inputs, goals, classes, self.threat, self.chunk)
+        company = None
+        if self.range != "sample":
+            company = (self._clean if batch is None else self._clean[batch])[:, columns]
+        keys = torch.as_tensor(self.pool[samples], device=goals.device)
+        oracle = kind(
+            self.server,
+            inputs,
+            goals,
+            classes,
+            self.threat,
+            self.chunk,
+            company,
+            keys,
+            self.patience,
+        )
         if not self.attack.has_memory:
             self._generator = _attack_generator(self.settings.attack_seed)
         with full_precision():

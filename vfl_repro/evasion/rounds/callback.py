@@ -45,11 +45,12 @@ class AttackRound(Callback):
         arm = checked_choice(self.bandit)
         status = self.bandit.status()
         samples = batch[self.attacker.attackable[batch]]
-        outcomes = self.attacker.outcomes(arm, samples)
+        outcomes = self.attacker.outcomes(arm, samples, batch)
         self.tally.add_round(arm, samples, outcomes)
         successes = int(outcomes.success.sum())
         if len(samples):
             self.bandit.observe(arm, successes / len(samples))
+        counted = len(batch if self.attacker.settings.asr_over == "batch" else samples)
         row: dict[str, Any] = {
             "round": batch_idx + 1,
             "arm": arm,
@@ -57,7 +58,7 @@ class AttackRound(Callback):
             "samples": len(batch),
             "attacked": len(samples),
             "successes": successes,
-            "asr": successes / len(samples) if len(samples) else math.nan,
+            "asr": successes / counted if counted else math.nan,
             "asr_all": (successes + len(batch) - len(samples)) / len(batch),
             "queries": int(outcomes.queries.sum()),
             **status,

@@ -10,7 +10,7 @@ from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.rounds import cautions, metrics
-from vfl_repro.evasion.rounds.attacker import Attacker, check_budget
+from vfl_repro.evasion.rounds.attacker import Attacker, check_budget, has_fixed_outcomes
 from vfl_repro.evasion.rounds.callback import play_rounds
 from vfl_repro.evasion.rounds.play_off import play_off
 from vfl_repro.evasion.rounds.settings import Settings
@@ -40,10 +40,11 @@ class Campaign:
         check_budget(attack, threat)
         if settings.measure_arms:
             self.arms.listed("measure_arms=true")
-            if attack.has_memory or server.randomised:
+            if not has_fixed_outcomes(attack, server, threat, settings):
                 raise UserError(
-                    "measure_arms=true needs an attack without memory and a server that is not "
-                    "randomised: otherwise an arm has no fixed ASR. Set measure_arms=false."
+                    "measure_arms=true needs an attack without memory, a server that is not "
+                    "randomised and a threat.range other than the batch's: otherwise an arm has no "
+                    "fixed ASR. Set measure_arms=false."
                 )
         bandit_rng, self._order_rng = np.random.default_rng(settings.seed).spawn(2)
         bandit.start(self.arms, bandit_rng)

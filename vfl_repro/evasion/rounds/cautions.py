@@ -14,7 +14,8 @@ STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
 
 def before_rounds(attacker: Attacker) -> list[str]:
     """Notes for the record. Raises where the ASR would be 0 whatever the model does."""
-    return [*_sampling(attacker), *_white_box(attacker), *_movement(attacker), *_skill(attacker)]
+    checks = (_sampling, _authors_threat, _white_box, _movement, _skill)
+    return [note for check in checks for note in check(attacker)]
 
 
 def after_rounds(attacker: Attacker, floor: np.ndarray) -> list[str]:
@@ -40,6 +41,22 @@ def _sampling(attacker: Attacker) -> list[str]:
             f"Every round has the same {pool} samples, so rewards vary less than usual. "
             "Set resample=true to keep their noise."
         )
+    return notes
+
+
+def _authors_threat(attacker: Attacker) -> list[str]:
+    threat = attacker.threat
+    departures = {
+        f"ε follows from the range of the whole {attacker.range}": attacker.range != "sample",
+        "probes may leave the bound": threat.bound_on == "offsets",
+        "all embeddings are clamped to the range, honest clients' too": threat.clamp,
+        "a probe that reaches the goal is no success": threat.success == "steps",
+        "samples that start at the goal count as failures": attacker.settings.asr_over == "batch",
+    }
+    named = [text for text, holds in departures.items() if holds]
+    notes = [f"As in the E-TS authors' code: {'; '.join(named)}."] if named else []
+    if attacker.range == "pool":
+        notes.append("The pool's range stands in for each batch's, so that outcomes can be stored.")
     return notes
 
 

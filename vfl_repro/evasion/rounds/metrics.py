@@ -40,12 +40,13 @@ def summarise(
 ) -> dict[str, Any]:
     labels, best = attacker.victim.labels, arms.iloc[0]
     members = attacker.arms.members(int(best["arm"]))
+    counted = "samples" if attacker.settings.asr_over == "batch" else "attacked"
     metrics = {
         "clean_accuracy": (attacker.predictions == labels).mean(),
         "undefended_accuracy": (attacker.undefended_predictions() == labels).mean(),
         "majority_rate": np.bincount(labels).max() / len(labels),
-        "asr": _share(rounds),
-        "final_asr": _share(rounds.tail(max(1, len(rounds) // 10))),
+        "asr": _share(rounds, counted),
+        "final_asr": _share(rounds.tail(max(1, len(rounds) // 10)), counted),
         "asr_floor": np.average(floor, weights=tally.attacks) if tally.attacks.any() else None,
         "asr_all": rounds["asr_all"].mean(),
         "queries": rounds["queries"].sum(),
@@ -59,9 +60,10 @@ def summarise(
     return metrics | ({"regret": rounds["regret"].iloc[-1]} if "regret" in rounds else {})
 
 
-def _share(rounds: pd.DataFrame) -> float | None:
-    attacked = rounds["attacked"].sum()
-    return float(rounds["successes"].sum() / attacked) if attacked else None
+def _share(rounds: pd.DataFrame, counted: str) -> float | None:
+    if not rounds["attacked"].any():
+        return None
+    return float(rounds["successes"].sum() / rounds[counted].sum())
 
 
 def class_table(

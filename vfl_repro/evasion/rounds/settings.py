@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vfl_repro.errors import require_flag, require_int
+from vfl_repro.errors import require_choice, require_flag, require_int
 
 MAX_ROUNDS = 1_000_000
 MAX_SEED = 2**32
@@ -24,6 +24,7 @@ class Settings:
     store: bool = True
     fast: bool = True
     chunk: int | None = None
+    asr_over: str = "attacked"
 
     def __post_init__(self) -> None:
         limits = {"rounds": (1, MAX_ROUNDS), "batch_size": (1, 2**31)}
@@ -33,6 +34,7 @@ class Settings:
         }
         for name, (low, high) in limits.items():
             object.__setattr__(self, name, require_int(name, getattr(self, name), low, high))
+        require_choice("asr_over", self.asr_over, ("attacked", "batch"))
         for name in ("resample", "store", "fast"):
             require_flag(name, getattr(self, name))
         if self.resample:

@@ -31,7 +31,8 @@ class Cafe(Inversion):
     """Lowers distance(gradients) + β·TV·[TV ≥ ξ] + γ·‖H − Ĥ‖² by normalised gradient steps.
 
     The last two terms are summed over the batch, so the distance is scaled to a sum too. `xi` is
-    the total variation per pixel and channel.
+    the total variation per pixel and channel, and gates each image. With `gate="batch"`, as in the
+    authors' code, `batch_xi` gates the batch's mean instead.
     """
 
     notes = (
@@ -47,7 +48,11 @@ class Cafe(Inversion):
         gamma: float = 3.0,
         distance: str = "squared",
         step_size: float = 0.06,
+        gate: str = "image",
+        batch_xi: float = 0.128,
     ) -> None:
+        self.gate = require_choice("inversion.gate", gate, ("image", "batch"))
+        self.batch_xi = require_number("inversion.batch_xi", batch_xi)
         self.beta = require_number("inversion.beta", beta)
         self.xi = require_number("inversion.xi", xi)
         self.gamma = require_number("inversion.gamma", gamma)
@@ -118,7 +123,10 @@ class Cafe(Inversion):
 
     def _prior(self, images: Tensor, number: int) -> Tensor:
         variation = total_variation(images)
-        rough = variation >= self.xi * images[0].numel()
+        if self.gate == "batch":
+            rough = (variation.mean() >= self.batch_xi * images[0].numel()).expand(len(images))
+        else:
+            rough = variation >= self.xi * images[0].numel()
         return self.beta * self._fade(number) * variation[rough].sum()
 
     def _mismatch(

@@ -17,6 +17,12 @@ from vfl_repro.studies.runner.sweeps import job_folder
 _PACKAGE = Path(__file__).resolve().parents[2]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+
+def _by_protocol(strict: Any, authors: Any, *, _root_: DictConfig) -> Any:
+    return authors if _root_.get("protocol") == "authors" else strict
+
+
+OmegaConf.register_new_resolver("by_protocol", _by_protocol, replace=True)
 OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 
