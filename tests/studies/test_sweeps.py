@@ -1,3 +1,6 @@
+import os
+import random
+import signal
 import subprocess
 import sys
 import time
@@ -38,6 +41,46 @@ def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path)
     assert all(path.stat().st_mtime_ns == before for path, before in written.items())
     assert len(rounds_by_job(tmp_path / "whole")) == 6
     assert rounds_by_job(tmp_path / "killed") == rounds_by_job(tmp_path / "whole")
+
+
+@pytest.mark.skipif(
+    "VFL_REPRO_SOAK" not in os.environ, reason="takes minutes: set VFL_REPRO_SOAK=1"
+)
+@pytest.mark.parametrize(
+    "job",
+    [
+        ["bandit=ets,ts", "rounds=100", "pool=128", "threat.queries=300", "model.epochs=30"],
+        ["study=leakage", "images=8", "batch_size=4", "inversion=cafe", "trained_rounds=40"],
+    ],
+    ids=["evasion", "leakage"],
+)
+def test_sweeps_stopped_at_random_moments_end_as_an_unbroken_one(job, cli, tmp_path, monkeypatch):
+    def start(name):
+        monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / f"{name}_home"))
+        sweep = [*COMMON, *job, "seed=0,1", "threads=1", f"hydra.sweep.dir={name}"]
+        process = subprocess.Popen([sys.executable, "-m", "vfl_repro", *sweep], cwd=tmp_path)
+        while not (tmp_path / f"{name}_home").exists():
+            time.sleep(0.05)
+        return sweep, process
+
+    def results(name):
+        records = [
+            read_record(path.parent) for path in sorted(tmp_path.glob(f"{name}/*/summary.json"))
+        ]
+        return [(r.rounds.to_csv(), r.metrics | {"attack_seconds": 0}) for r in records]
+
+    (_, whole), started = start("whole"), time.monotonic()
+    assert whole.wait() == 0
+    seconds, rng = time.monotonic() - started, random.Random(0)
+    for number in range(5):
+        sweep, process = start(number)
+        time.sleep(rng.uniform(0, 0.7 * seconds))
+        process.send_signal([signal.SIGKILL, signal.SIGTERM][number % 2])
+        print("Status after the signal:", process.wait())
+        assert process.returncode != 0 or len(results(number)) == len(results("whole"))
+        cli(*sweep)
+        assert results(number) == results("whole")
+        assert not list(tmp_path.glob(f"{number}/*/failed.txt"))
 
 
 def test_every_launcher_gives_the_same_results(cli, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from hydra.utils import get_object
 
+from vfl_repro.data import Imdb
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.tracking import Tracker
@@ -38,7 +39,13 @@ class Job:
     after_record: list[Callable[[], None]] = field(default_factory=list)
 
     def data(self) -> VerticalData:
-        return self._once("data", lambda: self.build("dataset", Dataset).load())
+        def load() -> VerticalData:
+            dataset = self.build("dataset", Dataset)
+            if isinstance(dataset, Imdb):
+                dataset.device = self.config["device"]
+            return dataset.load()
+
+        return self._once("data", load)
 
     def images(self) -> ImageSet:
         return self._once("images", lambda: self.build("dataset", ImageDataset).load_images())
