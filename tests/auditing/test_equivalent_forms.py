@@ -170,13 +170,37 @@ def test_one_probability_and_labels_of_either_sign(top):
     assert validated(model).class_names == ["-1", "+1"]
 
 
-def test_a_sure_sigmoid_keeps_the_slope_of_its_logit():
+@pytest.mark.parametrize(
+    ("outputs", "squashed"),
+    [
+        (1, lambda top: nn.Sequential(*top, nn.Sigmoid())),
+        (1, lambda top: Around(top, lambda top, x: torch.sigmoid(top(x)).squeeze(1))),
+        (2, lambda top: Around(top, lambda top, x: nn.functional.softmax(top(x), dim=1)[:, 1])),
+        (3, lambda top: Around(nn.Sequential(top, nn.Softmax(1)), lambda top, x: {"p": top(x)})),
+        (3, lambda top: lambda x: top(torch.from_numpy(x)).softmax(-1).numpy()),
+    ],
+)
+def test_probabilities_that_round_to_0_and_1_keep_the_slope_of_their_logits(outputs, squashed):
+    plain = plain_model(outputs=outputs)
+    for parameter in plain["top"].requires_grad_(False)[2].parameters():
+        parameter *= 300
+    model = plain | {"top": squashed(plain["top"])}
+    own = validated(model)
+    torch.testing.assert_close(
+        Top(own.top, own.outputs)(joined(plain)), Top(plain["top"])(joined(plain))
+    )
+    assert "exactly the same" not in " ".join(own.notes)
+
+
+def test_a_rule_that_overrides_a_sure_sigmoid_still_holds():
+    def blocking(top, x):
+        return torch.where(x[:, :1] > 50, 1.0, (300 * top(x)).sigmoid())
+
     plain = plain_model(outputs=1)
-    with torch.no_grad():
-        for parameter in plain["top"][2].parameters():
-            parameter *= 100
-    own = validated(plain | {"top": nn.Sequential(*plain["top"], nn.Sigmoid())})
-    assert torch.equal(Top(own.top, own.outputs)(joined(plain)), Top(plain["top"])(joined(plain)))
+    own = validated(plain | {"top": Around(plain["top"], blocking)})
+    rows = (500 * joined(plain)).index_fill(1, torch.tensor([0]), 51)
+    assert (Top(plain["top"])(rows).argmax(1) == 0).any()
+    assert (Top(own.top, own.outputs)(rows).argmax(1) == 1).all()
 
 
 def test_a_top_that_sums_its_arguments_is_not_given_them_joined():

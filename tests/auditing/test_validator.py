@@ -126,7 +126,8 @@ NOTED = {
         top(lambda top, x: top(x).softmax(1).round(decimals=3)),
         top(lambda top, x: top(x) / 1e7),
         top(lambda top, x: nn.functional.one_hot(top(x).argmax(1), 3)),
-        ONE_SCORE | {"top": Around(ONE_SCORE["top"], lambda top, x: (100 * top(x)).sigmoid())},
+        ONE_SCORE
+        | {"top": Around(ONE_SCORE["top"], lambda top, x: 1 / (1 + (-100 * top(x)).exp()))},
     ],
     "classes in another order": [
         PLAIN | {"labels": (PLAIN["labels"] + 1) % 3},

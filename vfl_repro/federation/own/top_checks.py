@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.own import probes
-from vfl_repro.federation.own.copies import is_patched
+from vfl_repro.federation.own import probes, saturation
 from vfl_repro.federation.own.findings import Findings
 from vfl_repro.federation.own.labels import predictions
 from vfl_repro.federation.own.outputs import meaning, tensors_in
@@ -18,7 +17,6 @@ from vfl_repro.federation.own.tops import SCORE_NAMES, WHAT, OwnTop
 
 NUDGE = 1e-3  # of a column's deviation: far above rounding, and far below a tree's splits
 FLAT_SHARE = 0.1
-SMALLEST_PROBABILITY = 1e-30
 
 
 def check_answers(top: OwnTop, rows: Tensor, found: Findings) -> None:
@@ -37,7 +35,7 @@ def check_answers(top: OwnTop, rows: Tensor, found: Findings) -> None:
 
 
 def read_outputs(top: OwnTop, rows: Tensor, stated: str, found: Findings) -> str:
-    """What the outputs are. A last layer that only turns logits into probabilities is taken off."""
+    """What the outputs are, once `top` gives logits wherever probabilities would saturate."""
     near = top(rows)
     if near.isnan().any() or near.isposinf().any():
         raise UserError(f"{WHAT} returned NaN or infinite values. Check its weights.")
@@ -46,24 +44,24 @@ def read_outputs(top: OwnTop, rows: Tensor, stated: str, found: Findings) -> str
     with suppress(Exception):
         far = torch.cat([top(rows * factor) for factor in (-100, -1, 100)])
     outputs = meaning(near, far[far.isfinite().all(1)], stated, found)
-    if outputs == "probabilities" and _ends_in_probabilities(top.net, near.shape[1]):
-        # They round to 0 and 1 where the model is sure, which would leave an attack no slope.
-        top.net = top.net[:-1]
-        return "logits"
-    return outputs
-
-
-def _ends_in_probabilities(net: Any, columns: int) -> bool:
-    if type(net) is not nn.Sequential or not len(net):
-        return False
-    patched = is_patched(net) or is_patched(net[-1])
-    return not patched and type(net[-1]) is (nn.Sigmoid if columns == 1 else nn.Softmax)
+    if outputs == "logits":
+        return outputs
+    if (shorter := saturation.without_last_layer(top.net, near.shape[1])) is not None:
+        top.net = shorter
+    elif saturation.is_saturated(near):
+        top.unsaturates = True
+    else:
+        return outputs
+    return "logits"
 
 
 def note_if_flat(top: OwnTop, rows: Tensor, outputs: str, found: Findings) -> None:
     scale = torch.maximum(rows.std(0), rows.abs().mean(0) / 100)
     before, after = top(rows), top(rows + NUDGE * scale * torch.randn_like(rows))
-    before, after = (_as_replies(each, outputs) for each in (before, after))
+    # With no more resolution than an attack gets.
+    before, after = (
+        saturation.log_probabilities(each, outputs).float() for each in (before, after)
+    )
     if (before == after).all(1).float().mean() >= FLAT_SHARE:
         found.notes.append(
             "The top's answer often stays exactly the same under a small change, as with trees, "
@@ -73,17 +71,10 @@ def note_if_flat(top: OwnTop, rows: Tensor, outputs: str, found: Findings) -> No
         )
 
 
-def _as_replies(values: Tensor, outputs: str) -> Tensor:
-    """With no more resolution than an attack gets."""
-    if outputs == "probabilities":
-        return values.clamp_min(SMALLEST_PROBABILITY).log().float()
-    return nn.functional.pad(values, (int(values.shape[1] == 1), 0)).log_softmax(1).float()
-
-
 def check_rounding(top: OwnTop, exact: Tensor, outputs: str) -> None:
     """Embeddings cross the cut in float32. `exact` are those of float64 bottoms."""
     wide = OwnTop(top.net, top.shapes, top.form, "float64", top.numpy)
-    wide.key = top.key
+    wide.key, wide.unsaturates = top.key, top.unsaturates
     try:
         truth = wide(exact)
     except Exception:  # it takes only float32, so the user's own embeddings are rounded too
@@ -102,7 +93,8 @@ def check_against_forward(
     for arguments in ([list(inputs)], inputs):
         try:
             answers = tensors_in(whole(*arguments), len(joined), SCORE_NAMES).values()
-            same_shape = [x.reshape(len(x), -1) for x in answers if x.numel() == joined.numel()]
+            same_shape = [x.reshape(len(x), -1) for x in answers if x.shape[:1] == (len(joined),)]
+            same_shape = [x for x in same_shape if max(2, x.shape[1]) == max(2, joined.shape[1])]
         except Exception:  # it takes its features in a form of its own
             continue
         gaps = [

@@ -15,6 +15,7 @@ from vfl_repro.federation.own.copies import copies, require_callable
 from vfl_repro.federation.own.findings import Findings, first_that_works, users_code
 from vfl_repro.federation.own.labels import CLEAR_GAIN, predictions
 from vfl_repro.federation.own.outputs import Key, pick, spoken, tensors_in
+from vfl_repro.federation.own.saturation import unsaturated
 
 WHAT = "The top model"
 SCORE_NAMES = ("logits", "probabilities", "probs")
@@ -33,7 +34,7 @@ class OwnTop(nn.Module):
         super().__init__()
         self.net, self.shapes, self.form, self.dtype, self.numpy = net, shapes, form, dtype, numpy
         self.key: Key = None
-        self.pads = False
+        self.pads = self.unsaturates = False
 
     def call(self, joined: Tensor) -> Any:
         # Always a copy, since `net` may work in place.
@@ -50,19 +51,24 @@ class OwnTop(nn.Module):
     def forward(self, joined: Tensor) -> Tensor:
         if self.pads and len(joined) == 1:
             return self(torch.cat([joined, joined]))[:1]
+        return (
+            unsaturated(lambda: self._answer(joined)) if self.unsaturates else self._answer(joined)
+        )
+
+    def _answer(self, joined: Tensor) -> Tensor:
         output = pick(self.call(joined), self.key).reshape(len(joined), -1)
         kept = output.dtype if output.dtype == torch.float64 else torch.float32
         return output.to(joined.device, kept, copy=True)
 
     def on_arrays(self, joined: np.ndarray) -> np.ndarray:
-        return self(torch.from_numpy(joined)).numpy()
+        return self(torch.from_numpy(joined)).detach().numpy()
 
     def simplest(self, rows: Tensor) -> Any:
         """`net` itself where it needs no adapting, which keeps the fast path of a plain top."""
         if self.numpy:
             return self.on_arrays
-        plain = (self.form, self.dtype, self.key, self.pads) == ("joined", "float32", None, False)
-        if plain and isinstance(self.net, nn.Module):
+        plain = (self.form, self.dtype, self.key) == ("joined", "float32", None)
+        if plain and not (self.pads or self.unsaturates) and isinstance(self.net, nn.Module):
             given = rows.clone()
             output, other = self.net(given), self.net(rows.clone())
             fresh = isinstance(output, Tensor) and output.data_ptr() != other.data_ptr()
