@@ -12,7 +12,6 @@ from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError, require_choice
 from vfl_repro.federation.batches import EVALUATION_BATCH, take
 from vfl_repro.federation.embeddings import Share, check_size
-from vfl_repro.federation.own import top_checks
 from vfl_repro.federation.own.arrays import Input, read_inputs
 from vfl_repro.federation.own.bottoms import OwnBottom, OwnClient
 from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
@@ -20,7 +19,8 @@ from vfl_repro.federation.own.findings import Findings, users_code
 from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
 from vfl_repro.federation.own.probes import spread_out
 from vfl_repro.federation.own.rows import line_up
-from vfl_repro.federation.own.tops import OwnTop, adapt_top, failure
+from vfl_repro.federation.own.top import checks
+from vfl_repro.federation.own.top.adapter import OwnTop, adapt_top, failure
 from vfl_repro.support.runtime import full_precision, seeded
 
 PROBE_ROWS = 127  # a prime, so that it is not taken for a width
@@ -109,7 +109,7 @@ def validate(
         test = Split(tuple(client.share for client in clients.values()), answers.values)
         if whole is not None and not any(client.random for client in clients.values()):
             inputs = take(test.features, rows, device)
-            top_checks.check_against_forward(whole, inputs, adapted(exact.float()), outputs)
+            checks.check_against_forward(whole, inputs, adapted(exact.float()), outputs)
         _note_readings(adapted, parts, outputs, test.labels, found)
         _note_half_precision([*bottoms, top], adapted, found)
         simplest = adapted.simplest(exact.float())
@@ -173,11 +173,11 @@ def _embeddings(client: OwnClient, found: Findings) -> Tensor:
 def _check_top(top: OwnTop, exact: Tensor, outputs: str, found: Findings) -> str:
     rows = exact.float()
     with found.collecting():
-        top_checks.check_answers(top, rows, found)
-    outputs = top_checks.read_outputs(top, rows, outputs, found)
-    top_checks.note_if_flat(top, rows, outputs, found)
+        checks.check_answers(top, rows, found)
+    outputs = checks.read_outputs(top, rows, outputs, found)
+    checks.note_if_flat(top, rows, outputs, found)
     if exact.dtype == torch.float64:
-        top_checks.check_rounding(top, exact, outputs)
+        checks.check_rounding(top, exact, outputs)
     return outputs
 
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.own import probes, saturation
+from vfl_repro.federation.own import probes
 from vfl_repro.federation.own.findings import Findings
 from vfl_repro.federation.own.labels import predictions
 from vfl_repro.federation.own.outputs import meaning, tensors_in
-from vfl_repro.federation.own.tops import SCORE_NAMES, WHAT, OwnTop
+from vfl_repro.federation.own.top import saturation
+from vfl_repro.federation.own.top.adapter import SCORE_NAMES, WHAT, OwnTop
 
 NUDGE = 1e-3  # of a column's deviation: far above rounding, and far below a tree's splits
 FLAT_SHARE = 0.1

@@ -15,7 +15,7 @@ from vfl_repro.federation.own.copies import copies, require_callable
 from vfl_repro.federation.own.findings import Findings, first_that_works, users_code
 from vfl_repro.federation.own.labels import CLEAR_GAIN, predictions
 from vfl_repro.federation.own.outputs import Key, pick, spoken, tensors_in
-from vfl_repro.federation.own.saturation import unsaturated
+from vfl_repro.federation.own.top.saturation import unsaturated
 
 WHAT = "The top model"
 SCORE_NAMES = ("logits", "probabilities", "probs")
