@@ -4,15 +4,16 @@ about: >-
   PSNR in the paper's form.
   The baselines attack one batch. A "wide margin" is 10 dB in our reading.
 base: >-
-  study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
-  images=400 batch_size=40 rounds=8000 labels_given=false
+  study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
+  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false
 quick: images=24 batch_size=8 rounds=180
 every_sweep: {panel: "{dataset}, {federation}", measures: [psnr_by_image]}
 sweeps:
   - {run: "", series: CAFE}
   - {run: inversion.distance=cosine, series: "CAFE, cosine"}
-  - {run: inversion=inverting_gradients images=40 rounds=1, quick: images=8 rounds=1 inversion.steps=180, series: Inverting gradients}
-  - {run: inversion=dlg images=40 rounds=1, quick: images=8 rounds=1 inversion.steps=180 inversion.restarts=0, series: DLG}
+  # Their papers' steps: 4,800, and 300 L-BFGS iterations of up to 20 evaluations.
+  - {run: inversion=inverting_gradients images=40 rounds=1 inversion.steps=4800, quick: images=8 rounds=1, series: Inverting gradients}
+  - {run: inversion=dlg images=40 rounds=1 inversion.steps=6000, quick: images=8 rounds=1 inversion.restarts=0, series: DLG}
 columns: 2
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}

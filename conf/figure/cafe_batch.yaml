@@ -1,7 +1,7 @@
 name: cafe_batch
 title: CAFE by batch size on CIFAR-10
 about: PSNR in the paper's form.
-base: study=leakage inversion=cafe dataset=cifar10 labels_given=false
+base: study=leakage protocol=authors inversion=cafe dataset=cifar10 labels_given=false
 every_sweep: {panel: "{federation}", series: "K={batch_size}, N={images}", measures: [psnr_by_image]}
 sweeps:
   - {run: federation=horizontal images=400 batch_size=40 rounds=8000, quick: images=24 batch_size=4 rounds=360}

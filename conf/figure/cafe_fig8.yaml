@@ -2,8 +2,8 @@ name: cafe_fig8
 title: PSNR by epoch, with and without labels
 about: Horizontal, in the paper's form of PSNR.
 base: >-
-  study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal
-  images=400 batch_size=40 rounds=8000 labels_given=false
+  study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
+  federation=horizontal images=400 batch_size=40 rounds=8000 labels_given=false
 quick: images=24 batch_size=8 rounds=180
 sweeps:
   - {run: "labels_given=false,true", panel: "{dataset}", series: "Labels {labels_given}", measures: [psnr_by_epoch]}

@@ -3,7 +3,7 @@ title: CAFE on a large set of images
 about: >-
   PSNR in the paper's form.
   Horizontal, CIFAR-10. "Recovered" is above 25 dB in our reading.
-base: study=leakage inversion=cafe dataset=cifar10 federation=horizontal labels_given=false
+base: study=leakage protocol=authors inversion=cafe dataset=cifar10 federation=horizontal labels_given=false
 sweeps:
   - run: images=2040 batch_size=40 rounds=40800
     quick: images=48 batch_size=8 rounds=360

@@ -4,8 +4,8 @@ about: >-
   PSNR in the paper's form.
   The paper gives no vertical batch size; its figure equals that for K=8, so we use K=8 and N=40.
 base: >-
-  study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
-  images=400 batch_size=40 rounds=8000 labels_given=false
+  study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
+  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false
 quick: images=24 batch_size=8 rounds=180
 every_sweep: {panel: "{dataset}, {federation}", series: "Labels {labels_given}", measures: [psnr_by_image]}
 sweeps:

@@ -1,17 +1,16 @@
 name: cafe_table6
 title: CAFE's regularisers
 about: >-
-  PSNR in the paper's form. Our ξ of 0.03
-  lies below nearly every CIFAR image's total variation and seldom acts, so we add ξ=0.1, near the median.
+  PSNR in the paper's form. Under protocol=authors ξ gates the batch's mean total variation, at 0.128 a
+  value. Under protocol=strict it gates each image's, at 0.03, which lies below nearly every CIFAR image's.
 base: >-
-  study=leakage inversion=cafe dataset=cifar10,cifar100,linnaeus5 federation=horizontal,vertical
-  images=400 batch_size=40 rounds=8000 labels_given=false
+  study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
+  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false
 quick: images=24 batch_size=8 rounds=180
 every_sweep: {panel: "{dataset}, {federation}", measures: [psnr_by_image]}
 sweeps:
   - {run: "", series: All terms}
-  - {run: inversion.xi=0, series: ξ=0}
-  - {run: inversion.xi=0.1, series: ξ=0.1}
+  - {run: inversion.xi=0 inversion.batch_xi=0, series: ξ=0}
   - {run: inversion.beta=0, series: β=0}
   - {run: inversion.gamma=0, series: γ=0}
 columns: 2
@@ -27,6 +26,5 @@ published:
   "Linnaeus 5, vertical": {"All terms": 35.06, "ξ=0": 34.4, "β=0": 31.29, "γ=0": 11.72}
 claims:
   - {text: "The threshold ξ helps", measure: psnr_by_image, of: {series: "All terms"}, minus: {series: "ξ=0"}, above: 0, each_panel: true}
-  - {text: "A threshold near the median helps", measure: psnr_by_image, of: {series: "ξ=0.1"}, minus: {series: "ξ=0"}, above: 0, each_panel: true}
   - {text: "Total variation helps", measure: psnr_by_image, of: {series: "All terms"}, minus: {series: "β=0"}, above: 0, each_panel: true}
   - {text: "Matching H helps", measure: psnr_by_image, of: {series: "All terms"}, minus: {series: "γ=0"}, above: 0, each_panel: true}

@@ -1,2 +1,3 @@
 # Every figure of Yao et al., ICLR 2024.
-figures: [ets_table1, ets_fig1, ets_fig2, ets_fig3, ets_fig4, ets_fig5, ets_fig6, ets_fig7, ets_fig8, ets_fig9, ets_theory]
+figures: [ets_table1, ets_fig1, ets_fig2, ets_fig3, ets_fig4, ets_fig5, ets_fig6, ets_fig7, ets_fig8, ets_fig9, ets_theory,
+  ets_protocol]

@@ -4,8 +4,8 @@ about: >-
   Means of 25 rounds. The paper gives C=2, β=0.15 and Q=2000 for targeted FashionMNIST; using them
   elsewhere, and clients 1 and 2 as the fixed arm, is our choice. A task of two classes has one panel.
 base: >-
-  study=evasion model=paper bandit=ets,ts,random,fixed threat.beta=0.15 threat.queries=2000
-  rounds=750 seed=range(10)
+  study=evasion protocol=authors model=paper bandit=ets,ts,random,fixed threat.beta=0.15
+  threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 every_sweep: {series: "{bandit}", measures: [asr_by_epoch, asr]}
 sweeps:

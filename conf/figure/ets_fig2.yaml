@@ -2,8 +2,8 @@ name: ets_fig2
 title: E-TS and NES against three defences
 about: FashionMNIST, C=2. Both goals, and each defence's strength, are our choice.
 base: >-
-  study=evasion model=paper dataset=fashion_mnist threat.goal=targeted,untargeted threat.beta=0.15
-  threat.queries=2000 rounds=750 seed=range(10)
+  study=evasion protocol=authors model=paper dataset=fashion_mnist threat.goal=targeted,untargeted
+  threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: rounds=150 batch_size=16 threat.queries=250
 sweeps:

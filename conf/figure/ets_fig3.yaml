@@ -2,8 +2,8 @@ name: ets_fig3
 title: Attack success rate against C, t0, Q and β
 about: E-TS on FashionMNIST, in the last tenth of the rounds. The values on each axis are our choice.
 base: >-
-  study=evasion model=paper dataset=fashion_mnist threat.goal=targeted,untargeted threat.beta=0.15
-  threat.queries=2000 rounds=750 seed=range(10)
+  study=evasion protocol=authors model=paper dataset=fashion_mnist threat.goal=targeted,untargeted
+  threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 every_sweep: {series: "{threat.goal}", measures: [final_asr]}
 sweeps:

@@ -4,8 +4,9 @@ about: >-
   FashionMNIST in runs of pixels, with 120 to 3,276 arms. Our choice: untargeted, β=0.15, t0=2N,
   and 4N rounds.
 base: >-
-  study=evasion model=paper dataset=fashion_mnist dataset.layout=pixels threat.goal=untargeted
-  threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts dataset.warmup=null
+  study=evasion protocol=authors model=paper dataset=fashion_mnist dataset.layout=pixels
+  threat.goal=untargeted threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts
+  dataset.warmup=null
 redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=32 batch_size=32 threat.queries=127
 every_sweep:

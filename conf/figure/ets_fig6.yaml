@@ -5,8 +5,8 @@ about: >-
   "Settled" is our reading: one arm has 90% of the rounds after round 140. Which pair is played,
   and whether one arm is left, are judged as shares of the runs.
 base: >-
-  study=evasion model=paper dataset=fashion_mnist threat.goal=targeted threat.beta=0.15
-  threat.queries=2000 rounds=750 seed=range(10)
+  study=evasion protocol=authors model=paper dataset=fashion_mnist threat.goal=targeted
+  threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: seed=range(10) rounds=750 pool=256 threat.queries=2000
 every_sweep: {panel: "{bandit}", series: "{bandit}"}

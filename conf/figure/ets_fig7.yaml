@@ -5,8 +5,8 @@ about: >-
   attacked samples fall. A point at which some run never gets there is marked, and left out of the
   means and the claims.
 base: >-
-  study=evasion model=paper bandit.warmup=null threat.goal=untargeted threat.beta=0.8
-  threat.queries=2000 rounds=750 seed=range(10)
+  study=evasion protocol=authors model=paper bandit.warmup=null threat.goal=untargeted
+  threat.beta=0.8 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=64 rounds=150
 every_sweep: {panel: Corrupted clients C, x: threat.corrupt, measures: [queries_to_half]}

@@ -3,7 +3,7 @@ title: Simulated regret with many arms
 about: >-
   Means 0, 0.01 … 0.99 repeated, and one arm of mean 1. Our choice: t0=2N, 60,000 rounds, and reading
   "converges faster" as playing better arms in the last tenth of them.
-base: study=simulation best_mean=1 rounds=60000 seed=range(10)
+base: study=simulation protocol=authors best_mean=1 rounds=60000 seed=range(10)
 quick: seed=range(3)
 sweeps:
   - run: arms=11440,12870 bandit=ets,ts

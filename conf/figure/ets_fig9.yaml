@@ -1,7 +1,7 @@
 name: ets_fig9
 title: Simulated regret against the warm-up t0
 about: E-TS on N arms with means 0, 0.01 … 0.99. Our choice is 50N rounds, and that 500 arms repeat the means.
-base: study=simulation bandit=ets seed=range(10)
+base: study=simulation protocol=authors bandit=ets seed=range(10)
 quick: seed=range(3)
 every_sweep: {panel: "N={arms}", measures: [regret_by_round, regret, final_mean]}
 sweeps:

@@ -1,7 +1,7 @@
 name: ets_table1
 title: The six tasks and their clean accuracy
 about: Test accuracy of the paper's architectures. Real-sim has three training seeds.
-base: study=evasion model=paper rounds=1 batch_size=1 threat.queries=22 bandit=random
+base: study=evasion protocol=authors model=paper rounds=1 batch_size=1 threat.queries=22 bandit=random
 quick: model=paper rounds=1 pool=null threat.queries=22 seed=0
 every_sweep: {panel: Clean accuracy, measures: [clean_accuracy]}
 sweeps:

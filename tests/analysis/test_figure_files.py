@@ -62,6 +62,14 @@ def test_the_two_goals_of_a_task_with_two_classes_are_one_panel():
     assert panels == ["Two", "Ten, targeted", "Ten, untargeted"]
 
 
+def test_steps_are_paired_differences_from_the_series_before():
+    rows = [DATA.assign(series=name, value=DATA["value"] * n) for n, name in enumerate("cab", 1)]
+    spec = SPEC | {"plots": [{"measure": "gain", "steps_of": "accuracy", "kind": "bars"}]}
+    numbers = files.plotted(spec, replace(FIGURE, data=pd.concat(rows, ignore_index=True)))
+    np.testing.assert_allclose(numbers["mean"], [np.nan, 0.51, 0.51])
+    assert numbers["low"][2] == pytest.approx(0.51 - 4.303 * 0.01 / 3**0.5, abs=1e-4)
+
+
 def test_a_figure_of_version_1_is_strict_and_its_spent_budgets_are_censored(tmp_path):
     DATA.assign(measure="queries_to_half", value=[500, 499, 20]).to_csv(tmp_path / "data.csv")
     facts = {"name": "ets_fig7", "scale": "quick", "reduced": ["threat.queries=500 (paper: 2000)"]}

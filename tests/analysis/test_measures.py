@@ -16,6 +16,14 @@ def test_a_figure_says_when_psnr_was_still_rising(curve, rising):
     assert any("still rising" in line for line in caveats(record)) == rising
 
 
+def test_following_the_authors_code_is_no_departure(run):
+    small = "rounds=1", "threat.queries=64", "model.epochs=2", "pool=64", "plots=false"
+    record = run("protocol=authors", *small)
+    assert any("authors' code" in note for note in record.notes)
+    assert not any("authors' code" in note or "Intervals" in note for note in caveats(record))
+    assert any("pool's range" in note for note in caveats(record))
+
+
 def test_measures_read_made_up_records():
     rounds = pd.DataFrame({"round": range(1, 7), "competitive": [9, 9, 3, 2, 1, 1], "attacked": 2})
     needed = pd.DataFrame({"queries": [10, 20, 30], "successes": [4, 2, 5]})

@@ -1,4 +1,5 @@
-from itertools import product
+import re
+from itertools import pairwise, product
 from pathlib import Path
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 from tests.examples import run_examples
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
+from vfl_repro.analysis.grouping import flatten
 from vfl_repro.analysis.pages import page_of
 from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
 from vfl_repro.studies.paper.figure_jobs import _products
@@ -39,9 +41,35 @@ def test_every_figure_composes_and_measures_what_it_plots_and_claims(spec):
             known = {*MEASURES, *page_of(job.composed[0]["study"]).HEADLINE}
             assert set(job.sweep["measures"]) <= known
             measured |= set(job.sweep["measures"])
-        assert {part["measure"] for part in (*spec["plots"], *spec.get("claims", []))} <= measured
+        parts = (*spec["plots"], *spec.get("claims", []))
+        assert {part.get("steps_of", part["measure"]) for part in parts} <= measured
     assert figure_plan.reductions(spec, SCALES["paper"], {}) == []
     assert figure_plan.reductions(spec, SCALES["quick"], {})
+
+
+def test_the_papers_figures_follow_the_authors_and_redraw_every_seed():
+    for spec in SPECS:
+        if re.match(r"cafe_|ets_(fig|table)", spec["name"]):
+            config = figure_plan.plan(spec, SCALES["paper"], {})[-1].composed[0]
+            assert config["protocol"] == "authors"
+            if config["study"] == "evasion" and spec["name"] != "ets_table1":
+                assert (config["model"]["seed"], config["pool_seed"], config["attack_seed"]) == (
+                    9,
+                ) * 3
+    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig6")
+    shared = figure_plan.reductions(spec, SCALES["paper"], {"model.seed": "0"})
+    assert shared == ["model.seed=0 (paper: redrawn)"]
+
+
+def test_the_rows_of_the_protocol_figure_add_up_to_the_authors_protocol():
+    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_protocol")
+    jobs = figure_plan.plan(spec, SCALES["paper"], {"seed": "0"})
+    rows = [flatten(job.composed[0]) for job in jobs if "final_asr" in job.sweep["measures"]]
+    for row in rows:
+        row["threat.range"] = row["threat.range"].replace("auto", "pool")
+    changed = [{key for key in a if a[key] != b[key]} - {"protocol"} for a, b in pairwise(rows)]
+    assert [len(keys) for keys in changed[:-1]] == [1] * 12
+    assert changed[-1] == {"model.batch_size", "model.epochs", "model.select_on"}
 
 
 @pytest.mark.parametrize("figure", ["ets_fig6", "ets_fig8", "cafe_table5"])

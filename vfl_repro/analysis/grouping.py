@@ -7,6 +7,7 @@ from typing import Any
 
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
+from vfl_repro.support.added_keys import with_added_keys
 
 # Settings that cannot change a result. The data's checksum stands in for where it lies.
 IGNORED = (
@@ -17,11 +18,13 @@ IGNORED = (
     "data_root",
     "dataset.root",
     "dataset.path",
+    "dataset.files",
     "experiment",
 )
 DATA = "data"
 # Parts of an identity that divide no group: the first two have keys here, and ours is warned of.
 SHARED_PARTS = ("settings", "data", "code")
+UNKNOWN = "unknown"  # starts the digest of a part whose code could not be identified
 SHORT_LABEL = 60
 
 
@@ -100,12 +103,12 @@ def labels(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[s
 
 
 def _settings(record: Record) -> dict[str, str]:
-    everything = record.choices | flatten(record.config) | {DATA: (record.data_checksum or "")[:8]}
-    everything.setdefault("protocol", "strict")
+    config = flatten(with_added_keys(record.config))
+    everything = record.choices | config | {DATA: (record.data_checksum or "")[:8]}
     return {
         key: setting_text(value)
         for key, value in everything.items()
-        if not key.endswith("seed") and key not in IGNORED and not key.startswith("logger.")
+        if not key.endswith("seed") and not any(f"{key}.".startswith(f"{i}.") for i in IGNORED)
     }
 
 
@@ -113,10 +116,11 @@ def _add_versions(records: Sequence[Record], settings: Sequence[dict[str, str]])
     """Where runs of equal settings had different code or weights for a part, name its version."""
     alike = defaultdict(list)
     for record, one in zip(records, settings, strict=True):
-        alike[frozenset(one.items())].append((record.identity, one))
+        identity = {p: UNKNOWN if d.startswith(UNKNOWN) else d for p, d in record.identity.items()}
+        alike[frozenset(one.items())].append((identity, one))
     for runs in alike.values():
         known = [identity for identity, _ in runs if identity]
         for part in dict.fromkeys(part for identity in known for part in identity):
             if part not in SHARED_PARTS and len({identity.get(part) for identity in known}) > 1:
                 for identity, one in runs:
-                    one[f"{part}.version"] = identity.get(part, "unknown")[:8]
+                    one[f"{part}.version"] = identity.get(part, UNKNOWN)[:8]

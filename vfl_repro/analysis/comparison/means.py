@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.formatting import show_interval
-from vfl_repro.analysis.grouping import group_runs
+from vfl_repro.analysis.grouping import UNKNOWN, group_runs
 from vfl_repro.analysis.pages import Curve, Section, page_of
 from vfl_repro.analysis.statistics import Interval, block_means, student, thinning
 from vfl_repro.analysis.style import log_scale, looks, new_axes, plot_band, styled
@@ -65,6 +65,13 @@ class Comparison:
                 found.append(
                     f"{group.label} averages runs made by different versions of vfl-repro's code. "
                     "Run them again to be sure that they are alike."
+                )
+            digests = [item for run in group.runs for item in run.identity.items()]
+            unknown = sorted({part for part, digest in digests if digest.startswith(UNKNOWN)})
+            if unknown and len(group.runs) > 1:
+                found.append(
+                    f"{group.label} may average different versions of its {', '.join(unknown)}, "
+                    "which could not be identified."
                 )
         if self.repeats:
             found.append(

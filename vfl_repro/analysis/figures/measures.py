@@ -77,13 +77,18 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
 
 
 def caveats(record: Record) -> list[str]:
-    """What a figure must say about this record: its notes, and whether it was cut short."""
+    """How this record departs from the paper: its notes, and whether it was cut short.
+
+    The caption itself names the protocol, and says what the intervals are over.
+    """
+    notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
+    notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
     if record.study == "leakage":
         curve = record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
         earlier = curve[curve.index <= 0.9 * curve.index[-1]]
         if len(earlier) and curve.iloc[-1] - earlier.iloc[-1] > RISING_DB:
-            return [*record.notes, "PSNR was still rising when some runs ended."]
-    return record.notes
+            notes.append("PSNR was still rising when some runs ended.")
+    return notes
 
 
 def measure_rows(

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vfl_repro.analysis.statistics import Interval, student
-from vfl_repro.analysis.style import ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
+from vfl_repro.analysis.style import COLOURS, ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
 
 PANEL_HEIGHT, BAR_HEIGHT, BAR_MARGINS, LEGEND_LINE = 1.9, 0.17, 0.7, 0.18  # inches
 LEGEND_HANDLE_INCHES, LEGEND_CHARACTERS_PER_INCH = 0.45, 18
@@ -22,7 +22,7 @@ Looks = Mapping[str, Mapping[str, Any]]
 
 def plotted_numbers(spec: Spec, data: pd.DataFrame, published: Spec) -> pd.DataFrame:
     """The mean and 95% interval of each point. One with a time never reached has neither."""
-    plotted = data[data["measure"].isin([plot["measure"] for plot in spec["plots"]])]
+    plotted = pd.concat([_rows(plot, data) for plot in spec["plots"]], ignore_index=True)
     if plotted.empty:
         return pd.DataFrame(columns=[*KEYS, "n", "censored", "mean", "low", "high", "published"])
     point = plotted.groupby(KEYS, sort=False, dropna=False).ngroup()
@@ -35,11 +35,24 @@ def plotted_numbers(spec: Spec, data: pd.DataFrame, published: Spec) -> pd.DataF
     return numbers.assign(published=[published.get(p, {}).get(s, np.nan) for p, s in places])
 
 
+def _measures(plot: Spec) -> list[str]:
+    return [plot["measure"], *plot.get("with", ())]
+
+
+def _rows(plot: Spec, data: pd.DataFrame) -> pd.DataFrame:
+    """With `steps_of`, each series less the one before it, replicate by replicate."""
+    rows = data[data["measure"].isin([plot["steps_of"]] if "steps_of" in plot else _measures(plot))]
+    if "steps_of" not in plot:
+        return rows
+    steps = rows.groupby(["panel", "x", "replicate"], dropna=False)["value"].diff()
+    return rows.assign(measure=plot["measure"], value=steps)
+
+
 def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
     panels = [
         (plot, str(name), rows)
         for plot in spec["plots"]
-        for name, rows in numbers[numbers["measure"] == plot["measure"]].groupby(
+        for name, rows in numbers[numbers["measure"].isin(_measures(plot))].groupby(
             "panel", sort=False
         )
     ]
@@ -56,9 +69,12 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
     for position, (plot, name, rows) in enumerate(panels, 1):
         xlabel = plot.get("xlabel", name)
         axes = figure.add_subplot(lines, columns, position, ylabel=plot.get("ylabel", ""))
-        titled = xlabel != "{panel}" and len(panels) > 1
+        titled = xlabel != "{panel}" and numbers["panel"].nunique() > 1
         axes.set(xlabel=xlabel.replace("{panel}", name), title=name if titled else "")
-        KINDS[plot["kind"]](axes, rows, looks(order))
+        KINDS[plot["kind"]](axes, rows, looks(order), plot)
+        if plot["kind"] == "bars" and position % columns != 1 % columns:
+            same = panels[position - 2][2]["series"].tolist() == rows["series"].tolist()
+            axes.tick_params(labelleft=not same)
         if plot.get("log_y"):
             axes.set_ylim(rows["mean"].min() / 2, rows["mean"].max() * 3)
             log_scale(axes, "y")
@@ -74,7 +90,7 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
     return figure
 
 
-def _curves(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
+def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
     for number, (series, line) in enumerate(rows.sort_values("x").groupby("series", sort=False)):
         band = Interval(line["mean"], line["low"], line["high"])
         marker = "o" if len(line) <= 10 else None
@@ -94,28 +110,30 @@ def _curves(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
         axes.set_ylim(top=1.02)
 
 
-def _points(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
+def _points(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
     for series, line in rows.groupby("series", sort=False):
         axes.scatter(line["x"], line["mean"], s=3, color=look[series]["color"], linewidths=0)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _bars(axes: Axes, rows: pd.DataFrame, look: Looks) -> None:
+def _bars(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
     places = np.arange(len(rows))
     errors = np.nan_to_num([rows["mean"] - rows["low"], rows["high"] - rows["mean"]]).clip(0)
     colours = [look[series]["color"] for series in rows["series"]]
+    if len(rows) > len(COLOURS):  # colours that repeat would tell nothing
+        colours = [COLOURS[5]]
     axes.barh(places, rows["mean"], 0.7, xerr=errors, color=colours, error_kw={"linewidth": 0.9})
     if rows["published"].notna().any():
         style: dict[str, Any] = {"marker": "D", "s": 14, "color": "white", "edgecolors": "black"}
         axes.scatter(rows["published"], places, label="published", zorder=3, **style)
     axes.set_yticks(places, rows["series"])
-    axes.invert_yaxis()
+    axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
-    if rows["mean"].min() >= 0:
+    if rows["mean"].min() > 0:
         axes.set_xlim(left=0)
 
 
-KINDS: dict[str, Callable[[Axes, pd.DataFrame, Looks], None]] = {
+KINDS: dict[str, Callable[[Axes, pd.DataFrame, Looks, Spec], None]] = {
     "curves": _curves,
     "points": _points,
     "bars": _bars,

@@ -65,7 +65,8 @@ class FigureData:
 
     def caption(self, spec: Spec) -> list[str]:
         scope = self.scope(spec)
-        meaning = f" ({PROTOCOLS[self.protocol]})" if self.protocol in PROTOCOLS else ""
+        chosen = "protocol=" in spec["base"]
+        meaning = f" ({PROTOCOLS[self.protocol]})" if self.protocol in PROTOCOLS and chosen else ""
         lines = [
             f"{spec['title']}. {spec.get('about', '')}".strip(),
             f"Protocol: {self.protocol}{meaning}. Scale: {scope.scale}. "

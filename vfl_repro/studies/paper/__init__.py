@@ -102,8 +102,7 @@ def _measure(
         frames += measure_rows(record, job.sweep["measures"], job.place(NAMES), replicate)
         dataset = NAMES.get(name := record.choices.get("dataset", ""), name)
         for note in caveats(record):
-            # The caption says what the intervals are over, and a figure can redraw the pool.
-            notes.setdefault(note.partition(" Intervals over seeds")[0], {})[dataset] = None
+            notes.setdefault(note, {})[dataset] = None
         if record.data_checksum:
             checksums[dataset] = record.data_checksum
     frames = [frame for frame in frames if len(frame)]

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from vfl_repro.errors import UserError
@@ -25,7 +25,7 @@ class FigureJobs:
         self._unavailable: dict[str, str | None] = {}
 
     def finished(self, job: FigureJob) -> bool:
-        return is_finished(job.composed[0], self.root / job.folder)
+        return is_finished(job.composed[0], self.root / job.folder, self._loaded)
 
     def runnable(self, job: FigureJob) -> Job:
         config, choices = job.composed
@@ -53,36 +53,33 @@ class FigureJobs:
         self, name: str, jobs: Sequence[FigureJob]
     ) -> tuple[list[tuple[FigureJob, Record]], list[str]]:
         """The records of the jobs that finished, and a sentence on each thing that is missing."""
-        waiting = [job for job in jobs if not self.finished(job)]
+        swept = _swept_keys(jobs)
         if self.launcher:
-            self._launch([job for job in waiting if not self.unavailable(job)])
-        else:
-            with progress(name, len(waiting)) as advance:
-                for job in waiting:
-                    if not self.unavailable(job) and not self.finished(job):
-                        self._run_here(name, job)
-                    advance()
+            self._launch([j for j in jobs if not self.finished(j) and not self.unavailable(j)])
         records = []
         missing: dict[str, None] = {}
-        for job in jobs:
-            if job not in waiting or self.finished(job):
-                records.append((job, read_record(self.root / job.folder)))
-            elif reason := self.unavailable(job):
-                missing[reason] = None
-            else:
-                missing[f"the job [{job.name}] failed."] = None
-                self.failures += 1
+        with progress(name, len(jobs)) as advance:
+            for job in jobs:
+                if reason := self.unavailable(job):
+                    missing[reason] = None
+                elif self.finished(job) or (not self.launcher and self._run_here(name, job, swept)):
+                    records.append((job, read_record(self.root / job.folder)))
+                else:
+                    missing[f"the job [{job.name}] failed."] = None
+                    self.failures += 1
+                advance()
         return records, list(missing)
 
-    def _run_here(self, figure: str, job: FigureJob) -> None:
+    def _run_here(self, figure: str, job: FigureJob, swept: Collection[str]) -> bool:
         config, choices = job.composed
         folder = self.root / job.folder
-        folder.mkdir(parents=True, exist_ok=True)
         try:
-            run_job(config, folder, choices, job.overrides, figure, loaded=self._loaded)
+            run_job(config, folder, choices, job.overrides, figure, None, self._loaded, swept)
         except Exception as error:
             cause = error if isinstance(error, UserError) else repr(error)
             print(f"Error in job [{job.name}]: {cause}", file=sys.stderr, flush=True)
+            return False
+        return True
 
     def _launch(self, jobs: Sequence[FigureJob]) -> None:
         """A Hydra sweep is a product of values, so cover the jobs with a few products."""
@@ -91,6 +88,11 @@ class FigureJobs:
             where = f"hydra.sweep.dir={quoted(self.root)}"
             command = [sys.executable, "-m", "vfl_repro", "-m", *swept, *self.launcher, where]
             subprocess.run(command, check=False, env=os.environ | {"HYDRA_FULL_ERROR": "0"})
+
+
+def _swept_keys(jobs: Sequence[FigureJob]) -> set[str]:
+    overrides = [set(job.overrides) for job in jobs] or [set()]
+    return {item.partition("=")[0] for item in set.union(*overrides) - set.intersection(*overrides)}
 
 
 def quoted(path: object) -> str:

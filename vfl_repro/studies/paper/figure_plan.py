@@ -18,7 +18,15 @@ from vfl_repro.studies.runner.sweeps import expand, job_folder
 Spec = Mapping[str, Any]
 Overrides = dict[str, str]
 # These say where and how a job runs, not what it measures.
-LOCAL_KEYS = ("data_root=", "dataset.path=", "logger", "plots=", "threads=", "device=")
+LOCAL_KEYS = (
+    "data_root=",
+    "dataset.path=",
+    "dataset.files=",
+    "logger",
+    "plots=",
+    "threads=",
+    "device=",
+)
 SAME_SEED = "${seed}"  # the value of each key in a figure's `redraws`
 
 
@@ -92,8 +100,10 @@ def _sweeps(
     spec: Spec, scale: Spec, user: Overrides
 ) -> Iterator[tuple[Spec, Overrides, list[Overrides]]]:
     """Each sweep, what the scale and the user change in it, and its jobs."""
+    run = ""
     for declared in spec["sweeps"]:
-        sweep = {**spec.get("every_sweep", {}), **declared}
+        run = f"{run} {declared['adds']}" if "adds" in declared else declared["run"]
+        sweep = {**spec.get("every_sweep", {}), **declared, "run": run}
         full = _as_published(spec, sweep)
         study, variant = full["study"], scale["variant"]
         changes = parse(scale["studies"].get(study, ""))
