@@ -33,7 +33,6 @@ def job(config: DictConfig) -> None:
     """What Hydra runs for each job, in this process or in a launcher's worker."""
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    from vfl_repro.analysis.console import print_result
     from vfl_repro.studies.runner.run import reasons_to_redo, run_job
 
     keep_freed_memory()
@@ -65,6 +64,8 @@ def job(config: DictConfig) -> None:
         print(f"Error in job [{name}]: {cause}", file=sys.stderr, flush=True)
         raise JobFailedError(f"[{name}]: {cause}") from None
     if record is not None:
+        from vfl_repro.analysis.console import print_result  # finished jobs need no matplotlib
+
         print_result(record, folder)
 
 

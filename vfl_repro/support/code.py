@@ -7,7 +7,7 @@ import ast
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -58,7 +58,7 @@ def code_identity(modules: Iterable[str]) -> str:
             continue  # a name inside a module, a namespace package, or an optional import
         found[name], imports = _parsed(_text(name, spec), spec.parent or "", spec.origin)
         if is_ours(name):
-            waiting += [one for one in _own_imports(imports) if _computes(one)]
+            waiting += [one for base, names in imports for one in _own_import(base, *names)]
         else:
             named = [name, *(f"{base}.{n}" for base, names in imports for n in names or [""])]
             waiting += [parent for one in named for parent in _lineage(one) if not is_ours(parent)]
@@ -159,17 +159,16 @@ def _computes(name: str) -> bool:
     return is_ours(name) and (not own.intersection(INERT) or bool(own.intersection(NOT_INERT)))
 
 
-def _own_imports(imports: Imports) -> Iterator[str]:
+@cache
+def _own_import(base: str, *names: str) -> list[str]:
     """A package's exports may load on first use, so taking one stands for all its modules."""
-    for base, names in imports:
-        if not is_ours(base) or base == PACKAGE:
-            continue
-        spec = locate(base)
-        if spec is None or not spec.submodule_search_locations:
-            yield base
-            continue
-        for name in names:
-            yield from [f"{base}.{name}"] if locate(f"{base}.{name}") else modules_of(base)
+    if not is_ours(base) or base == PACKAGE:
+        return []
+    modules = [base]
+    if getattr(locate(base), "submodule_search_locations", None):
+        inner = [f"{base}.{name}" for name in names]
+        modules = inner if all(map(locate, inner)) else modules_of(base)
+    return list(filter(_computes, modules))
 
 
 def modules_of(package: str) -> list[str]:
