@@ -87,9 +87,10 @@ def test_a_config_reruns_to_the_same_numbers_without_training(study, cli, tmp_pa
     pd.testing.assert_frame_equal(now.rounds[exact], before.rounds[exact], rtol=1e-4)
     for name in {"clean_accuracy", "asr", "regret", "test_accuracy"} & before.metrics.keys():
         assert now.metrics[name] == pytest.approx(before.metrics[name])
-    if study == "evasion":
-        stored = {path.read_bytes() for path in empty_home.glob("weights/*.safetensors")}
-        assert stored == {path.read_bytes() for path in RELEASE.glob("home/weights/*")}
+    for kind in ("weights", "leakage_models"):
+        stored = {path.read_bytes() for path in empty_home.glob(f"{kind}/*.safetensors")}
+        assert stored == {path.read_bytes() for path in RELEASE.glob(f"home/{kind}/*")}
+        assert len(list(empty_home.glob(f"{kind}/*.safetensors"))) == 1
 
 
 def test_a_figure_redraws(run, tmp_path):

@@ -61,7 +61,10 @@ def run(job: Job) -> Record:
         model, setting, *sample.private, defense, config["learning_rate"], config["optimizer"]
     )
     built_in = job.identity.keys() <= REASONS.keys()
-    parts = config["model"], config["defense"] if defense.changes_gradients else None
+    parts = (
+        without_added_keys(config)["model"],
+        config["defense"] if defense.changes_gradients else None,
+    )
     settings = parts if built_in else None
     checkpoint = _checkpoint(job, data.checksum, built_in)
     job.after_record.append(checkpoint.remove)

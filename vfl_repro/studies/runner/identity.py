@@ -58,6 +58,11 @@ def changes(stored: Identity, now: Identity) -> list[str]:
     ]
 
 
+def unknown() -> str:
+    """The identity of what cannot be identified, which equals no other."""
+    return f"{UNKNOWN} {uuid.uuid4().hex}"
+
+
 def _hashed(modules: set[str], files: list[Path]) -> str:
     contents = []
     for path in files:
@@ -66,7 +71,7 @@ def _hashed(modules: set[str], files: list[Path]) -> str:
     try:
         return digest(code_identity(modules), contents)
     except Unidentifiable:
-        return f"{UNKNOWN} {uuid.uuid4().hex}"  # equal to no other
+        return unknown()
 
 
 def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -12,6 +12,7 @@ from vfl_repro.data import Imdb
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.studies.runner.identity import unknown
 from vfl_repro.support.cache import digest
 
 T = TypeVar("T")
@@ -57,7 +58,11 @@ class Job:
         load = self.images if self.config["study"] == "leakage" else self.data
         key, digests = repr([load.__name__, self.config["dataset"]]), self._digests()
         if key not in digests:
-            digests[key] = digest(load())
+            data = load()
+            try:
+                digests[key] = digest(data)
+            except TypeError:  # a user's dataset that holds something other than arrays
+                return {"data": unknown()}
         return {"data": digests[key]}
 
     def _digests(self) -> dict[str, str]:
