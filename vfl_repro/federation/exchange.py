@@ -1,6 +1,6 @@
 """The cut layer: the one place where messages cross, are defended, and are overheard."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -90,6 +90,10 @@ class Exchange:
             for name, parameter in federation.named_parameters()
             if parameter.requires_grad and (wanted is None or name in wanted)
         }
+        if not self.listeners and type(self.defense) is TrainingDefense:
+            # Nothing happens at the cut, and its hooks and generators would slow a small model.
+            loss = federation.training_step((batch.features, batch.labels))
+            return self._message(batch, SERVER, _gradients(loss, parameters)), loss.detach()
         now = _Round(batch, torch_stream(self.seed, "cut", batch.round))
         with _at_the_cut(federation, partial(self._send_up, now)):
             if type(self.defense).loss is TrainingDefense.loss:
@@ -97,9 +101,7 @@ class Exchange:
             else:
                 received = Received(batch.round, federation.embed(batch.features), batch.labels)
                 loss = self.defense.loss(federation.top, received, now.generator)
-        inputs = [*parameters.values(), *now.overheard]
-        values = torch.autograd.grad(sum(now.client_losses, loss), inputs, materialize_grads=True)
-        gradients = {name: one.contiguous() for name, one in zip(parameters, values, strict=False)}
+        gradients = _gradients(sum(now.client_losses, loss), parameters, now.overheard)
         gradients = self.defense.protect(gradients, torch_stream(self.seed, "noise", batch.round))
         for listener in self._hearing(SERVER):
             copies = {name: value.clone() for name, value in gradients.items()}
@@ -150,6 +152,13 @@ class Exchange:
             return Message(batch.round, client, None, value)
         samples = batch.samples.clone() if self.numbering is None else self.numbering[batch.samples]
         return Message(batch.round, client, samples, value)
+
+
+def _gradients(
+    loss: Tensor, parameters: Mapping[str, Tensor], also: Sequence[Tensor] = ()
+) -> Gradients:
+    values = torch.autograd.grad(loss, [*parameters.values(), *also], materialize_grads=True)
+    return {name: one.contiguous() for name, one in zip(parameters, values, strict=False)}
 
 
 @contextmanager
