@@ -25,10 +25,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Client:
-    """How reports speak of a client: a short name, and the columns, views or pixels it holds."""
+    """How reports speak of a client: a short name, and the columns, views or pixels it holds.
+
+    For a table, `widths` has each column's number of features, and `categorical` the one-hot ones.
+    """
 
     name: str
     holds: tuple[str, ...] = ()
+    widths: tuple[int, ...] = ()
+    categorical: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -61,10 +61,14 @@ class ColumnTask(Task):
         def encoded(column: "Column") -> np.ndarray:
             return encode(column.values[kept], column.categories is not None, rows.train, scale)
 
-        shares = [np.hstack(list(map(encoded, held.values()))) for held in holdings.values()]
-        clients = tuple(Client(client, tuple(held)) for client, held in holdings.items())
+        shares, clients = [], []
+        for client, held in holdings.items():
+            parts = list(map(encoded, held.values()))
+            one_hot = tuple(name for name, column in held.items() if column.categories is not None)
+            shares.append(np.hstack(parts))
+            clients.append(Client(client, tuple(held), tuple(x.shape[1] for x in parts), one_hot))
         splits, notes = gather(shares, labels, rows), (*notes, *groups.notes)
-        return VerticalData(self.name, *splits, clients, class_names, checksum, notes)
+        return VerticalData(self.name, *splits, tuple(clients), class_names, checksum, notes)
 
 
 @dataclass(kw_only=True)
