@@ -43,6 +43,7 @@ hydra:
         vfl-repro dataset=table dataset.path=FILE dataset.label=COLUMN dataset.clients=4
         vfl-repro study=simulation bandit=ets bandit.warmup=200 arms=100 rounds=5000
         vfl-repro study=leakage dataset=cifar10 federation=vertical inversion=solve images=800
+        vfl-repro study=inference dataset=credit dataset.clients=2 secret=labels defense=max_norm
         vfl-repro study=paper figure=ets_fig6 scale=quick
         vfl-repro study=dashboard entity=TEAM
 

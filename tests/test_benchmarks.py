@@ -139,3 +139,10 @@ def test_leakage(tiny, tmp_path):
 def test_leakage_table():
     record = leakage_table.read_record(Path(__file__).parent / "release/0.1.0/leakage")
     assert leakage_table.row(record)["psnr"] == round(record.metrics["psnr"], 4)
+
+
+def test_inference(tiny):
+    module = tiny("inference", TIMED_ROUNDS=4)
+    row = module.measure(2, "labels", module.overrides(module.TASK))
+    assert row["training_rows"] == 2 * 1078
+    assert row["listening_over_plain"] > 0

@@ -8,6 +8,7 @@ from vfl_repro.support.moved import MovedModules
 
 if TYPE_CHECKING:
     from vfl_repro.auditing.evasion import audit as audit
+    from vfl_repro.auditing.inference import audit_inference as audit_inference
     from vfl_repro.errors import UserError as UserError
     from vfl_repro.evasion.threat import Threat as Threat
     from vfl_repro.records.record import Record as Record
@@ -20,6 +21,7 @@ __all__, __getattr__ = lazy_exports(
     {
         "errors": ["UserError"],
         "auditing.evasion": ["audit"],
+        "auditing.inference": ["audit_inference"],
         "evasion.threat": ["Threat"],
         "records.record": ["Record", "read_record"],
     },

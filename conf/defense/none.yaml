@@ -1,2 +1,2 @@
-# No defence, in either study.
+# No defence, in any study.
 {}

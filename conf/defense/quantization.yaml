@@ -1,3 +1,3 @@
-# Leakage: round each tensor's gradient to a few levels.
+# Leakage and inference: round each message to a few levels.
 _target_: vfl_repro.leakage.defenses.Quantization
 bits: 4

@@ -45,6 +45,21 @@ DASHBOARDS = {
         },
         images={"First images": ["images/first"], "Worst images": ["images/worst"]},
     ),
+    "inference": Dashboard(
+        curves={
+            "Labels leaked, two classes (AUC)": ["leak_auc"],
+            "Labels leaked, more classes (accuracy)": ["leak_accuracy"],
+            "Features leaked to a linear decoder (R²)": ["linear_r2"],
+        },
+        results={
+            "Label leak (AUC)": ["result/leak_auc", "result/leak_auc_baseline"],
+            "Label leak (accuracy)": ["result/leak_accuracy", "result/leak_accuracy_baseline"],
+            "Model completion": ["result/completion_accuracy", "result/baseline_accuracy"],
+            "Feature leak (R²)": ["result/leak_r2", "result/baseline_r2"],
+            "Utility": ["result/clean_accuracy", "result/test_auc"],
+        },
+        images={"Reconstructions": ["images/reconstructions"]},
+    ),
 }
 
 

@@ -67,6 +67,7 @@ class _Estimator:
             "evasion": self._evasion,
             "simulation": self._simulation,
             "leakage": self._leakage,
+            "inference": self._inference,
         }
         return studies[job.config["study"]](job)
 
@@ -105,6 +106,18 @@ class _Estimator:
 
         key = [job.choices["inversion"], short["federation"], short["dataset"], short["batch_size"]]
         return self._once(key, probe) * scale
+
+    def _inference(self, job: Job) -> float:
+        from vfl_repro.studies import inference
+
+        config = job.config
+        short = replace(job, config=config | {"model": config["model"] | {"epochs": 1}})
+        key = [config["dataset"], config["secret"], config["model"] | {"seed": 0}]
+        found = self._once(key, lambda: inference.run(short).metrics)
+        epochs = inference.trainable_model(job).epochs_for(job.data())
+        # Label attacks read each epoch, and feature attacks mostly the last.
+        attacks = found["attack_seconds"] * (epochs if config["secret"] == "labels" else 1)
+        return epochs * found["training_seconds"] + attacks
 
     def _evasion(self, job: Job) -> float:
         config, threat = job.config, job.config["threat"]

@@ -29,7 +29,7 @@ from vfl_repro.studies.runner.messages import explain
 from vfl_repro.support.added_keys import with_added_keys
 from vfl_repro.support.files import write_text
 
-RECORDED = ("evasion", "simulation", "leakage")
+RECORDED = ("evasion", "simulation", "leakage", "inference")
 STUDIES = (*RECORDED, "paper", "report", "dashboard")
 
 log = logging.getLogger(__name__)

@@ -57,7 +57,7 @@ def _is_job(marker: Path) -> bool:
         study = yaml.safe_load((marker / "config.yaml").read_text(encoding="utf-8"))["study"]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return True
-    return study in ("evasion", "simulation", "leakage")
+    return study in ("evasion", "simulation", "leakage", "inference")
 
 
 def swept_keys(sweep: Path) -> set[str]:

@@ -1,0 +1,4 @@
+# Two classes: the top singular direction of the normalised gradients.
+direction:
+  _target_: vfl_repro.inference.Direction
+  epoch: 1

@@ -1,0 +1,4 @@
+# Two classes: the rarer has the larger gradients.
+norm:
+  _target_: vfl_repro.inference.Norm
+  epoch: 1

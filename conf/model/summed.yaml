@@ -1,0 +1,7 @@
+# Each client sends logits, and the server only adds them up.
+_target_: vfl_repro.inference.SummedModel
+width: 32  # of each client's hidden layer
+epochs: null  # null is 10, or more on small data so that training has 600 steps
+batch_size: 128
+learning_rate: 0.001
+seed: 0

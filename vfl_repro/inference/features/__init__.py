@@ -1,0 +1,1 @@
+"""A curious server rebuilds a client's features from its embeddings."""

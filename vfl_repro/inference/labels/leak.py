@@ -1,0 +1,156 @@
+"""Hands each label attack its view, and sets what it found beside what needed no federation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import sparse
+
+from vfl_repro.errors import UserError
+from vfl_repro.inference.labels.scores import probe, score_guess
+from vfl_repro.inference.labels.view import ClientView, KnownLabels, LabelAttack
+from vfl_repro.inference.trial import Leak, Trial
+from vfl_repro.support.progress import progress
+from vfl_repro.support.randomness import numpy_stream
+
+KNOWN_DRAWS = 5  # a few labels make a noisy result, so it is the mean over several draws of them
+NOTABLE = 0.03  # of AUC or accuracy
+
+
+def view_of(trial: Trial) -> tuple[ClientView, np.ndarray]:
+    """The curious client's view, and the true labels in its order."""
+    train, test, tape = trial.data.train, trial.data.test, trial.tape
+    unseen = numpy_stream(trial.seed, "private numbering of the test rows").permutation(len(test))
+    parts = [(train, trial.rows), (test, unseen)]
+    shares: list[Any] = [split.features[trial.party][rows] for split, rows in parts]
+    if sparse.issparse(shares[0]):
+        features = sparse.vstack(shares, format="csr")
+    else:
+        features = np.concatenate(shares, dtype=np.float32).reshape(len(train) + len(test), -1)
+        np.nan_to_num(features, copy=False, posinf=0.0, neginf=0.0)
+    embeddings = torch.cat([trial.embedded(*part) for part in parts]).cpu().numpy()
+    heard = [values[: tape.epochs_heard].numpy() for values in (tape.values, tape.rounds)]
+    counts = np.bincount(train.labels, minlength=len(trial.data.class_names))
+    for shared in (*heard, embeddings, getattr(features, "base", None)):
+        if isinstance(shared, np.ndarray):
+            shared.flags.writeable = False  # one attack must not spoil the next one's view
+    view = ClientView(
+        heard[0],
+        heard[1],
+        features,
+        embeddings,
+        counts / len(train),
+        shares[0].ndim == 4,
+        trial.attackers_seed,
+    )
+    return view, np.concatenate([split.labels[rows] for split, rows in parts]).astype(np.int64)
+
+
+def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
+    view, labels = view_of(trial)
+    kinds = ["auc", "accuracy"] if len(view.frequencies) == 2 else ["accuracy"]
+    epochs = trial.curve_epochs()
+    rows, curves, skipped = [], pd.DataFrame({"epoch": epochs}), []
+    with progress("Label attacks", len(attacks)) as advance:
+        for name, attack in attacks.items():
+            if found := _run(name, attack, view, labels, trial.seed):
+                alone = _run(name, attack, view.alone(), labels, trial.seed)
+                found |= {f"baseline_{kind}": alone[kind] for kind in kinds if alone}
+                rows.append({"attack": name, **found})
+                if attack.reads_gradients and not found["labels_known"]:
+                    curves[name] = [_at(e, name, attack, view, labels, kinds[0]) for e in epochs]
+            else:
+                skipped.append(name)
+            advance()
+    if not rows and len(view.gradients):
+        raise UserError(
+            f"None of the label attacks {', '.join(attacks)} applies to {len(view.frequencies)} "
+            f"classes and embeddings of width {view.gradients.shape[2]}. Leave label_attack out."
+        )
+    columns = [f"{form}{kind}" for form in ("", "unseen_", "baseline_") for kind in kinds]
+    table = pd.DataFrame(rows, columns=["attack", "labels_known", "matched", *columns])
+    metrics = _metrics(table, kinds, float(view.frequencies.max()))
+    metrics |= {f"probe_{kind}": value for kind, value in probe(view, labels).items()}
+    curves[f"leak_{kinds[0]}"] = curves.iloc[:, 1:].max(axis=1)
+    notes = _notes(table, curves, metrics, kinds[0])
+    return Leak(metrics, curves, {"attacks": table}, notes, details={"not_applicable": skipped})
+
+
+def _run(
+    name: str, attack: LabelAttack, view: ClientView, labels: np.ndarray, seed: int
+) -> dict[str, Any]:
+    """Empty if the attack does not apply."""
+    if attack.reads_gradients and not len(view.gradients):
+        return {}
+    needed, found = attack.labels_needed(view), []
+    for draw in range(KNOWN_DRAWS if needed else 1):
+        generator = numpy_stream(seed, "known labels", draw)
+        known = _known(labels[: view.rounds.shape[1]], needed, generator) if needed else None
+        left_out = None if known is None else known.rows.copy()
+        if (guess := attack.guess(view, known)) is None:
+            return {}
+        found.append(score_guess(name, guess, labels, view, left_out))
+        about = {
+            "labels_known": 0 if known is None else len(known.rows),
+            "matched": not guess.named,
+        }
+    return about | pd.DataFrame(found).mean().to_dict()
+
+
+def _at(
+    epoch: int, name: str, attack: LabelAttack, view: ClientView, labels: np.ndarray, kind: str
+) -> float:
+    guess = attack.guess_at(epoch, view, None)
+    return np.nan if guess is None else score_guess(name, guess, labels, view, None)[kind]
+
+
+def _known(labels: np.ndarray, count: int, generator: np.random.Generator) -> KnownLabels:
+    """`count` rows of each class, but at most half of a small one's."""
+    classes = (np.flatnonzero(labels == one) for one in np.unique(labels))
+    rows = np.concatenate(
+        [generator.choice(own, min(count, -(-len(own) // 2)), replace=False) for own in classes]
+    )
+    return KnownLabels(rows, labels[rows])
+
+
+def _metrics(table: pd.DataFrame, kinds: list[str], majority: float) -> dict[str, Any]:
+    blind, informed = table[table["labels_known"] == 0], table[table["labels_known"] > 0]
+    metrics: dict[str, Any] = {}
+    for kind in kinds:
+        # Guessing the commonest class takes no attack at all.
+        chance = 0.5 if kind == "auc" else majority
+        metrics[f"leak_{kind}"] = max([chance, *blind[kind].dropna()]) if len(blind) else None
+        metrics[f"leak_{kind}_baseline"] = max([chance, *blind[f"baseline_{kind}"].dropna()])
+        if len(informed):
+            metrics[f"completion_{kind}"] = informed[kind].max()
+            metrics[f"baseline_{kind}"] = informed[f"baseline_{kind}"].max()
+    if blind[kinds[0]].notna().any():
+        metrics["strongest_attack"] = blind["attack"][blind[kinds[0]].idxmax()]
+    return metrics
+
+
+def _notes(
+    table: pd.DataFrame, curves: pd.DataFrame, metrics: dict[str, Any], kind: str
+) -> list[str]:
+    """How to read the leak, and each sign that it is larger than the attacks found."""
+    notes, leak = [], metrics[f"leak_{kind}"]
+    if leak is None:
+        return ["No attack that knows no label was run, so the leak is not measured."]
+    if table["matched"][table["attack"] == metrics.get("strongest_attack")].any():
+        notes.append(
+            "The strongest attack finds groups of rows, which the scoring matches to the classes. "
+            "To name them, the client needs one label from each."
+        )
+    signs = []
+    if kind == "auc" and 1 - (lowest := table["auc"].min()) > leak + NOTABLE:
+        signs.append(f"an attack with an AUC of {lowest:.3f} only has its sign wrong")
+    if (peak := curves[f"leak_{kind}"].max()) > leak + NOTABLE:
+        epoch = curves["epoch"][curves[f"leak_{kind}"].idxmax()]
+        signs.append(f"a client that knew to read epoch {epoch} would reach {peak:.3f}")
+    if (taught := metrics.get(f"probe_{kind}", 0.0)) > leak + NOTABLE:
+        signs.append(f"a reader of the gradients that is taught half the labels gets {taught:.3f}")
+    if signs:
+        notes.append(f"leak_{kind} may understate the leak: {'; '.join(signs)}.")
+    return notes
