@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from vfl_repro.analysis.figures import trade_off
 from vfl_repro.analysis.statistics import Interval, student
 from vfl_repro.analysis.style import COLOURS, ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
 
@@ -137,4 +138,5 @@ KINDS: dict[str, Callable[[Axes, pd.DataFrame, Looks, Spec], None]] = {
     "curves": _curves,
     "points": _points,
     "bars": _bars,
+    "trade_off": trade_off.draw,
 }
