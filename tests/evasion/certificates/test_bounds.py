@@ -1,0 +1,242 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from scipy.optimize import Bounds, LinearConstraint, milp
+from torch import nn
+from torch.nn import functional
+
+from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.certificates.branching import Branching
+from vfl_repro.evasion.certificates.provers import SLACK, checked_chain, prover_for
+from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
+from vfl_repro.models.hardened import Clip
+from vfl_repro.models.kernels.winograd import SmallMapConv
+from vfl_repro.models.layers import JoinStrips, SigmoidLogits
+from vfl_repro.support.runtime import seeded
+
+METHODS = (bounds.interval, bounds.crown, bounds.alpha_crown)
+QUICK = settings(max_examples=3, phases=[Phase.generate])
+SEEDS, RADII = st.integers(0, 10**6), st.sampled_from([0.02, 0.3, 2.0])
+WIDTH = 16
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, 6), nn.Linear(6, 3)
+
+    def forward(self, rows):
+        hidden = self.first((rows.view(rows.size(0), -1) - 0.5) / 2)
+        hidden.relu_()
+        return self.second(functional.dropout(1 - hidden, 0.5, self.training)).log_softmax(-1)
+
+
+def pooled(pool, outputs):
+    conv = nn.Conv2d(1, 2, 2, padding=1)
+    start = [nn.Unflatten(1, (1, 4, 4)), conv, nn.BatchNorm2d(2), nn.ReLU(), pool, nn.Flatten()]
+    return nn.Sequential(*start, nn.Linear(outputs, 5), nn.ReLU(), nn.Linear(5, 3))
+
+
+NETWORKS = {
+    "dense": lambda: nn.Sequential(
+        *(nn.Linear(WIDTH, 7), nn.BatchNorm1d(7), nn.ReLU(inplace=True), nn.Dropout()),
+        *(nn.Linear(7, 6), nn.ReLU(), nn.BatchNorm1d(6), nn.Linear(6, 3)),
+    ),
+    "max-pool": lambda: pooled(nn.MaxPool2d(2, ceil_mode=True), 18),
+    "overlapping max-pool": lambda: pooled(nn.MaxPool2d(3, 2, padding=1), 18),
+    "mean-pool": lambda: pooled(nn.AvgPool2d(2), 8),
+    "strips": lambda: nn.Sequential(
+        *(JoinStrips([(1, 4, 2)] * 2, axis=3), SmallMapConv(1, 2), nn.MaxPool2d(2), nn.Flatten()),
+        *(nn.Linear(8, 1), SigmoidLogits()),
+    ),
+    "1-d": lambda: nn.Sequential(
+        *(nn.Unflatten(1, (2, 8)), nn.Conv1d(2, 3, 3, 2, 1, padding_mode="reflect"), nn.ReLU()),
+        *(nn.AdaptiveMaxPool1d(2), nn.Flatten(), nn.Linear(6, 3)),
+    ),
+    "clip": lambda: nn.Sequential(Clip(-torch.ones(WIDTH), torch.ones(WIDTH)), nn.Linear(WIDTH, 3)),
+    "functional": Functional,
+}
+
+
+def made(build, seed, width=WIDTH):
+    with seeded(seed):
+        net, rows = build().eval().requires_grad_(False), torch.randn(3, width)
+        for name, value in net.state_dict().items():
+            if name.endswith(("weight", "bias", "running_mean")):
+                value.normal_()
+            elif name.endswith("running_var"):
+                value.uniform_(0.2, 3)
+    return net, rows
+
+
+def found_by_each(net, rows, radii):
+    classes, chain = net(rows.clone()).argmax(1), checked_chain(net, rows)
+    low, high = rows.double() - radii, rows.double() + radii
+    weights = bounds.leads(classes, chain.layers[-1].size, low)
+    return classes, [method(chain, low, high, weights) for method in METHODS]
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@QUICK
+@given(seed=SEEDS, radius=RADII)
+def test_no_point_of_a_grid_lies_below_a_bound(name, seed, radius):
+    net, rows = made(NETWORKS[name], seed)
+    moving = np.random.default_rng(seed).permutation(WIDTH)[:4]
+    radii, grid = torch.zeros(WIDTH), torch.zeros(7**4, WIDTH)
+    radii[moving] = radius
+    grid[:, moving] = torch.cartesian_prod(*[torch.linspace(-radius, radius, 7)] * 4)
+    classes, found = found_by_each(net, rows, radii)
+    for sample, row in enumerate(rows):
+        scores = net(row + grid)
+        lowest = (scores[:, classes[sample], None] - scores).amin(0)
+        assert all((bound[sample] <= lowest + 1e-6).all() for bound in found)
+    assert (found[0] <= found[1] + 1e-9).all()
+    assert (found[1] <= found[2] + 1e-9).all()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_box_of_one_point_gives_the_model_s_own_leads(name):
+    net, rows = made(NETWORKS[name], 0)
+    classes, found = found_by_each(net, rows, 0.0)
+    scores = net(rows.clone())
+    for bound in found:
+        assert bound.float() == pytest.approx(scores[range(3), classes, None] - scores, abs=0.05)
+
+
+def exact_minimum(linears, weights, low, high):
+    """Of `weights` times a ReLU network's output, with a binary variable for each unit."""
+    sizes = [len(low), *(2 * layer.out_features for layer in linears[:-1])]
+    count, start, inputs = sum(sizes), len(low), np.arange(len(low))
+    floor, ceiling, whole, rules = np.zeros(count), np.ones(count), np.zeros(count), []
+    floor[:start], ceiling[:start] = low, high
+    for layer in linears[:-1]:
+        matrix, bias, size = layer.weight.double().numpy(), layer.bias.numpy(), layer.out_features
+        big = np.abs(matrix) @ np.maximum(ceiling[inputs], -floor[inputs]) + np.abs(bias) + 1
+        units, switches = start + np.arange(size), start + size + np.arange(size)
+        before, after, on = np.zeros((3, size, count))
+        before[:, inputs], after[:, units], on[:, switches] = matrix, np.eye(size), np.diag(big)
+        rules += [LinearConstraint(after - before, lb=bias), LinearConstraint(after - on, ub=0)]
+        rules.append(LinearConstraint(after - before + on, ub=bias + big))
+        ceiling[units], whole[switches], inputs, start = big, 1, units, start + 2 * size
+    cost = np.zeros(count)
+    cost[inputs] = weights @ linears[-1].weight.double().numpy()
+    limits = {"bounds": Bounds(floor, ceiling), "options": {"mip_rel_gap": 0}}
+    best = milp(cost, constraints=rules, integrality=whole, **limits)
+    return best.fun + weights @ linears[-1].bias.numpy()
+
+
+def two_hidden_layers():
+    return nn.Sequential(nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 2))
+
+
+@settings(QUICK, max_examples=5)
+@given(seed=SEEDS, radius=RADII)
+def test_no_bound_exceeds_the_exact_minimum(seed, radius):
+    net, rows = made(two_hidden_layers, seed, 5)
+    classes, found = found_by_each(net, rows, radius)
+    for sample, (row, own) in enumerate(zip(rows.numpy(), classes.tolist(), strict=True)):
+        weights = np.eye(2)[own] - np.eye(2)[1 - own]
+        exact = exact_minimum(net[::2], weights, row - radius, row + radius)
+        assert all(bound[sample, 1 - own] <= exact + 1e-4 for bound in found)
+
+
+def branched(net, row, radii, weights):
+    chain, box = checked_chain(net, row), (row.double() - radii, row.double() + radii)
+    enough = torch.full((1, 1), torch.inf, dtype=torch.float64)
+    return Branching(
+        chain.layers, bounds.tuned_stages(chain, *box, weights.view(1, 1, -1), enough)[1]
+    )
+
+
+@settings(QUICK, max_examples=5)
+@given(seed=SEEDS)
+def test_branching_comes_close_to_the_exact_minimum_and_never_passes_it(seed):
+    net, rows = made(two_hidden_layers, seed, 5)
+    weights = torch.tensor([1.0, -1.0], dtype=torch.float64)
+    exact = exact_minimum(net[::2], weights.numpy(), rows[0].numpy() - 1, rows[0].numpy() + 1)
+    branching = branched(net, rows[:1], 1.0, weights)
+    assert not branching.proves(weights, exact + 1e-4)
+    assert branching.proves(weights, exact - 0.2 * (1 + abs(exact)))
+
+
+@pytest.mark.parametrize("name", ["dense", "overlapping max-pool", "1-d"])
+def test_branching_never_passes_a_point_of_a_grid(name):
+    net, rows = made(NETWORKS[name], 1)
+    radii, grid = torch.zeros(WIDTH), torch.zeros(21**2, WIDTH)
+    radii[5:7], grid[:, 5:7] = 2, torch.cartesian_prod(*[torch.linspace(-2, 2, 21)] * 2)
+    weights = torch.tensor([1.0, -1.0, 0.0], dtype=torch.float64)
+    lowest = float((net(rows[:1] + grid).double() @ weights).min())
+    assert not branched(net, rows[:1], radii, weights).proves(weights, lowest + 1e-4)
+
+
+def test_each_dearer_bound_is_tighter():
+    totals = np.zeros(3)
+    for seed in range(5):
+        _, found = found_by_each(*made(two_hidden_layers, seed, 5), 0.3)
+        totals += [bound.sum() for bound in found]
+    assert totals[0] + 1 < totals[1] < totals[2] - 1
+
+
+def test_a_lead_that_float32_loses_is_not_proved():
+    net = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 2, bias=False)).requires_grad_(False)
+    net[0].weight[:], net[0].bias[:] = torch.tensor([[1.0], [0.0]]), 2.0**24
+    net[1].weight[:] = torch.tensor([[0.0, 0], [1, -1]])
+    rows = torch.full((1, 1), 0.5)
+    assert net(rows).argmax(1) == 0  # in exact arithmetic class 1 leads by 0.5
+    weights = bounds.leads(torch.tensor([1]), 2, rows.double())
+    for method in METHODS:
+        assert (
+            method(trace(net, (1,), rows.double()), rows.double(), rows.double(), weights)[0, 0]
+            < SLACK
+        )
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(4, 4), function
+
+    def forward(self, rows):
+        return self.function(self.layer, rows)
+
+
+def hooked():
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(lambda _, inputs, output: output.sin())
+    return layer
+
+
+REFUSED = {
+    r"tanh in Tanh \(layer 1\)": lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()),
+    r"layer_norm in LayerNorm \(layer 0.0\)": lambda: nn.Sequential(nn.Sequential(nn.LayerNorm(4))),
+    "sigmoid": lambda: nn.Sequential(nn.Sigmoid(), nn.Linear(4, 4)),
+    "sin": hooked,
+    "add of two branches": lambda: Calls(lambda layer, x: layer(x) + x),
+    "second branch": lambda: Calls(lambda layer, x: torch.cat([layer(x), x], 1)),
+    "across samples": lambda: Calls(lambda layer, x: layer(x[[1, 0, 2]])),
+    "sum": lambda: Calls(lambda layer, x: layer(x) if x.sum() < 1e6 else -layer(x)),
+    "numpy": lambda: Calls(lambda layer, x: layer(torch.from_numpy(x.numpy()))),
+    "less than float32": lambda: Calls(lambda layer, x: layer(x.to(torch.half).float())),
+    "div": lambda: Calls(lambda layer, x: 1 / layer(x)),
+    "dropout": lambda: Calls(lambda layer, x: functional.dropout(layer(x))),
+    "TorchScript": lambda: torch.jit.script(nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_has_no_bound_is_named(reason):
+    with pytest.raises(NoBoundError, match=reason):
+        prover_for(REFUSED[reason]().eval(), torch.ones(3, 4))
+
+
+def test_a_convolutional_model_of_the_paper_has_a_bound():
+    from vfl_repro.models.exported import _built_in
+
+    recipe = {"name": "paper", "with": {"task": "cifar10"}, "classes": 10}
+    bottoms, top = _built_in(recipe | {"shapes": [(3, 8, 4)] * 2})
+    with torch.no_grad():
+        width = 2 * bottoms[0](torch.zeros(2, 3, 8, 4))[0].numel()
+        kinds = {type(x).__name__ for x in checked_chain(top.eval(), torch.rand(2, width)).layers}
+    assert kinds == {"LinearMap", "Scale", "Relu", "MaxPool", "Dense"}

@@ -1,0 +1,150 @@
+"""How far a class is sure to lead each other class, whatever the top receives from a box."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.certificates.branching import Branching
+from vfl_repro.evasion.certificates.layers import Affine
+from vfl_repro.evasion.certificates.tracing import Chain, NoBoundError, trace
+from vfl_repro.federation.own.copies import is_patched
+from vfl_repro.models.hardened import Vote, without_clip
+
+# A smaller lead could be lost in rounding the softmax. Each layer's own rounding is in its bound.
+SLACK = 1e-4
+
+
+class Box(NamedTuple):
+    """(samples, width) values in float64. An end may be infinite."""
+
+    clean: Tensor
+    low: Tensor
+    high: Tensor
+
+
+def checked_chain(model: nn.Module, inputs: Tensor, last: bool = True) -> Chain:
+    """The model's layers in float64, once they are seen to give its outputs for `inputs`.
+
+    Only the `last` model may end in a softmax or a sigmoid.
+    """
+    chain = trace(model, tuple(inputs.shape[1:]), inputs.new_zeros((), dtype=torch.float64))
+    if chain.ending and not last:
+        raise NoBoundError(f"{chain.ending} before the cut")
+    values = inputs.flatten(1).double()
+    values = values if chain.clip is None else values.clamp(*chain.clip)
+    for layer in chain.layers:
+        values = layer.apply(values) + (layer.bias if isinstance(layer, Affine) else 0)
+    if chain.ending:
+        values = values.sigmoid() if chain.ending == "sigmoid" else getattr(values, chain.ending)(1)
+    real = model(inputs.clone()).reshape(len(inputs), -1).double()
+    if not torch.allclose(values, real, rtol=1e-3, atol=1e-3 * float(real.abs().max())):
+        raise NoBoundError("code that computes something other than its layers")
+    return chain
+
+
+class LayerProver:
+    """For a top that is a chain of layers. `examples` are some joined embeddings."""
+
+    def __init__(self, top: nn.Module, examples: Tensor, outputs: str = "logits") -> None:
+        self.chain = checked_chain(top, examples)
+        self.outputs = self.chain.layers[-1].size if self.chain.layers else examples.shape[1]
+        # Sigmoids of several logits can all round to 1, and a lone output needs its threshold at 0.
+        if self.outputs == 1:
+            fits = self.chain.ending == (None if outputs == "logits" else "sigmoid")
+        else:
+            fits = self.chain.ending != "sigmoid"
+        if not fits:
+            raise NoBoundError(f"a last {self.chain.ending or 'layer'} read as {outputs}")
+
+    def leads(self, box: Box, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
+        """(samples, classes) lower bounds. Effort goes only into the `wanted` ones."""
+        weights = bounds.leads(classes, self.outputs, box.low)
+        enough = torch.where(wanted, SLACK, -torch.inf).to(weights)
+        if method == "alpha_crown":
+            return bounds.alpha_crown(self.chain, box.low, box.high, weights, enough)
+        if method == "branching":
+            samples = (x.split(1) for x in (box.low, box.high, weights, enough))
+            return torch.cat([self._branch(*one) for one in zip(*samples, strict=True)])
+        return getattr(bounds, method)(self.chain, box.low, box.high, weights)
+
+    def _branch(self, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor) -> Tensor:
+        """For one sample, the hardest class first, until one cannot be proved."""
+        found, stages = bounds.tuned_stages(self.chain, low, high, weights, enough)
+        branching = Branching(self.chain.layers, stages)
+        for rival in found[0].argsort().tolist():
+            if found[0, rival] <= enough[0, rival]:
+                if not branching.proves(weights[0, rival], 2 * SLACK):
+                    break
+                found[0, rival] = 2 * SLACK
+        return found
+
+    def leads_for_any(
+        self, box: Box, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
+    ) -> Tensor:
+        """Whichever `corrupt` of the `clients` use their part of the box. Here all of them do."""
+        return self.leads(box, classes, method, torch.ones((), dtype=torch.bool))
+
+
+class VoteProver:
+    """A client moves the lead of one class over another only by its own vote, within [-1, 1]."""
+
+    def __init__(self, top: nn.Module, examples: Tensor) -> None:
+        self.clip, vote = without_clip(top)
+        assert isinstance(vote, Vote)
+        self.widths, self.classes = vote.widths, vote.classes
+        parts = examples.split(self.widths, dim=1)
+        self.heads = [checked_chain(*pair) for pair in zip(vote.heads, parts, strict=True)]
+
+    def leads(self, box: Box, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
+        return self._by_client(box.low, box.high, classes, method).sum(1)
+
+    def leads_for_any(
+        self, box: Box, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
+    ) -> Tensor:
+        honest = self._by_client(box.clean, box.clean, classes, "interval")
+        losses = (honest - self._by_client(box.low, box.high, classes, method)).clamp(min=0)
+        return honest.sum(1) - losses[:, list(clients)].topk(corrupt, dim=1).values.sum(1)
+
+    def _by_client(self, low: Tensor, high: Tensor, classes: Tensor, method: str) -> Tensor:
+        """(samples, clients, classes): the least by which each vote favours the sample's class."""
+        if self.clip is not None:
+            low, high = (torch.where(x.isinf(), x, self.clip(x)) for x in (low, high))
+        weights = bounds.leads(classes, self.classes, low)
+        both, found = torch.cat([weights, -weights], dim=1), []
+        parts = zip(self.heads, low.split(self.widths, 1), high.split(self.widths, 1), strict=True)
+        for head, floor, ceiling in parts:
+            if not (floor.isfinite().all() and ceiling.isfinite().all()):
+                found.append(torch.full_like(weights[..., 0], -1))
+                continue
+            bound = bounds.interval if torch.equal(floor, ceiling) else getattr(bounds, method)
+            least, most = bound(head, floor, ceiling, both).chunk(2, dim=1)
+            found.append(_least_lead(most, -least))
+        return torch.stack(found, dim=1).nan_to_num(-1)
+
+
+def _least_lead(low: Tensor, high: Tensor) -> Tensor:
+    """Of softmax's p(y) - p(k), when each logit less y's lies between `low` and `high`."""
+    # The rival is at its highest. The others dilute a lead most when high, and a deficit when low.
+    same = torch.eye(low.shape[1], dtype=torch.bool, device=low.device)
+    highest = same | (high <= 0).unsqueeze(2)
+    total = torch.where(highest, high.unsqueeze(1), low.unsqueeze(1)).logsumexp(2)
+    return (-total).exp() - (high - total).exp()
+
+
+Prover = LayerProver | VoteProver
+
+
+def is_vote(top: object) -> bool:
+    if not isinstance(top, nn.Module) or any(map(is_patched, top.modules())):
+        return False
+    return type(without_clip(top)[1]) is Vote
+
+
+def prover_for(top: object, examples: Tensor, outputs: str = "logits") -> Prover:
+    """Raises `NoBoundError` for a top that has no bound."""
+    if not isinstance(top, nn.Module):
+        raise NoBoundError("a top that is not a torch module")
+    return VoteProver(top, examples) if is_vote(top) else LayerProver(top, examples, outputs)
