@@ -16,7 +16,7 @@ GROUP_PAGES = {
     "attack": ["evasion.md"],
     "bandit": ["evasion.md"],
     "dataset": ["datasets.md", "own-data.md"],
-    "defense": ["configuration.md", "evasion.md", "leakage.md", "inference.md"],
+    "defense": ["configuration.md", "evasion.md", "robustness.md", "leakage.md", "inference.md"],
     "feature_attack": ["inference.md"],
     "label_attack": ["inference.md"],
     "federation": ["configuration.md"],

@@ -9,8 +9,10 @@ from vfl_repro.support.moved import MovedModules
 if TYPE_CHECKING:
     from vfl_repro.auditing.evasion import audit as audit
     from vfl_repro.auditing.inference import audit_inference as audit_inference
+    from vfl_repro.auditing.replay import replay as replay
     from vfl_repro.errors import UserError as UserError
     from vfl_repro.evasion.threat import Threat as Threat
+    from vfl_repro.models.exported import load_model as load_model
     from vfl_repro.records.record import Record as Record
     from vfl_repro.records.record import read_record as read_record
 
@@ -22,6 +24,8 @@ __all__, __getattr__ = lazy_exports(
         "errors": ["UserError"],
         "auditing.evasion": ["audit"],
         "auditing.inference": ["audit_inference"],
+        "auditing.replay": ["replay"],
+        "models.exported": ["load_model"],
         "evasion.threat": ["Threat"],
         "records.record": ["Record", "read_record"],
     },

@@ -12,12 +12,16 @@ study: evasion
 threat:
   goal: untargeted  # or targeted
   corrupt: 2  # C, the clients corrupted in a round
+  reach: bounded  # by beta; or any embedding that the server accepts; or edited features
+  trusted: []  # clients that are never corrupted, by name or by number from 1
+  clip: true  # under reach=any the server clips each value to its range on training data
+  share: 1.0  # under reach=features, how much of its range a feature may move
   beta: 0.3  # the bound, as a share of the range of a sample's corrupted embeddings
   queries: 2000  # Q, the budget for each sample
   target: null  # a class's number; null draws a wrong class for each sample
   repeats: 1  # copies of each query whose replies are averaged; all of them count
   one_target: ${by_protocol:false,true}  # without a target, draw one class for the whole run
-  range: ${by_protocol:sample,auto}  # or batch or pool; auto is pool if `pool` is set, else batch
+  range: ${by_protocol:sample,auto}  # or value, batch or pool; auto is pool if `pool` is set, else batch
   bound_on: ${by_protocol:rows,offsets}  # offsets lets a probe lie one bound from the current point
   clamp: ${by_protocol:false,true}  # clamp all embeddings to the range
   success: ${by_protocol:any_row,steps}  # steps: probes do not count, and checks are free
@@ -30,6 +34,11 @@ resample: false  # draw rounds with replacement, so that a small pool's rewards 
 pool_seed: 0  # draws the pool and the targets
 attack_seed: 0  # the attack's noise, and a randomised server's
 measure_arms: null  # find every arm's ASR, for regret; null does when it costs no more than the rounds
+certify: false  # prove what no attack can do, and attack the rest with gradients
+cross_check: []  # more attacks for robust_accuracy, through every arm: [white_box,square]
+bracket: 100  # samples on which certify also tries smaller and larger bounds
+export: null  # a folder for the model as safetensors; true is the run's own
+evidence: null  # a folder for each sample's outcome and adversarial input; true is the run's own
 regression: false  # also report a logistic regression's accuracy on the same split
 store: true  # share outcomes among runs
 fast: true  # compute the honest clients' share of a linear first layer once per sample

@@ -12,6 +12,8 @@ from vfl_repro.support.added_keys import with_added_keys
 # Settings that cannot change a result. The data's checksum stands in for where it lies.
 IGNORED = (
     "plots",
+    "export",
+    "evidence",
     "logger",
     "threads",
     "device",

@@ -19,15 +19,20 @@ from vfl_repro.data.types import Client
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.attacks.nes import Nes
+from vfl_repro.evasion.defenses.training.base import Hardening
+from vfl_repro.evasion.defenses.training.harden import hardened_own, note_on
 from vfl_repro.evasion.rounds.campaign import Campaign
+from vfl_repro.evasion.rounds.metrics import plain_accuracy
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.verdicts.deliverables import Deliverables
 from vfl_repro.evasion.victim import own_victim
 from vfl_repro.federation.own import validate
 from vfl_repro.records.record import Record, plain, write_record
 from vfl_repro.support import cache
 from vfl_repro.support.files import write_text
+from vfl_repro.support.outputs import destination
 from vfl_repro.support.runtime import choose_device
 
 log = logging.getLogger(__name__)
@@ -43,12 +48,15 @@ def audit(
     threat: Threat | None = None,
     attack: Attack | None = None,
     bandit: Bandit | None = None,
-    defense: Server | None = None,
+    defense: Server | Hardening | None = None,
     outputs: str | None = None,
     client_names: Sequence[str] | None = None,
     training_features: Sequence[Any] | None = None,
     output_dir: str | Path | None = None,
     device: str = "auto",
+    training_labels: Any = None,
+    export: str | Path | None = None,
+    evidence: str | Path | None = None,
     **settings: Any,
 ) -> Record:
     """Find which clients are the most exposed, how often an attack succeeds, and at what cost.
@@ -59,10 +67,11 @@ def audit(
     giving probabilities; `outputs` says otherwise. The model is probed first, and one `UserError`
     lists all that would make a number wrong. Modules are copied, so yours stay as they are.
     Defences that calibrate need `training_features`. With `output_dir`, the run record and its
-    report are written there.
+    report are written there. A defence in training also needs `training_labels`, and trains a
+    copy of the model. `export` and `evidence` are folders for `load_model` and `replay`.
 
     `settings` are the config keys rounds, batch_size, seed, attack_seed, pool, resample,
-    pool_seed, measure_arms, store, fast and chunk.
+    pool_seed, measure_arms, store, fast, chunk, certify, cross_check and bracket.
     """
     started = time.perf_counter()
     if unknown := sorted(settings.keys() - asdict(Settings()).keys()):
@@ -81,8 +90,13 @@ def audit(
             f"{len(names)} client names. Give one of each per client, also for training_features."
         )
     # Copies, since a run leaves its state in these.
-    copies = copy.deepcopy(bandit), copy.deepcopy(attack), copy.deepcopy(defense)
-    campaign = Campaign(len(bottoms), *copies, threat, chosen)
+    hardening = defense.against(threat, names) if isinstance(defense, Hardening) else None
+    server = Server() if isinstance(defense, Hardening) else copy.deepcopy(defense)
+    campaign = Campaign(names, copy.deepcopy(bandit), copy.deepcopy(attack), server, threat, chosen)
+    folder = None if output_dir is None else Path(output_dir)
+    deliverables = Deliverables(
+        destination("export", export, folder), destination("evidence", evidence, folder)
+    )
     if output_dir is not None:
         Path(output_dir).mkdir(parents=True, exist_ok=True)
 
@@ -95,15 +109,23 @@ def audit(
         device=choose_device(device),
         outputs=outputs,
         training=training_features,
+        training_labels=training_labels,
     )
-    victim = own_victim(own, [Client(name) for name in names])
-    identity = identity_of(parts, own, victim)
-    record = campaign.run(victim, class_names=own.class_names)
+    given = own_victim(own, [Client(name) for name in names])
+    identity = identity_of(parts, own, given, threat)
+    victim = given if hardening is None else hardened_own(own, given, hardening)
+    deliverables.check(victim)
+    record = campaign.run(victim, class_names=own.class_names, witnesses=deliverables.witnesses)
+    if hardening is not None:
+        record.notes.insert(0, note_on(hardening, retrained=True))
+    if victim is not given or threat.reach == "any":
+        record.metrics["undefended_accuracy"] = plain_accuracy(given)
+    deliverables.write(record, victim, threat, server, None)
 
     record.metrics, record.identity = plain(record.metrics), identity
     record.notes = [*own.notes, *record.notes]
     record.data_checksum = cache.digest(own.test.features, own.test.labels)
-    record.config = {"study": "evasion", "threat": asdict(threat), **asdict(chosen), **config}
+    record.config = plain({"study": "evasion", "threat": asdict(threat), **asdict(chosen)}) | config
     record.choices = {name: type(part).__name__ for name, part in parts.items()}
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:

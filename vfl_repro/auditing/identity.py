@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.own import Validated
 from vfl_repro.federation.own.probes import spread_out
@@ -38,7 +39,9 @@ def _is_simple(value: object) -> bool:
 
 
 @torch.no_grad()
-def identity_of(parts: Mapping[str, object], own: Validated, victim: Victim) -> dict[str, str]:
+def identity_of(
+    parts: Mapping[str, object], own: Validated, victim: Victim, threat: Threat
+) -> dict[str, str]:
     """Hashes of the model, and of the parts that are the user's own. Call it before they run."""
     identity = {
         name: identify(part) or uuid.uuid4().hex  # equal to no other
@@ -53,6 +56,9 @@ def identity_of(parts: Mapping[str, object], own: Validated, victim: Victim) -> 
     content = identify(own.top) if isinstance(own.top, nn.Module) else None
     arrays = victim.embeddings.cpu().numpy(), answers.cpu().numpy()
     identity["model"] = digest(*arrays, victim.widths, content)
-    if getattr(type(parts["defense"]), "deploy", None) is not Server.deploy:
-        identity["training_features"] = digest(own.training)
+    if (
+        getattr(type(parts["defense"]), "deploy", None) is not Server.deploy
+        or not threat.shares_a_range
+    ):
+        identity["training_features"] = digest(own.training, own.training_labels)
     return identity

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vfl_repro.evasion.ledger import Ledger, ThreatViolationError
+from vfl_repro.evasion.reach import Box
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs, Queries
@@ -50,6 +51,9 @@ class Oracle:
     attacker's own clean values, `columns` their places among the `joint_width` of all clients.
     `keys` has a number for each sample that does not depend on its batch, to vary draws with.
 
+    Under any threat but the paper's, -1 and 1 are the ends of each value's own room, ε is 1, and
+    `embeddings` are shares of their ranges. Under `features` the columns are those of the features.
+
     Under the E-TS authors' threat a probe may lie up to 1 from an allowed point (`loose_probes`),
     and only single rows and `check` can end a sample (`free_checks`).
     """
@@ -62,12 +66,13 @@ class Oracle:
         classes: int,
         threat: Threat,
         chunk: int,
-        company: Tensor | None = None,
+        allowed: Box | None = None,
         keys: Tensor | None = None,
         patience: int = 1,
+        witnessed: bool = False,
     ) -> None:
         own = inputs.clean[:, inputs.columns]
-        self.__allowed = threat.allowance(own, company)
+        self.__allowed = allowed = allowed or threat.allowance(own)
         inputs = Inputs(
             inputs.top, self.__allowed.received(inputs.clean), inputs.columns, inputs.fast
         )
@@ -79,9 +84,12 @@ class Oracle:
 
         # Copies: nothing that an attack does to these reaches the verdict.
         self.goals, self.epsilon = goals.clone(), self.__allowed.epsilon.clone()
-        self.embeddings, self.columns = own.clone(), inputs.columns.clone()
+        columns, self.joint_width = allowed.place or (inputs.columns, inputs.clean.shape[1])
+        self.embeddings = (own if allowed.view is None else allowed.view).clone()
+        self.columns, self.__width = columns.clone(), len(columns)
+        self.__witnesses = torch.zeros_like(self.embeddings) if witnessed else None
         self.targeted, self.classes, self.chunk = threat.targeted, classes, chunk
-        self.joint_width, self.device = inputs.clean.shape[1], own.device
+        self.device = own.device
         self.keys = torch.arange(len(goals), device=own.device) if keys is None else keys
         self.loose_probes = self.__allowed.probe_limit > 1
         self.free_checks = threat.success == "steps"
@@ -141,8 +149,21 @@ class Oracle:
             self.__settle(everyone, final.unsqueeze(1))
         return Outcomes(self.__ledger.success.cpu().numpy(), self.__ledger.spent.cpu().numpy())
 
+    def _witnesses(self) -> Tensor:
+        """For the harness: the perturbation with which each sample that fell reached its goal."""
+        assert self.__witnesses is not None
+        return self.__witnesses
+
+    def __mark(self, samples: Tensor, reached: Tensor, points: Tensor, rows: Tensor | None) -> None:
+        """`rows` picks those of the (samples, copies, columns) points that were judged."""
+        if self.__witnesses is not None:
+            points = points.flatten(0, 1) if rows is None else points.flatten(0, 1)[rows]
+            for row in (reached & ~self.__ledger.success[samples]).nonzero().squeeze(1).tolist():
+                self.__witnesses[samples[row]] = points[row]
+        self.__ledger.mark(samples, reached)
+
     def __check(self, samples: Tensor, perturbations: Tensor, limit: int) -> None:
-        width = len(self.__inputs.columns)
+        width = self.__width
         if perturbations.dim() != 3 or perturbations.shape[::2] != (len(samples), width):
             raise ThreatViolationError(
                 f"The attack sent perturbations of shape {tuple(perturbations.shape)}. Only the "
@@ -185,7 +206,7 @@ class Oracle:
     def __settle(self, samples: Tensor, points: Tensor) -> None:
         """Judge one point for each sample on a fresh, uncounted query."""
         reached = self.__reached(self.__ask(samples, points), self.__goals[samples])
-        self.__ledger.mark(samples, reached)
+        self.__mark(samples, reached, points, None)
 
     def __judge(
         self, samples: Tensor, perturbations: Tensor, scores: Tensor, goals: Tensor, loss: Tensor
@@ -199,7 +220,7 @@ class Oracle:
         reached = self.__reached(scores[rows], goals[rows])
         if self.__allowed.probe_limit > 1:
             reached &= perturbations.flatten(0, 1)[rows].abs().amax(1) <= 1
-        self.__ledger.mark(samples[rows // perturbations.shape[1]], reached)
+        self.__mark(samples[rows // perturbations.shape[1]], reached, perturbations, rows)
 
 
 class WhiteBoxOracle(Oracle):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vfl_repro.evasion.top import Inputs, Queries, Top
 
@@ -34,6 +34,13 @@ class Server:
     def reply(self, queries: Queries) -> Tensor:
         """The log-probabilities that the attacker sees; a row of NaN is a refusal."""
         return self.scores(queries)
+
+    def certified_model(self) -> nn.Module | None:
+        """What to bound in the top's place, if a module of the joined embeddings decides instead.
+
+        It is asked only of a class that defines it, so a subclass must say so again.
+        """
+        return None
 
 
 def decisions(server: Server, embeddings: Tensor, chunk: int) -> Tensor:

@@ -1,17 +1,26 @@
 """What the attacker wants and may do."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vfl_repro.errors import UserError, require_choice, require_flag, require_int, require_number
+from vfl_repro.errors import (
+    UserError,
+    did_you_mean,
+    require_choice,
+    require_flag,
+    require_int,
+    require_number,
+)
 from vfl_repro.evasion.reach import Box, ClampedBox
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_QUERIES = 10**9
+NAMES_SHOWN = 12
 DRAWN_CLASSES = 9  # the E-TS authors' code never draws the tenth
 
 
@@ -21,7 +30,11 @@ class Threat:
 
     `target` is a class's number, or None for a seeded wrong class per sample. Each query is sent
     `repeats` times and its replies are averaged; every copy counts against `queries`.
-    The later fields are where the E-TS authors' code departs from that: see docs/protocols.md.
+    The next five fields are where the E-TS authors' code departs from that: see docs/protocols.md.
+
+    With `reach="any"` they send whatever the server accepts: if it does `clip`, each value's range
+    on training data. With "features" they move their features by a `share` of their ranges.
+    `trusted` clients, by name or number from 1, are never corrupted. See docs/robustness.md.
     """
 
     goal: str = "untargeted"
@@ -35,15 +48,33 @@ class Threat:
     bound_on: str = "rows"
     clamp: bool = False
     success: str = "any_row"
+    reach: str = "bounded"
+    trusted: Sequence[int | str] = ()
+    clip: bool = True
+    share: float = 1.0
 
     def __post_init__(self) -> None:
         require_choice("threat.goal", self.goal, ("targeted", "untargeted"))
-        require_choice("threat.range", self.range, ("sample", "batch", "pool", "auto"))
+        require_choice("threat.range", self.range, ("sample", "value", "batch", "pool", "auto"))
+        require_choice("threat.reach", self.reach, ("bounded", "any", "features"))
+        require_flag("threat.clip", self.clip)
         require_choice("threat.bound_on", self.bound_on, ("rows", "offsets"))
         require_choice("threat.success", self.success, ("any_row", "steps"))
         require_flag("threat.one_target", self.one_target)
         require_flag("threat.clamp", self.clamp)
-        checked = {
+        if not self.shares_a_range and (self.clamp or self.bound_on == "offsets"):
+            raise UserError(
+                "threat.clamp=true and threat.bound_on=offsets, as in protocol=authors, need the "
+                "paper's bound. Use protocol=strict, or threat.reach=bounded with a shared range."
+            )
+        trusted: Any = () if self.trusted is None else self.trusted
+        listed = isinstance(trusted, Iterable) and not isinstance(trusted, str)
+        checked: dict[str, Any] = {
+            "trusted": tuple(
+                one if isinstance(one, str) else require_int("threat.trusted", one, 1)
+                for one in (trusted if listed else [trusted])
+            ),
+            "share": require_number("threat.share", self.share, 0, 1),
             "corrupt": require_int("threat.corrupt", self.corrupt, 1),
             "beta": require_number("threat.beta", self.beta),
             "queries": require_int("threat.queries", self.queries, 1, MAX_QUERIES),
@@ -58,12 +89,47 @@ class Threat:
     def targeted(self) -> bool:
         return self.goal == "targeted"
 
+    @property
+    def shares_a_range(self) -> bool:
+        """Whether it is the paper's bound, which depends on the clients' units."""
+        return self.reach == "bounded" and self.range != "value"
+
+    def corruptible(self, names: Sequence[str]) -> tuple[int, ...]:
+        """The clients that are not trusted, numbered from 0."""
+        trusted = set()
+        for one in self.trusted:
+            if not isinstance(one, str):
+                trusted.add(require_int("threat.trusted", one, 1, len(names)) - 1)
+            elif one in names:
+                trusted |= {number for number, name in enumerate(names) if name == one}
+            else:
+                shown = ", ".join(map(repr, names[:NAMES_SHOWN])) + " …" * (
+                    len(names) > NAMES_SHOWN
+                )
+                raise UserError(
+                    f"threat.trusted names {one!r}, which is not a client. Use a number from 1 to "
+                    f"{len(names)}, or one of: {shown}.{did_you_mean(one, names)}"
+                )
+        left = tuple(number for number in range(len(names)) if number not in trusted)
+        if not left:
+            raise UserError(
+                "threat.trusted lists every client, so nobody could attack. Leave at least one out."
+            )
+        if trusted and len(left) < self.corrupt:
+            raise UserError(
+                f"threat.corrupt={self.corrupt} is not possible when threat.trusted leaves only "
+                f"{len(left)} of {len(names)} clients. Corrupt fewer, or trust fewer."
+            )
+        return left
+
     def range_over(self, pool: int | None) -> str:
         """Whose values give the range: the `sample`'s, the `batch`'s or the `pool`'s."""
+        if not self.shares_a_range:
+            return "sample"  # no other sample under attack matters
         return self.range if self.range != "auto" else "batch" if pool is None else "pool"
 
     def allowance(self, own: "Tensor", company: "Tensor | None" = None) -> Box:
-        """What the corrupted clients may send, given their (samples, columns) clean values.
+        """What the paper's bound lets clients send, given their (samples, columns) clean values.
 
         `company` has those of the whole batch or pool, if `own` is only a part of it.
         """

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -10,12 +10,58 @@ from torch import Tensor
 
 from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.reach.columns import Columns, read_columns
 from vfl_repro.evasion.top import Top
+from vfl_repro.federation.batches import take
 from vfl_repro.federation.embeddings import Bottom, Share, arrays_of, check_size, embed
 from vfl_repro.federation.own import Validated
+from vfl_repro.federation.own.copies import layer_names
 from vfl_repro.support.runtime import full_precision, seeded
 
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on
+
+
+class Source:
+    """What lies below the cut. Without `training` features, ranges are those of the `test` ones."""
+
+    def __init__(
+        self,
+        bottoms: Sequence[Bottom],
+        test: Sequence[Share],
+        training: Sequence[Share] | None,
+        device: torch.device,
+    ) -> None:
+        self.bottoms, self.test, self.training, self.device = bottoms, test, training, device
+        self._known = test if training is None else training
+        self._columns: dict[tuple[int, bool], list[Columns]] = {}
+
+    @cached_property
+    def ranges(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest that each embedding value gets."""
+        count = arrays_of(self._known[0])[0].shape[0]
+        ends: list[Tensor] = []
+        with seeded(0), full_precision():
+            for rows in np.array_split(np.arange(count), -(-count // MAX_TRAINING_SAMPLES)):
+                joined = torch.cat(_embed(self.bottoms, self._known, rows, self.device), dim=1)
+                ends += joined.aminmax(dim=0)
+        low, high = torch.stack(ends).aminmax(dim=0)
+        return low, high
+
+    def inputs(self, client: int, rows: np.ndarray) -> list[Tensor]:
+        return take(arrays_of(self.test[client]), rows, self.device)
+
+    def looks_up(self, client: int) -> bool:
+        return any("Embedding" in name for name in layer_names(self.bottoms[client]))
+
+    def columns(self, client: int, whole_range: bool) -> list[Columns]:
+        """For each input. Whole numbers among floats may be codes too, if the bottom has tables."""
+        codes = whole_range and self.looks_up(client)
+        if (client, codes) not in self._columns:
+            self._columns[client, codes] = [
+                read_columns(one, codes or (one.dtype.kind != "f" and self.looks_up(client)))
+                for one in arrays_of(self._known[client])
+            ]
+        return self._columns[client, codes]
 
 
 @dataclass(frozen=True)
@@ -29,6 +75,7 @@ class Victim:
     clients: tuple[Client, ...]
     classes: int
     training: Callable[[], Tensor]
+    source: Source | None = None
 
     def columns(self, members: Sequence[int]) -> Tensor:
         """Where these clients' values lie in a joined embedding."""
@@ -47,12 +94,12 @@ def make_victim(
 ) -> Victim:
     """For models that are known to fit their data. A user's are validated first."""
     parts = _embed(bottoms, test.features, np.arange(len(test)), device)
-    return _victim(bottoms, top, parts, test.labels, training, clients)
+    return _victim(bottoms, top, parts, test, training, clients)
 
 
 def own_victim(own: Validated, clients: Sequence[Client]) -> Victim:
     top = Top(own.top, own.outputs)
-    return _victim(own.bottoms, top, own.embeddings, own.test.labels, own.training, clients)
+    return _victim(own.bottoms, top, own.embeddings, own.test, own.training, clients)
 
 
 @torch.no_grad()
@@ -60,7 +107,7 @@ def _victim(
     bottoms: Sequence[Bottom],
     top: Top,
     parts: Sequence[Tensor],
-    labels: np.ndarray,
+    test: Split,
     training: Sequence[Share] | None,
     clients: Sequence[Client],
 ) -> Victim:
@@ -76,7 +123,10 @@ def _victim(
             return torch.cat(_embed(bottoms, training, rows, embeddings.device), dim=1)
 
     widths, classes = tuple(part.shape[1] for part in parts), top(embeddings[:2].clone()).shape[1]
-    return Victim(top, embeddings, labels, widths, tuple(clients), classes, embed_training)
+    source = Source(bottoms, test.features, training, embeddings.device)
+    return Victim(
+        top, embeddings, test.labels, widths, tuple(clients), classes, embed_training, source
+    )
 
 
 def _embed(

@@ -13,6 +13,15 @@ ADDED: dict[str, dict[str, Any]] = {
         "threat.bound_on": "rows",
         "threat.clamp": False,
         "threat.success": "any_row",
+        "threat.reach": "bounded",
+        "threat.trusted": [],
+        "threat.clip": True,
+        "threat.share": 1.0,
+        "certify": False,
+        "cross_check": [],
+        "bracket": 100,
+        "export": None,
+        "evidence": None,
     },
     "simulation": {"protocol": "strict"},
     "leakage": {"protocol": "strict"},
@@ -29,7 +38,7 @@ def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:
     """A stored config as today's release would compose it."""
     config = copy.deepcopy(config)
     for section, key, value in _added(config):
-        section.setdefault(key, value)
+        section.setdefault(key, copy.copy(value))
     return config
 
 

@@ -9,7 +9,7 @@ from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.pages import Curve, Section
 from vfl_repro.analysis.pages.bandit_plots import COMPETITIVE, REGRET, arms_played, round_curves
 from vfl_repro.analysis.statistics import Interval, block_means
-from vfl_repro.analysis.style import log_scale, new_axes
+from vfl_repro.analysis.style import COLOURS, log_scale, new_axes
 from vfl_repro.records.record import Record
 
 HEADLINE = {
@@ -20,6 +20,11 @@ HEADLINE = {
     "asr": "Attack success rate (ASR), all rounds",
     "final_asr": "ASR, last tenth of the rounds",
     "asr_floor": "ASR with no perturbation",
+    "pool_accuracy": "Clean accuracy on the samples under attack",
+    "robust_accuracy": "Robust accuracy: no attack flips it, through any clients",
+    "balanced_robust_accuracy": "Its mean over the classes",
+    "certified_accuracy": "Certified accuracy: proved for all clients",
+    "asr_bound": "Proved bound on the ASR of any set of clients",
     "queries": "Queries spent",
     "regret": "Cumulative regret",
     "best_clients": "Most exposed clients",
@@ -29,18 +34,29 @@ HEADLINE = {
     "best_median_queries": "Median queries that they need",
     "best_ties": "Other sets of clients tied with them",
 }
-COMPARED = ("clean_accuracy", "asr", "asr_floor", "final_asr", "regret")
+COMPARED = (
+    *("clean_accuracy", "robust_accuracy", "certified_accuracy"),
+    *("asr", "asr_floor", "final_asr", "regret"),
+)
 BY_ROUND = Curve("asr", "Attack success rate", averaged=True)
 BY_BUDGET = Curve("asr", "Attack success rate", "budget", "Query budget", "budget", log_x=True)
 CURVES = (BY_ROUND, REGRET, COMPETITIVE, BY_BUDGET)
 EPOCH = 25  # the paper's "test epoch"
 SHOWN_ARMS, SHOWN_CLASSES = 10, 20
+VERDICTS = {  # from the bottom up
+    "proved": ("proved safe", COLOURS[0]),
+    "undecided": ("undecided", "#DDDDDD"),
+    "broken": ("broken by an attack", COLOURS[1]),
+    "wrong": ("wrong with no attack", "#444444"),
+}
 
 
 def sections(record: Record) -> list[Section]:
     arms = record.tables["arms"]
     names = {arm: _numbers(text) for arm, text in zip(arms["arm"], arms["clients"], strict=True)}
     found = [_exposure(record)]
+    if "bracket" in record.tables:
+        found.append(_bracket(record))
     if "classes" in record.tables:
         found.append(by_class(record))
     found += [_by_round(record), arms_played(record.rounds, names)]
@@ -126,7 +142,37 @@ def by_class(record: Record, most: int = SHOWN_CLASSES) -> Section:
             "Through the most exposed": classes["best_asr"],
         }
     )
+    for name in ("pool_accuracy", "robust_accuracy", "certified_accuracy"):
+        if name in classes:
+            table[name.replace("_", " ").capitalize()] = classes[name]
     return Section("Classes", text, table=table)
+
+
+def _bracket(record: Record) -> Section:
+    table, threat = record.tables["bracket"], record.config["threat"]
+    key = {"bounded": "beta", "features": "share"}.get(threat["reach"])
+    name = {"beta": "Bound β", "share": "Share of each feature's range", None: "Threat"}[key]
+    sizes = [f"{size:.3g}" if key else "any embedding" for size in table["size"]]
+    if key:
+        sizes[int((table["size"] - threat[key]).abs().argmin())] += "\n(this run)"
+    figure, axes = new_axes(name, "Share of the samples")
+    floor = np.zeros(len(table))
+    for column, (label, colour) in VERDICTS.items():
+        axes.bar(sizes, table[column], 0.8, bottom=floor, label=label, color=colour)
+        floor += table[column].to_numpy()
+    margin = max(0.6, (5 - len(table)) / 2)
+    axes.set(ylim=(0, 1), xlim=(-margin, len(table) - 1 + margin))
+    axes.grid(False, axis="x")
+    figure.legend(loc="outside upper center", ncols=4)
+    text = (
+        f"The worst case of {table['samples'].iloc[0]:,} samples over every set of clients. The "
+        "true robust accuracy lies in the undecided band: no attack can flip the proved samples, "
+        "and one did flip the broken ones. Read it beside the largest class's share, "
+        f"{show(record.metrics['majority_rate'])}, which a constant answer gets proved."
+    )
+    shown = table[list(VERDICTS)].rename(columns=str.capitalize)
+    shown.insert(0, name, [size.replace("\n", " ") for size in sizes])
+    return Section("Broken, undecided and proved", text, figure, table=shown)
 
 
 def _by_round(record: Record) -> Section:

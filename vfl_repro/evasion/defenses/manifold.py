@@ -64,5 +64,19 @@ class ManifoldProjection(Server):
         return {name: value.cpu().numpy() for name, value in self._net.state_dict().items()}
 
     def scores(self, queries: Queries) -> Tensor:
-        projected = self._net((queries.rows() - self._centre) / self._scale)
-        return self.top(projected * self._scale + self._centre)
+        return self.top(self._project(queries.rows()))
+
+    def _project(self, rows: Tensor) -> Tensor:
+        return self._net((rows - self._centre) / self._scale) * self._scale + self._centre
+
+    def certified_model(self) -> nn.Module:
+        return _Projected(self)
+
+
+class _Projected(nn.Module):
+    def __init__(self, server: ManifoldProjection) -> None:
+        super().__init__()
+        self.project, self.top = server._project, server.top.model
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.top(self.project(rows))

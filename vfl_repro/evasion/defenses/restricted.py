@@ -11,6 +11,8 @@ from vfl_repro.evasion.top import LOG_FLOOR, Inputs, Queries
 class LabelOnly(Server):
     """Replies with probability 1 for the predicted class."""
 
+    certified_model = Server.certified_model
+
     def reply(self, queries: Queries) -> Tensor:
         scores = self.scores(queries)
         return torch.full_like(scores, LOG_FLOOR).scatter_(1, scores.argmax(1, keepdim=True), 0.0)
@@ -22,6 +24,8 @@ class RepeatGuard(Server):
     Near means within `radius` times the length of the sample's joined embedding. With `refuse`
     off it repeats the earlier reply, so that the attacker cannot tell.
     """
+
+    certified_model = Server.certified_model
 
     def __init__(self, radius: float = 0.1, history: int = 32, refuse: bool = True) -> None:
         self.radius = require_number("defense.radius", radius)

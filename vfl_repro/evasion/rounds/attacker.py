@@ -1,14 +1,16 @@
 """Runs an attack on any samples of a pool with any arm, through the oracle and the store."""
 
+import copy
 from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
-from vfl_repro.bandits.arms import Arms
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.oracle import Oracle, Outcomes, WhiteBoxOracle
+from vfl_repro.evasion.reach.space import Space
+from vfl_repro.evasion.rounds.evidence import Witnesses
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.rounds.store import UNKNOWN, OutcomeStore
 from vfl_repro.evasion.server import Server, decisions
@@ -43,44 +45,65 @@ def has_fixed_outcomes(attack: Attack, server: Server, threat: Threat, settings:
 
 
 class Attacker:
-    """`pool` has the test samples that rounds draw from. Methods take positions in the pool."""
+    """`pool` has the test samples that rounds draw from. Methods take positions in the pool.
+
+    With `witnesses`, which keeps what each success sent, no outcome is taken from the store.
+    """
 
     @torch.no_grad()
     def __init__(
-        self, victim: Victim, server: Server, attack: Attack, threat: Threat, settings: Settings
+        self,
+        victim: Victim,
+        server: Server,
+        attack: Attack,
+        threat: Threat,
+        settings: Settings,
+        witnesses: Witnesses | None = None,
     ) -> None:
         check_budget(attack, threat)
         threat.check_target(victim.classes)
         if attack.white_box and not victim.top.differentiable:
             raise UserError("The white-box attack needs a top model that is a torch module.")
-        self.victim, self.server, self.attack = victim, server, attack
-        self.threat, self.settings = threat, settings
-        self.arms = Arms(len(victim.widths), threat.corrupt)
+        space = Space(victim, threat)
+        self.victim, self.server, self.settings = space.victim, server, settings
+        self.witnesses, self._works_ahead = witnesses, True
         self.chunk = settings.chunk or _automatic_chunk(victim.embeddings)
-        self.range = threat.range_over(settings.pool)
-        self.shareable = has_fixed_outcomes(attack, server, threat, settings)
-        self.independent = vars(type(attack)).get("independent", False)
-        device, count = victim.embeddings.device, len(victim.labels)
-        self.patience = GPU_PATIENCE if self.independent and device.type != "cpu" else 1
-
+        count = len(victim.labels)
         self.pool = np.arange(count)
         if settings.pool is not None and settings.pool < count:
             drawn = np.random.default_rng([settings.pool_seed, 0]).permutation(count)
             self.pool = np.sort(drawn[: settings.pool])
-        goals = threat.goals(victim.labels, victim.classes, settings.pool_seed)
-        self._goals = torch.as_tensor(goals[self.pool], dtype=torch.int64, device=device)
-        self._clean = victim.embeddings[self.pool]
-        server_key = self._key_of(server)
-        self.store = self._open_store(server_key)
+        self._clean = self.victim.embeddings[self.pool]
+        self._server_key = self._key_of(server)
+        # Offset, so that the server's noise is not the attack's.
+        noise = torch.Generator(victim.embeddings.device).manual_seed(settings.attack_seed + 2**31)
+        server.deploy(victim.top, victim.training, noise)
+        self.predictions = self._predict(server, self._server_key)
+        self._aim(attack, space)
 
+    def _aim(self, attack: Attack, space: Space) -> None:
+        victim, settings, threat = self.victim, self.settings, space.threat
+        self.attack, self.threat, self.space, self.arms = attack, threat, space, space.arms
+        self.range = threat.range_over(settings.pool)
+        self.shareable = has_fixed_outcomes(attack, self.server, threat, settings)
+        self.independent = vars(type(attack)).get("independent", False)
+        device = victim.embeddings.device
+        self.patience = GPU_PATIENCE if self.independent and device.type != "cpu" else 1
+        self.goals = threat.goals(victim.labels, victim.classes, settings.pool_seed)[self.pool]
+        self._goals = torch.as_tensor(self.goals, dtype=torch.int64, device=device)
+        self.attackable = (self.predictions[self.pool] == self.goals) != threat.targeted
+        self.store = self._open_store()
         self._known = lru_cache(max(1, REMEMBERED_OUTCOMES // len(self.pool)))(self._no_outcomes)
         attack.reset()
         self._generator = _attack_generator(settings.attack_seed)
-        # Offset, so that the server's noise is not the attack's.
-        noise = torch.Generator(device).manual_seed(settings.attack_seed + 2**31)
-        server.deploy(victim.top, victim.training, noise)
-        self.predictions = self._predict(server, server_key)
-        self.attackable = ((self.predictions == goals) != threat.targeted)[self.pool]
+
+    def variant(self, attack: Attack, threat: Threat, witnessed: bool = True) -> "Attacker":
+        """Another attack on the same pool and server, under a threat of the same reach."""
+        check_budget(attack, threat)
+        other = copy.copy(self)
+        other.witnesses, other._works_ahead = self.witnesses if witnessed else None, False
+        other._aim(attack, Space(self.victim, threat))
+        return other
 
     def undefended_predictions(self) -> np.ndarray:
         if type(self.server) is Server:
@@ -130,7 +153,7 @@ class Attacker:
             return self.store.get_batch(arm, samples, partial(self._attack, arm))
         # A step on a few samples takes as long as one on many, so work ahead while that is cheap.
         batch = min(2 * len(samples), self.chunk // PROBES_PER_SAMPLE)
-        ahead = np.flatnonzero(self.attackable)
+        ahead = np.flatnonzero(self.attackable) if self._works_ahead else None
         return self.store.get(arm, samples, partial(self._attack, arm), ahead, batch)
 
     @torch.no_grad()
@@ -141,8 +164,10 @@ class Attacker:
         goals, classes = self._goals[samples], self.victim.classes
         company = None
         if self.range != "sample":
-            company = (self._clean if batch is None else self._clean[batch])[:, columns]
-        keys = torch.as_tensor(self.pool[samples], device=goals.device)
+            company = self._clean if batch is None else self._clean[batch]
+        rows = self.pool[samples]
+        allowed = self.space.allowance(arm, rows, company, self.attack.white_box)
+        keys = torch.as_tensor(rows, device=goals.device)
         oracle = kind(
             self.server,
             inputs,
@@ -150,14 +175,19 @@ class Attacker:
             classes,
             self.threat,
             self.chunk,
-            company,
+            allowed,
             keys,
             self.patience,
+            self.witnesses is not None,
         )
         if not self.attack.has_memory:
             self._generator = _attack_generator(self.settings.attack_seed)
         with full_precision():
-            return oracle._verdict(self.attack.run(oracle, self._generator))
+            outcomes = oracle._verdict(self.attack.run(oracle, self._generator))
+            if self.witnesses is not None:
+                members, points = self.arms.members(arm), oracle._witnesses()
+                self.witnesses.keep(self.victim, members, rows, outcomes.success, allowed, points)
+        return outcomes
 
     def _key_of(self, server: Server) -> str | None:
         """A hash of all that determines the replies of a server that is not yet deployed."""
@@ -170,12 +200,13 @@ class Attacker:
         model = victim.top.model, victim.top.outputs, victim.embeddings.device.type
         return identify(Attacker, model, victim.embeddings, server, training)
 
-    def _open_store(self, server_key: str | None) -> OutcomeStore | None:
-        if server_key is None or not self.shareable:
+    def _open_store(self) -> OutcomeStore | None:
+        if self._server_key is None or not self.shareable or self.witnesses is not None:
             return None
         samples = self._goals, self.pool, self.victim.widths
         settings = self.settings.attack_seed, self.settings.fast
-        key = identify(server_key, self.attack, self.threat, samples, settings)
+        threat = self.threat, self.space.identity()
+        key = identify(self._server_key, self.attack, threat, samples, settings)
         return OutcomeStore(key, len(self.pool)) if key else None
 
 

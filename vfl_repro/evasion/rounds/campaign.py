@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vfl_repro.bandits import Arms, Bandit
-from vfl_repro.errors import UserError
+from vfl_repro.bandits import Arms, Bandit, FixedArm
+from vfl_repro.errors import UserError, require_int
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.rounds import cautions, metrics
 from vfl_repro.evasion.rounds.attacker import Attacker, check_budget, has_fixed_outcomes
 from vfl_repro.evasion.rounds.callback import play_rounds
+from vfl_repro.evasion.rounds.evidence import Witnesses
 from vfl_repro.evasion.rounds.play_off import play_off
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.rounds.tally import Tally
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.verdicts.summary import add_worst_case, check_size
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.records.record import Record
 from vfl_repro.support.progress import progress
@@ -27,7 +29,7 @@ class Campaign:
 
     def __init__(
         self,
-        clients: int,
+        names: Sequence[str],
         bandit: Bandit,
         attack: Attack,
         server: Server,
@@ -36,7 +38,12 @@ class Campaign:
     ) -> None:
         self.bandit, self.attack, self.server = bandit, attack, server
         self.threat, self.settings = threat, settings
-        self.arms = Arms(clients, threat.corrupt)
+        untrusted = threat.corruptible(names)
+        self.arms = Arms(len(untrusted), threat.corrupt)
+        if settings.certify or settings.cross_check:
+            self.arms.listed("certify=true" if settings.certify else "cross_check")
+        if isinstance(bandit, FixedArm) and bandit.clients is not None and threat.trusted:
+            bandit.clients = _among(untrusted, bandit.clients, len(names))
         check_budget(attack, threat)
         if settings.measure_arms:
             self.arms.listed("measure_arms=true")
@@ -54,9 +61,11 @@ class Campaign:
         victim: Victim,
         logger: Callable[[], Any] = lambda: False,
         class_names: Sequence[str] = (),
+        witnesses: Witnesses | None = None,
     ) -> Record:
         """`logger()` gives a Lightning logger, once the run is sure to start."""
-        attacker = Attacker(victim, self.server, self.attack, self.threat, self.settings)
+        attacker = Attacker(victim, self.server, self.attack, self.threat, self.settings, witnesses)
+        check_size(attacker)
         notes = cautions.before_rounds(attacker)
         tally = Tally(len(attacker.pool))
         true_asr = self._measure(attacker, tally) if self._should_measure(attacker) else None
@@ -67,7 +76,7 @@ class Campaign:
         floor = metrics.floor_by_sample(attacker, tally)
         played_off = play_off(attacker, tally) if self.attack.has_memory else 0
 
-        arms = tally.arm_table(self.arms)
+        arms = tally.arm_table(attacker.arms)
         tables = {
             "arms": arms,
             "clients": metrics.client_table(victim),
@@ -76,7 +85,7 @@ class Campaign:
         if not self.server.randomised:
             tables["budget"] = tally.budget_table(self.threat.queries)
             tables["queries_needed"] = tally.needed_table()
-        return Record(
+        record = Record(
             "evasion",
             metrics.summarise(attacker, tally, floor, rounds, arms),
             rounds,
@@ -91,6 +100,8 @@ class Campaign:
                 "play_off_attacks": played_off,
             },
         )
+        add_worst_case(record, attacker, tally, measured=true_asr is not None)
+        return record
 
     def _should_measure(self, attacker: Attacker) -> bool:
         if not attacker.shareable or not attacker.attackable.any():
@@ -113,3 +124,12 @@ class Campaign:
                 true_asr[arm] = outcomes.success.mean()
                 advance()
         return true_asr
+
+
+def _among(untrusted: Sequence[int], clients: Any, count: int) -> list[int]:
+    """Clients' numbers as a bandit counts them, from 1 and without the trusted ones."""
+    given = clients if isinstance(clients, list | tuple) else [clients]
+    members = [require_int("bandit.clients", client, 1, count) - 1 for client in given]
+    if not set(members) <= set(untrusted):
+        raise UserError(f"bandit.clients={list(given)} names a client in threat.trusted.")
+    return [untrusted.index(member) + 1 for member in members]

@@ -5,6 +5,7 @@ import torch
 
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.reach.space import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.tally import client_numbers
 
@@ -14,7 +15,7 @@ STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
 
 def before_rounds(attacker: Attacker) -> list[str]:
     """Notes for the record. Raises where the ASR would be 0 whatever the model does."""
-    checks = (_sampling, _authors_threat, _white_box, _movement, _skill)
+    checks = (_sampling, _reach, _authors_threat, _white_box, _movement, _skill)
     return [note for check in checks for note in check(attacker)]
 
 
@@ -44,6 +45,32 @@ def _sampling(attacker: Attacker) -> list[str]:
     return notes
 
 
+def _reach(attacker: Attacker) -> list[str]:
+    threat, source, notes = attacker.threat, attacker.victim.source, []
+    if attacker.space.clips:
+        notes.append(
+            "Threat: any embedding that the server accepts. The server clips each value to its "
+            "range on training data, honest clients' too, and these results hold only with that "
+            "clip. threat.beta plays no part."
+        )
+    elif threat.reach == "any":
+        notes.append(
+            f"Threat: any embedding, with no clip. The attacks search {UNCLIPPED:,} times each "
+            "value's range on training data. threat.beta plays no part."
+        )
+    elif threat.reach == "features":
+        notes.append(
+            f"Threat: the clients change their categories, and move their other features by up to "
+            f"threat.share={threat.share:g} of each one's range. threat.beta plays no part."
+        )
+    if not threat.shares_a_range and source is not None and source.training is None:
+        notes.append(
+            "Stand-in: the ranges are those of the test samples, which are narrower than in "
+            "training, so the exposure may be understated. Pass training_features."
+        )
+    return notes
+
+
 def _authors_threat(attacker: Attacker) -> list[str]:
     threat = attacker.threat
     departures = {
@@ -64,19 +91,42 @@ def _some_embeddings(attacker: Attacker) -> torch.Tensor:
     return attacker.victim.embeddings[attacker.pool[:: -(-len(attacker.pool) // PROBED_SAMPLES)]]
 
 
-def _white_box(attacker: Attacker) -> list[str]:
-    if not attacker.attack.white_box:
-        return []
+def _top_slopes(attacker: Attacker) -> torch.Tensor | None:
     rows = _some_embeddings(attacker).requires_grad_()
     with torch.enable_grad():
         scores = attacker.victim.top(rows.clone())
         lead = (scores[:, 0] - scores[:, 1]).sum()
-    slopes = torch.autograd.grad(lead, rows, allow_unused=True)[0] if lead.requires_grad else None
-    if slopes is None:
-        raise UserError(
+    return torch.autograd.grad(lead, rows, allow_unused=True)[0] if lead.requires_grad else None
+
+
+def missing_gradients(attacker: Attacker) -> str | None:
+    """Why the white-box attack cannot run, if it cannot."""
+    if not attacker.victim.top.differentiable or _top_slopes(attacker) is None:
+        return (
             "The white-box attack needs gradients, and the top model passes none back. Take "
             "no_grad, detach and NumPy out of its forward, or use another attack."
         )
+    for client in attacker.arms.untrusted if attacker.threat.reach == "features" else ():
+        source = attacker.space.source
+        inputs = source.inputs(client, attacker.pool[:2])
+        if all(one.is_floating_point() for one in inputs) and not source.looks_up(client):
+            with torch.enable_grad():
+                if source.bottoms[client](*(x.requires_grad_().clone() for x in inputs)).grad_fn:
+                    continue
+        return (
+            f"The white-box attack needs gradients, and client {client + 1}'s bottom passes none "
+            "back to some of its features, such as codes. Use another attack, such as square."
+        )
+    return None
+
+
+def _white_box(attacker: Attacker) -> list[str]:
+    if not attacker.attack.white_box:
+        return []
+    if reason := missing_gradients(attacker):
+        raise UserError(reason)
+    slopes = _top_slopes(attacker)
+    assert slopes is not None
     notes = ["White-box reference: it reads gradients, outside the threat model."]
     if not slopes.nan_to_num().any():
         notes.append("The top's gradients are all 0 or NaN, so this attack understates the ASR.")
@@ -85,8 +135,11 @@ def _white_box(attacker: Attacker) -> list[str]:
 
 def _movement(attacker: Attacker) -> list[str]:
     threat, victim, arms = attacker.threat, attacker.victim, attacker.arms
-    if threat.beta == 0:
-        return ["threat.beta=0 allows no movement, so the ASR says nothing about exposure."]
+    key = {"bounded": "beta", "features": "share"}.get(threat.reach)
+    if key and getattr(threat, key) == 0:
+        return [f"threat.{key}=0 allows no movement, so the ASR says nothing about exposure."]
+    if not threat.shares_a_range:
+        return _constant_clients(attacker)
     clean = _some_embeddings(attacker)
     # One range is shared within an arm, so a lone client is the likeliest to have none.
     count = arms.count if threat.corrupt == 1 else min(arms.count, PROBED_ARMS)
@@ -99,10 +152,10 @@ def _movement(attacker: Attacker) -> list[str]:
         "that are equal, have a range of 0."
     )
     # Equal values come from a dead model, which still runs. Single values never can move.
-    if threat.corrupt == max(victim.widths) == 1 and (stuck == 1).all():
+    if threat.corrupt == max(victim.widths[m] for m in arms.untrusted) == 1 and (stuck == 1).all():
         raise UserError(
             f"This threat allows no movement, so the ASR would be 0 for any model. {cause} "
-            "Raise threat.corrupt, or audit bottoms that send more than one value."
+            "Raise threat.corrupt, or use threat.range=value or threat.reach=any."
         )
     named = [client_numbers(arms.members(int(arm))) for arm in np.flatnonzero(stuck >= STUCK_SHARE)]
     if not named:
@@ -113,6 +166,16 @@ def _movement(attacker: Attacker) -> list[str]:
         f"Through client{'s' * (len(named) > 1 or threat.corrupt > 1)} {listed} the threat allows "
         f"no movement for many or all samples, so a low ASR there is no sign of safety. {cause}"
     ]
+
+
+def _constant_clients(attacker: Attacker) -> list[str]:
+    space = attacker.space
+    if space.threat.reach == "features" or (space.threat.reach == "any" and not space.clips):
+        return []
+    spans = (space.ranges[1] - space.ranges[0]).split(list(attacker.victim.widths))
+    named = ", ".join(str(m + 1) for m in attacker.arms.untrusted if not spans[m].any())
+    cause = "Their ranges allow no movement, so a low ASR there is no sign of safety."
+    return [f"These clients always send the same embedding: {named}. {cause}"] if named else []
 
 
 def _skill(attacker: Attacker) -> list[str]:

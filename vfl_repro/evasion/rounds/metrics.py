@@ -10,8 +10,9 @@ import torch
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.tally import Tally
-from vfl_repro.evasion.server import decisions
+from vfl_repro.evasion.server import Server, decisions
 from vfl_repro.evasion.victim import Victim
+from vfl_repro.federation.batches import EVALUATION_BATCH
 from vfl_repro.support.runtime import full_precision
 
 FLOOR_DRAWS = 4000  # in all, which gives a standard error below 0.008
@@ -60,6 +61,16 @@ def summarise(
     return metrics | ({"regret": rounds["regret"].iloc[-1]} if "regret" in rounds else {})
 
 
+@torch.no_grad()
+def plain_accuracy(victim: Victim) -> float:
+    """With no defence and no clip."""
+    server = Server()
+    server.deploy(victim.top, victim.training, torch.Generator())
+    with full_precision():
+        classes = decisions(server, victim.embeddings, EVALUATION_BATCH)
+    return float((classes.cpu().numpy() == victim.labels).mean())
+
+
 def _share(rounds: pd.DataFrame, counted: str) -> float | None:
     if not rounds["attacked"].any():
         return None
@@ -79,7 +90,8 @@ def class_table(
     attacked, successes = total(pooled, tally.attacks), total(pooled, tally.successes)
     # Seeing a sample again must not narrow the interval.
     distinct = total(pooled, tally.attacks > 0)
-    interval = wilson(successes / attacked * distinct, distinct)
+    asr = successes / attacked
+    interval = wilson((asr * distinct).round().fillna(0), distinct)
     samples, fell = tally.fallen(int(arms["arm"].iloc[0]))
     return pd.DataFrame(
         {
@@ -89,9 +101,9 @@ def class_table(
             "clean_accuracy": total(labels, attacker.predictions == labels) / total(labels),
             "attacked": attacked.astype(np.int64),
             "successes": successes.astype(np.int64),
-            "asr": successes / attacked,
-            "asr_low": interval.low,
-            "asr_high": interval.high,
+            "asr": asr,
+            "asr_low": np.minimum(interval.low, asr),
+            "asr_high": np.maximum(interval.high, asr),
             "asr_floor": total(pooled, tally.attacks * floor) / attacked,
             "best_asr": total(pooled[samples], fell) / total(pooled[samples]),
         }

@@ -1,9 +1,11 @@
 """How an evasion run is carried out, apart from what is attacked and by what."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vfl_repro.errors import require_choice, require_flag, require_int
 
+CROSS_CHECKS = ("white_box", "nes", "square", "sign_hunter", "corner", "label_search")
 MAX_ROUNDS = 1_000_000
 MAX_SEED = 2**32
 MAX_RESAMPLED = 1_000_000  # in a round; without replacement the pool is the limit
@@ -25,9 +27,12 @@ class Settings:
     fast: bool = True
     chunk: int | None = None
     asr_over: str = "attacked"
+    certify: bool = False
+    cross_check: Sequence[str] = ()
+    bracket: int = 100
 
     def __post_init__(self) -> None:
-        limits = {"rounds": (1, MAX_ROUNDS), "batch_size": (1, 2**31)}
+        limits = {"rounds": (1, MAX_ROUNDS), "batch_size": (1, 2**31), "bracket": (0, 2**31)}
         limits |= dict.fromkeys(("seed", "attack_seed", "pool_seed"), (0, MAX_SEED))
         limits |= {
             name: (1, 2**31) for name in ("pool", "chunk") if getattr(self, name) is not None
@@ -35,8 +40,12 @@ class Settings:
         for name, (low, high) in limits.items():
             object.__setattr__(self, name, require_int(name, getattr(self, name), low, high))
         require_choice("asr_over", self.asr_over, ("attacked", "batch"))
-        for name in ("resample", "store", "fast"):
+        for name in ("resample", "store", "fast", "certify"):
             require_flag(name, getattr(self, name))
+        given = () if self.cross_check is None else self.cross_check
+        names = given if isinstance(given, list | tuple) else [given]
+        checked = (require_choice("cross_check", name, CROSS_CHECKS) for name in names)
+        object.__setattr__(self, "cross_check", tuple(dict.fromkeys(checked)))
         if self.resample:
             require_int("batch_size", self.batch_size, 1, MAX_RESAMPLED)
         if self.measure_arms is not None:

@@ -26,10 +26,13 @@ class Tally:
         self._needed: Counter[int] = Counter()
         # A sample's latest outcome only: seeing it again must not narrow an interval.
         self._by_arm: dict[int, dict[int, int]] = defaultdict(dict)
+        # For each arm, every sample that ever fell through it.
+        self.fell: dict[int, set[int]] = defaultdict(set)
 
     def measure(self, arm: int, samples: np.ndarray, outcomes: Outcomes) -> None:
         needed = np.where(outcomes.success, np.maximum(outcomes.queries, 1), FAILED)
         self._by_arm[arm].update(zip(samples.tolist(), needed.tolist(), strict=True))
+        self.fell[arm].update(samples[outcomes.success].tolist())
 
     def forget(self, arm: int) -> None:
         """Drop an arm's outcomes, to measure it anew. What the rounds counted stays."""

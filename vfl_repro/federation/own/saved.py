@@ -28,14 +28,12 @@ class OwnModel:
     """`network` is a module with `bottoms`, a list of one module per client, and `top`."""
 
     def __init__(self, network: nn.Module, weights: str, outputs: str = "logits") -> None:
-        bottoms, top = getattr(network, "bottoms", None), getattr(network, "top", None)
-        if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
-            raise UserError(
-                "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "
-                "of one module per client, and `top`, a module."
-            )
-        self.outputs = require_choice("model.outputs", outputs, ("logits", "probabilities"))
+        self.hold(network, outputs)
         _load(network, Path(str(weights)).expanduser())
+
+    def hold(self, network: nn.Module, outputs: str) -> None:
+        bottoms, top = parts_of(network)
+        self.outputs = require_choice("model.outputs", outputs, ("logits", "probabilities"))
         self.network = network
         self._federation = Federation([BottomModel(net) for net in bottoms], TopModel(top))
 
@@ -54,6 +52,16 @@ class OwnModel:
             "Your own model. The samples are the dataset's test split; if the model was trained on "
             "any of them, its accuracy is overstated."
         ]
+
+
+def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
+    bottoms, top = getattr(network, "bottoms", None), getattr(network, "top", None)
+    if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
+        raise UserError(
+            "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "
+            "of one module per client, and `top`, a module."
+        )
+    return list(bottoms), top
 
 
 def _load(network: nn.Module, path: Path) -> None:

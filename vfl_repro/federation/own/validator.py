@@ -1,7 +1,7 @@
 """The one check of a user's model and data, which tries them out before any attack does."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ class Validated:
     embeddings: list[Tensor]
     class_names: list[str]
     notes: list[str]
+    training_labels: np.ndarray | None = None
 
 
 @torch.no_grad()
@@ -57,6 +58,7 @@ def validate(
     outputs: str | None = None,
     training: Sequence[Any] | None = None,
     whole: nn.Module | None = None,
+    training_labels: Any = None,
 ) -> Validated:
     """Correct what is unambiguous, note what is doubtful, and refuse all the rest at once.
 
@@ -69,9 +71,10 @@ def validate(
     known_classes = getattr(getattr(top, "__self__", None), "classes_", None)
     everyone = [_who(number, name) for number, name in enumerate(names, 1)]
 
-    answers = None
+    answers = taught = None
     with found.collecting():
         answers = read_labels(labels, known_classes)
+        taught = None if training_labels is None else read_labels(training_labels, known_classes)
     shares = _read_shares(features, everyone, answers, found)
     with seeded(0), full_precision():
         clients = {}
@@ -80,7 +83,9 @@ def validate(
                 if who in shares:
                     clients[who] = OwnClient(bottom, shares[who], who, device, found)
         trained_on = (
-            None if training is None else _training_shares(training, clients, everyone, found)
+            None
+            if training is None
+            else _training_shares(training, taught, clients, everyone, found)
         )
         check_size(max((len(x[0]) for x in shares.values()), default=0), _widths(clients))
         parts = [_embeddings(client, found) for client in clients.values()]
@@ -101,7 +106,7 @@ def validate(
         class_names: list[str] = []
         if answers is not None:
             with found.collecting():
-                answers, class_names = from_zero(answers, classes, found)
+                answers, taught, class_names = _numbered_alike(answers, taught, classes, found)
         found.refuse_if_any()
 
         assert adapted is not None
@@ -118,7 +123,18 @@ def validate(
     own = [client.bottom for client in clients.values()]
     notes = list(dict.fromkeys(found.notes))
     parts = [part.float() for part in parts]
-    return Validated(own, simplest, outputs, test, trained_on, parts, class_names, notes)
+    known = None if taught is None else taught.values
+    return Validated(own, simplest, outputs, test, trained_on, parts, class_names, notes, known)
+
+
+def _numbered_alike(
+    test: Input, training: Input | None, classes: int | None, found: Findings
+) -> tuple[Input, Input | None, list[str]]:
+    both = test.values if training is None else np.concatenate([test.values, training.values])
+    numbered, names = from_zero(Input(both), classes, found)
+    first, second = np.split(numbered.values, [len(test)])
+    rest = None if training is None else replace(training, values=second)
+    return replace(test, values=first), rest, names
 
 
 def _who(number: int, name: str) -> str:
@@ -148,7 +164,11 @@ def _read_shares(
 
 
 def _training_shares(
-    training: Sequence[Any], clients: dict[str, OwnClient], everyone: Sequence[str], found: Findings
+    training: Sequence[Any],
+    labels: Input | None,
+    clients: dict[str, OwnClient],
+    everyone: Sequence[str],
+    found: Findings,
 ) -> list[Share]:
     shares, owners = {}, {f"{who}'s training features": clients.get(who) for who in everyone}
     for share, (what, client) in zip(training, owners.items(), strict=True):
@@ -156,7 +176,7 @@ def _training_shares(
             if client is not None:
                 shares[what] = read_inputs(share, what, None, len(client.inputs) > 1)
     typed = []
-    for what, inputs in line_up(shares, None, found).items():
+    for what, inputs in line_up(shares, labels, found).items():
         with found.collecting():
             if (client := owners[what]) is not None:
                 typed.append(client.training_share(inputs))

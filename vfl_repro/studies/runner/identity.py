@@ -13,7 +13,7 @@ from vfl_repro.support.code import Unidentifiable, code_identity, is_ours
 
 Identity = dict[str, str]
 # These keys cannot change what a job finds.
-INCIDENTAL = ("logger", "threads", "plots")
+INCIDENTAL = ("logger", "threads", "plots", "export", "evidence")
 UNKNOWN = "unknown"
 REASONS = {
     "settings": "its settings changed",

@@ -28,6 +28,7 @@ from vfl_repro.studies.runner.job import Job, Loaded, instantiate
 from vfl_repro.studies.runner.messages import explain
 from vfl_repro.support.added_keys import with_added_keys
 from vfl_repro.support.files import write_text
+from vfl_repro.support.outputs import missing_outputs
 
 RECORDED = ("evasion", "simulation", "leakage", "inference")
 STUDIES = (*RECORDED, "paper", "report", "dashboard")
@@ -121,6 +122,8 @@ def reasons_to_redo(
     stored = dict(record.identity)
     data = stored.pop("data", None)
     if reasons := changes(stored, identity_of(config)):
+        return reasons
+    if reasons := missing_outputs(config, record.details, folder):
         return reasons
     job = Job(config, folder, Tracker(), {}, {} if loaded is None else loaded)
     try:

@@ -15,6 +15,10 @@ class Box:
     """
 
     probe_limit = 1  # how far a row may go that is sent only to learn from
+    # If an attack is not to see the embeddings in their own units: what it sees instead. If its
+    # coordinates are not their columns: where they lie among how many of all clients.
+    view: Tensor | None = None
+    place: tuple[Tensor, int] | None = None
 
     def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
         self.low, self.high = own.amin(1), own.amax(1)
@@ -34,6 +38,21 @@ class Box:
     def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
         """(samples, copies, columns) perturbations in the embeddings' own units."""
         return perturbations.float() * self.epsilon[samples].view(-1, 1, 1)
+
+
+class Span(Box):
+    """Each value has its own room `down` and `up`, whose ends are the perturbations -1 and 1."""
+
+    def __init__(self, down: Tensor, up: Tensor, view: Tensor) -> None:
+        self.down, self.up, self.view, self.epsilon = down, up, view, view.new_ones(len(view))
+
+    def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
+        down, up, plain = self.down[samples, None], self.up[samples, None], perturbations.detach()
+        offsets = plain.float() * up.where(plain > 0, down)
+        if not perturbations.requires_grad:
+            return offsets
+        # A value at an end has no room on that side, which must not hide its gradient.
+        return offsets + (perturbations - plain) * (down + up) / 2
 
 
 class ClampedBox(Box):

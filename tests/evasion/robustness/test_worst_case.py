@@ -1,0 +1,161 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.evasion.robustness.models import audited, trained
+from vfl_repro import UserError, evasion
+from vfl_repro.analysis.report import run_report
+from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.verdicts.standing import UnsoundError
+
+THREATS = [
+    {"beta": 0.25},
+    {"beta": 0.15, "corrupt": 2, "goal": "targeted"},
+    {"beta": 0.2, "range": "pool"},
+    {"beta": 0.3, "range": "value"},
+    {"reach": "any"},
+    {"reach": "features", "share": 0.3},
+]
+
+
+def notes(record):
+    return " ".join(record.notes)
+
+
+@pytest.mark.parametrize("threat", THREATS, ids=str)
+@settings(max_examples=2, phases=[Phase.generate])
+@given(seed=st.integers(0, 1000))
+def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat, seed):
+    attack = (evasion.WhiteBox(10), evasion.Square())[seed % 2]
+    record = audited(threat, attack=attack, attack_seed=seed, measure_arms=True, certify=True)
+    found, arms = record.metrics, record.tables["arms"]
+    assert 0 <= found["certified_accuracy"] <= found["robust_accuracy"] <= found["pool_accuracy"]
+    assert found["certified_accuracy"] > 0 or "reach" in threat
+    assert (arms["asr"] <= arms["asr_bound"]).all()
+    assert found["best_asr"] <= found["asr_bound"] == arms["asr_bound"].max()
+    outcomes = record.tables["samples"]["outcome"]
+    assert (outcomes == "proved").mean() == found["certified_accuracy"]
+    assert outcomes.isin(["proved", "undecided"]).mean() == found["robust_accuracy"]
+    classes = record.tables["classes"]
+    for name in ("robust_accuracy", "certified_accuracy"):
+        assert (classes[name] * classes["samples"]).sum() / 40 == pytest.approx(found[name])
+
+
+def test_the_bracket_grows_from_proved_to_broken_and_is_drawn():
+    record = audited({"beta": 0.6}, certify=True, bracket=30)
+    table = record.tables["bracket"]
+    assert table["size"].tolist() == pytest.approx([0.0375, 0.075, 0.15, 0.3, 0.6, 1.2])
+    assert table[["wrong", "broken", "undecided", "proved"]].sum(axis=1).tolist() == pytest.approx(
+        [1] * 6
+    )
+    assert table["broken"].is_monotonic_increasing
+    assert table["proved"].is_monotonic_decreasing
+    assert min(table["proved"].iloc[0], table["broken"].iloc[-1]) > 0.9
+    assert table["undecided"].between(0, 0.3).all()
+    assert "Broken, undecided and proved" in run_report(record)
+
+
+def test_a_proved_sample_that_an_attack_breaks_stops_the_run(monkeypatch):
+    monkeypatch.setattr(bounds, "crown", lambda *given: bounds.interval(*given) + 1e6)
+    with pytest.raises(UnsoundError, match="proved safe from clients"):
+        audited({"beta": 1}, certify=True)
+
+
+def test_robust_accuracy_is_the_worst_over_arms_and_attacks():
+    weak = {"beta": 0.4, "queries": 22}
+    alone = audited(weak, measure_arms=True)
+    both = audited(weak, measure_arms=True, cross_check=["white_box", "corner"])
+    weakest_arm = alone.metrics["pool_accuracy"] * (1 - alone.tables["arms"]["asr"].max())
+    assert both.metrics["robust_accuracy"] < alone.metrics["robust_accuracy"] <= weakest_arm + 1e-9
+
+
+@pytest.mark.parametrize(
+    "given", [{"measure_arms": False}, {"measure_arms": False, "certify": True}]
+)
+def test_without_every_arm_there_is_no_robust_accuracy(given):
+    record = audited({}, **given)
+    assert record.metrics["robust_accuracy"] is None
+    assert (record.metrics["certified_accuracy"] is not None) == ("certify" in given)
+    assert "No robust_accuracy" in notes(record)
+
+
+def test_a_targeted_attack_alone_gives_no_robust_accuracy():
+    assert audited({"goal": "targeted"}, measure_arms=True).metrics["robust_accuracy"] is None
+
+
+class Staircase(nn.Module):
+    def forward(self, rows):
+        return (rows * 100).round() / 100
+
+
+def masked():
+    net = copy.deepcopy(trained())
+    net.top.insert(1, Staircase())
+    return net
+
+
+def test_masked_gradients_are_warned_of():
+    both = {"cross_check": ["square", "white_box"]}
+    assert "Masked" not in notes(audited({"beta": 0.6}, **both))
+    net, gradients = masked(), {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
+    assert "With threat.beta=100 the attack breaks only 0" in notes(audited({}, net, **gradients))
+    assert "Black-box attacks broke" in notes(audited({"beta": 0.6}, net, **both))
+    assert "Masked" not in notes(audited({}, **gradients))
+
+
+class Rounded(evasion.LabelOnly):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("threat", "given", "reason"),
+    [
+        ({}, {"net": masked}, "round in Staircase (layer 1)"),
+        ({}, {"defense": evasion.ReplyNoise}, "a randomised server"),
+        ({}, {"defense": Rounded}, "the defence Rounded"),
+        ({"reach": "any", "clip": False}, {}, "threat.clip=false"),
+    ],
+)
+def test_without_a_bound_a_note_says_why_and_the_run_goes_on(threat, given, reason):
+    record = audited(threat, certify=True, **{name: make() for name, make in given.items()})
+    assert f"No certificate: there is no bound for {reason}" in notes(record)
+    assert record.metrics["certified_accuracy"] is record.metrics["asr_bound"] is None
+    assert record.metrics["asr"] is not None
+
+
+@pytest.mark.parametrize("server", [evasion.LabelOnly(), evasion.ManifoldProjection(8, 200)])
+def test_a_deterministic_defence_is_certified_as_it_decides(server):
+    found = audited({"beta": 0.1}, defense=server, certify=True).metrics
+    assert 0.3 < found["certified_accuracy"] <= found["robust_accuracy"]
+
+
+class Listed(nn.Module):
+    def __init__(self, top):
+        super().__init__()
+        self.top = top
+
+    def forward(self, parts):
+        return (self.top(torch.cat(parts, dim=1)) * 30).softmax(1)
+
+
+def test_a_top_of_another_form_gets_the_same_certificates():
+    net = copy.deepcopy(trained())
+    net.top = Listed(net.top)
+    plain, other = (audited({"beta": 0.25}, each, certify=True) for each in (None, net))
+    assert plain.metrics["certified_accuracy"] == other.metrics["certified_accuracy"] > 0
+
+
+def test_an_unknown_cross_check_is_refused():
+    with pytest.raises(UserError, match="Did you mean 'square'"):
+        audited({}, cross_check=["sqare"])
+
+
+def test_a_class_s_interval_holds_its_asr_when_samples_come_again():
+    given = {"pool": 6, "resample": True, "rounds": 25, "measure_arms": False}
+    classes = audited({"beta": 0.6, "queries": 22}, **given).tables["classes"].dropna()
+    assert classes["asr"].between(0.01, 0.99).any()
+    assert classes["asr"].between(classes["asr_low"], classes["asr_high"]).all()

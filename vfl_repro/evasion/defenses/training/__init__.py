@@ -1,0 +1,1 @@
+"""Defences that train the model against a threat, through the one training loop."""

@@ -1,0 +1,178 @@
+"""A model as one safetensors file, with a description of the layers that we added or built.
+
+The description holds numbers and names of our own architectures. It never names code to run.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.data.types import Split, VerticalData
+from vfl_repro.errors import UserError
+from vfl_repro.federation.modules import BottomModel
+from vfl_repro.federation.own import saved
+from vfl_repro.federation.own.bottoms import OwnBottom
+from vfl_repro.federation.own.outputs import Key, pick
+from vfl_repro.federation.own.top.adapter import OwnTop
+from vfl_repro.models.hardened import Clip, Vote, without_clip
+from vfl_repro.models.paper import PaperModel
+from vfl_repro.models.small import SmallModel
+from vfl_repro.support.tensor_files import file_in, load_tensors, read_about, save_tensors
+
+Recipe = dict[str, Any]
+# Each built-in model, and the settings that decide its layers.
+BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "small": (SmallModel, ("width",)),
+    "paper": (PaperModel, ("task", "top", "pools")),
+}
+ADAPTER_ARGUMENTS, ADAPTER_FLAGS = ("shapes", "form", "dtype"), ("key", "pads", "unsaturates")
+
+
+class Network(nn.Module):
+    """`top` takes the joined outputs of `bottoms`, and gives `outputs`: logits or probabilities."""
+
+    def __init__(
+        self, bottoms: Sequence[nn.Module], top: nn.Module, outputs: str, keys: Sequence[Key]
+    ) -> None:
+        super().__init__()
+        self.bottoms, self.top, self.outputs, self.keys = nn.ModuleList(bottoms), top, outputs, keys
+
+    def forward(self, features: Sequence[Any]) -> Tensor:
+        """From a tensor for each client, or a tuple or dict if its bottom has several inputs."""
+        parts = []
+        for bottom, share, key in zip(self.bottoms, features, self.keys, strict=True):
+            inputs = share if isinstance(share, tuple) else (share,)
+            part = pick(bottom(**share) if isinstance(share, Mapping) else bottom(*inputs), key)
+            parts.append(part.reshape(len(part), -1).float())
+        return self.top(torch.cat(parts, dim=1))
+
+    @torch.no_grad()
+    def predict(self, features: Sequence[Any]) -> Tensor:
+        """Each sample's class."""
+        scores = self(features)
+        scores = scores.reshape(len(scores), -1)
+        if scores.shape[1] > 1:
+            return scores.argmax(1)
+        return (scores[:, 0] > (0 if self.outputs == "logits" else 0.5)).long()
+
+
+def architecture(model: object, settings: Mapping[str, Any], data: VerticalData) -> Recipe | None:
+    """How to build a model's layers again, or None if they are a user's."""
+    if isinstance(model, OwnModel):
+        return model.architecture
+    for name, (kind, keys) in BUILT_IN.items():
+        if type(model) is kind:
+            shapes = [share.shape[1:] for share in data.train.features]
+            chosen = {key: settings[key] for key in keys if key in settings}
+            return {
+                "name": name,
+                "with": chosen,
+                "shapes": shapes,
+                "classes": len(data.class_names),
+            }
+    return None
+
+
+def save_model(
+    path: Path, bottoms: Sequence[Any], top: nn.Module, outputs: str, about: Recipe
+) -> None:
+    """`about` has the `architecture`, and whatever else a reader should know."""
+    nets = [one.net if isinstance(one, BottomModel | OwnBottom) else one for one in bottoms]
+    keys = [one.key if isinstance(one, OwnBottom) else None for one in bottoms]
+    recipe = {**about, "top": _describe(top), "outputs": outputs, "keys": keys}
+    save_tensors(path, "export", Network(nets, top, outputs, keys).state_dict(), recipe)
+
+
+def _describe(top: nn.Module) -> Recipe:
+    clip, rest = without_clip(top)
+    if clip is not None:
+        return {"clip": len(clip.low), "then": _describe(rest)}
+    if type(top) is Vote:
+        return {"vote": [top.widths, top.hidden, top.classes]}
+    if type(top) is OwnTop:
+        settings = {name: getattr(top, name) for name in (*ADAPTER_ARGUMENTS, *ADAPTER_FLAGS)}
+        return {"adapter": settings, "then": _describe(top.net)}
+    return {"layers": len(top) if type(top) is nn.Sequential else None}
+
+
+def _rebuild(recipe: Recipe, top: nn.Module) -> nn.Module:
+    if "clip" in recipe:
+        ends = torch.zeros(2, recipe["clip"])
+        return nn.Sequential(Clip(*ends), _rebuild(recipe["then"], top))
+    if "vote" in recipe:
+        return Vote(*recipe["vote"])
+    if "adapter" in recipe:
+        shapes, form, dtype = (recipe["adapter"][name] for name in ADAPTER_ARGUMENTS)
+        adapter = OwnTop(_rebuild(recipe["then"], top), [*map(tuple, shapes)], form, dtype, False)
+        vars(adapter).update({name: recipe["adapter"][name] for name in ADAPTER_FLAGS})
+        return adapter
+    if type(top) is nn.Sequential and len(top) - 1 == recipe["layers"]:
+        # The last softmax or sigmoid was taken off before the audit.
+        return nn.Sequential(*list(top)[:-1]) if type(top[-1]) in (nn.Softmax, nn.Sigmoid) else top
+    return top
+
+
+def _built_in(recipe: Recipe) -> tuple[list[nn.Module], nn.Module]:
+    shares = tuple(np.zeros((0, *shape), np.float32) for shape in recipe["shapes"])
+    empty = Split(shares, np.zeros(0))
+    data = VerticalData("", empty, empty, empty, (), ("",) * recipe["classes"], "")
+    federation = BUILT_IN[recipe["name"]][0](**recipe["with"]).build(data)
+    return [bottom.net for bottom in federation.bottoms], federation.top.net
+
+
+def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
+    """The model that `export=DIR` wrote, in evaluation mode.
+
+    If its layers are your own, `network` is a module with such `bottoms` and `top`. They are
+    used, so their weights are replaced.
+    """
+    tensors, recipe = load_tensors(path, "export")
+    if network is not None:
+        bottoms, top = saved.parts_of(network)
+    elif recipe["architecture"] is None:
+        raise UserError(
+            f"{path} holds weights for layers of your own. Pass a module with those `bottoms` and "
+            "`top`: as `network` in Python, or as model.network._target_."
+        )
+    else:
+        with torch.random.fork_rng(devices=()):
+            bottoms, top = _built_in(recipe["architecture"])
+    model = Network(bottoms, _rebuild(recipe["top"], top), recipe["outputs"], recipe["keys"])
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise UserError(
+            f"{path} does not fit the network. Build it as it was when exported.\n{error}"
+        ) from error
+    return model.eval()
+
+
+def as_exported(**arguments: Any) -> None:
+    """The default of `model.network`: the layers that the weights' file describes."""
+    if arguments:
+        raise UserError("model.network._target_ is required. Add it to the command.")
+
+
+class OwnModel(saved.OwnModel):
+    """Also loads an exported model, whose `network` may be None if it is a built-in one."""
+
+    def __init__(self, network: nn.Module | None, weights: str, outputs: str = "logits") -> None:
+        path = file_in(str(weights), "export")
+        about = read_about(path, "export")
+        self.architecture = about and about["architecture"]
+        if about is not None:
+            exported = load_model(path, network)
+            self.hold(exported, exported.outputs)
+        elif network is None and path.is_file():
+            raise UserError(
+                f"model.network._target_ is required, since {path} is not from export=DIR. Add "
+                "model.network._target_=MODULE.CLASS to the command."
+            )
+        elif network is None:
+            raise UserError(f"model.weights={path} is not a file. Give a safetensors file.")
+        else:
+            super().__init__(network, weights, outputs)

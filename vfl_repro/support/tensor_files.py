@@ -1,0 +1,70 @@
+"""Safetensors files that say what they are: exported models, and evidence."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from vfl_repro.errors import UserError
+from vfl_repro.support.files import atomic_path
+from vfl_repro.support.outputs import FILES
+
+FORMAT_VERSION = 1
+KEY = "vfl_repro"
+
+
+def save_tensors(
+    path: Path, kind: str, tensors: Mapping[str, Tensor], about: Mapping[str, Any]
+) -> None:
+    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    # Copies, since safetensors refuses tensors that share memory.
+    copies = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
+    with atomic_path(path) as scratch:
+        save_file(copies, scratch, metadata={KEY: text})
+
+
+def read_about(path: Path, kind: str) -> dict[str, Any] | None:
+    """What `save_tensors` wrote beside the tensors, or None for any other file."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            about = json.loads((file.metadata() or {})[KEY])
+        version = about["format_version"] if about["kind"] == kind else None
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
+    if version is not None and version != FORMAT_VERSION:
+        raise UserError(
+            f"{path} was written by a newer vfl-repro (format {version}). Upgrade to read it."
+        )
+    return None if version is None else about
+
+
+def file_in(path: str | Path, kind: str) -> Path:
+    """For a user who names the folder."""
+    path = Path(path).expanduser()
+    return path / FILES[kind] if path.is_dir() else path
+
+
+def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    path = file_in(path, kind)
+    about = read_about(path, kind)
+    if about is None:
+        raise UserError(f"{path} is missing, damaged, or not a file that {kind}=DIR wrote.")
+    return load_file(path), about
+
+
+def prepare(path: Path, kind: str) -> None:
+    """Fail before the run, not after it, and never replace a file that is not ours."""
+    if path.exists() and read_about(path, kind) is None:
+        raise UserError(f"{kind} would replace {path}, which it did not write. Use another folder.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the {kind} to {path.parent}: {error.strerror}. Use another folder."
+        ) from error
