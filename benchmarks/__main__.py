@@ -15,7 +15,7 @@ from vfl_repro.support.allocator import keep_freed_memory
 
 NAMES = (
     *("tasks", "attacks", "wide_attacks", "defenses", "bandits", "regret"),
-    *("speed", "sweep", "memory", "scaling", "leakage", "inference"),
+    *("speed", "sweep", "memory", "scaling", "leakage", "inference", "certificates"),
 )
 
 

@@ -146,3 +146,9 @@ def test_inference(tiny):
     row = module.measure(2, "labels", module.overrides(module.TASK))
     assert row["training_rows"] == 2 * 1078
     assert row["listening_over_plain"] > 0
+
+
+def test_certificates(tiny):
+    (row,) = tiny("certificates", BETAS=(0.02,), POOL=6).run()
+    assert row["certified_by_crown"] <= row["certified"] <= row["robust"] <= row["accuracy"]
+    assert row["certified"] > 0

@@ -1,0 +1,33 @@
+"""What the bounds cost and what they leave undecided, for every arm of the small model."""
+
+from benchmarks.common import SMALL, Row, timed, victim
+from vfl_repro.evasion import Nes, Server, Threat
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.verdicts.certifier import Certifier
+from vfl_repro.evasion.verdicts.standing import Standing
+
+BETAS, POOL = (0.05, 0.15), 1000
+
+
+def run() -> list[Row]:
+    return [_measure(beta) for beta in BETAS]
+
+
+def _measure(beta: float) -> Row:
+    threat, settings = Threat(corrupt=2, beta=beta), Settings(pool=POOL, store=False)
+    attacker = Attacker(victim(SMALL), Server(), Nes(), threat, settings)
+    right = attacker.attackable
+    standing, cheap = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))
+    by_crown = standing.certified.mean()
+    attacks = timed(lambda: standing.attack(["white_box"]))[1]
+    dear = timed(standing.tighten)[1]
+    robust, certified = (right & ~standing.fallen).mean(), standing.certified.mean()
+    shares = {"accuracy": right.mean(), "robust": robust, "certified": certified}
+    shares |= {"undecided": robust - certified, "certified_by_crown": by_crown}
+    seconds = {"crown_s": cheap, "attack_s": attacks, "alpha_and_branching_s": dear}
+    return (
+        {"beta": beta, "samples": len(right), "arms": attacker.arms.count}
+        | {name: round(float(share), 3) for name, share in shares.items()}
+        | {name: round(time, 1) for name, time in seconds.items()}
+    )
