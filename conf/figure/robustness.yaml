@@ -11,7 +11,7 @@ base: >-
   threat.beta=0.15 threat.queries=500 attack=square bandit=random rounds=1 batch_size=8
   certify=true bracket=0 cross_check=[white_box,square]
 redraws: [model.seed, pool_seed, attack_seed]
-quick: seed=0 model=small rounds=1 pool=64 resample=false threat.queries=30 dataset.samples=6000
+quick: seed=0 model=small rounds=1 pool=48 resample=false threat.queries=30 dataset.samples=5000
 every_sweep:
   series: "{defense}"
   measures: [clean_accuracy, robust_accuracy, balanced_robust_accuracy, certified_accuracy]

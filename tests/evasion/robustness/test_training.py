@@ -101,3 +101,9 @@ def test_a_hardened_model_of_the_user_s_loads_into_their_layers(tmp_path):
     assert (predicted == labels).mean() == record.metrics["clean_accuracy"]
     with pytest.raises(UserError, match="layers of your own"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("study", ["inference", "leakage"])
+def test_another_study_refuses_these_defences(run, study):
+    with pytest.raises(UserError, match="study="):
+        run(f"study={study}", "dataset=digits", "defense=bounded_vote")

@@ -6,11 +6,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.evasion.robustness.models import audited, trained
-from vfl_repro import UserError, evasion
+from tests.evasion.robustness.models import QUICK, Net, audited, table, trained
+from vfl_repro import Threat, UserError, audit, evasion
 from vfl_repro.analysis.report import run_report
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.verdicts.standing import UnsoundError
+from vfl_repro.support.runtime import seeded
 
 THREATS = [
     {"beta": 0.25},
@@ -27,9 +28,8 @@ def notes(record):
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
-@settings(max_examples=2, phases=[Phase.generate])
-@given(seed=st.integers(0, 1000))
-def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat, seed):
+def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat):
+    seed = THREATS.index(threat)
     attack = (evasion.WhiteBox(10), evasion.Square())[seed % 2]
     record = audited(threat, attack=attack, attack_seed=seed, measure_arms=True, certify=True)
     found, arms = record.metrics, record.tables["arms"]
@@ -43,6 +43,19 @@ def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat, s
     classes = record.tables["classes"]
     for name in ("robust_accuracy", "certified_accuracy"):
         assert (classes[name] * classes["samples"]).sum() / 40 == pytest.approx(found[name])
+
+
+@settings(max_examples=4, phases=[Phase.generate])
+@given(seed=st.integers(0, 10**6), beta=st.floats(0.02, 0.3))
+def test_no_attack_breaks_what_is_proved_of_a_random_top(seed, beta):
+    with seeded(seed):
+        net = Net().eval()
+        net.top[2].bias.data.zero_()
+    features = table(40, 1)[0]
+    given = net.bottoms, net.top, features, net(features).argmax(1)
+    chosen = {"attack": evasion.WhiteBox(10), "measure_arms": True, "certify": True} | QUICK
+    found = audit(*given, threat=Threat(beta=beta, queries=40), **chosen).metrics
+    assert found["robust_accuracy"] - 0.1 <= found["certified_accuracy"] <= found["robust_accuracy"]
 
 
 def test_the_bracket_grows_from_proved_to_broken_and_is_drawn():

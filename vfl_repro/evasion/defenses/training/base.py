@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Generator, Tensor, nn
 
-from vfl_repro.errors import require_int, require_number
+from vfl_repro.errors import UserError, require_int, require_number
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.defense import Plan, Received, TrainingDefense
 from vfl_repro.federation.modules import Federation, TopModel
@@ -25,7 +25,7 @@ class Hardening(TrainingDefense):
     """
 
     keeps_last_epoch = True  # the most accurate epoch is often the least robust
-    clients: tuple[int, ...]
+    clients: tuple[int, ...] = ()
 
     def __init__(
         self, corrupt: int | None, length: float, batch_size: int, learning_rate: float
@@ -47,6 +47,8 @@ class Hardening(TrainingDefense):
         return " that may send anything"
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
+        if not self.clients:
+            raise UserError(f"{type(self).__name__} is a defence for study=evasion only.")
         top = TopModel(self.new_top(federation.top.net, plan))
         return _Annealed(list(federation.bottoms), top, plan.rounds, self.learning_rate)
 
