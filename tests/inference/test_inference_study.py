@@ -103,7 +103,8 @@ def test_a_stopped_run_resumes_with_the_same_result(run, monkeypatch, empty_home
         (["secret=features", "known_rows=5000"], "known_rows=5000"),
         (["label_attack=[]"], "names no attack"),
         (["label_attack=[norm]", "model.epochs=1"], "None of the label attacks norm applies"),
-        (["model.epochs=100000", "model.width=4096"], r"GiB.*Lower model\.epochs"),
+        (["model.epochs=2000", "model.width=256"], r"2\.1 GiB.*Lower model\.epochs"),
+        (["model.epochs=1000000000"], r"GiB.*Lower model\.epochs"),
     ],
 )
 def test_bad_settings_get_a_clear_error(overrides, message, run):

@@ -18,6 +18,7 @@ class Tape(Listener):
 
     def __init__(self, party: int, epochs: int, rows: int, gradients: bool) -> None:
         self.party, self.keeps_gradients = party, gradients
+        _require_room(epochs, rows, 1)
         self.values = torch.zeros(epochs, rows, 0)
         self.rounds = torch.zeros(epochs, rows, dtype=torch.int32)
         self._times_heard = torch.zeros(rows, dtype=torch.int64)
@@ -46,13 +47,7 @@ class Tape(Listener):
 
     def _make_room(self, width: int) -> None:
         epochs, rows = self.rounds.shape
-        size = 4 * epochs * rows * (width + 1)
-        if size > MAX_TAPE_BYTES:
-            raise UserError(
-                f"Keeping {epochs:,} epochs of {rows:,} rows, {width:,} values each, would take "
-                f"{size / 2**30:.1f} GiB, and the limit is {MAX_TAPE_BYTES / 2**30:g} GiB. Lower "
-                "model.epochs, dataset.samples or the embedding's width."
-            )
+        _require_room(epochs, rows, width)
         self.values = torch.zeros(epochs, rows, width)
 
     @property
@@ -67,3 +62,13 @@ class Tape(Listener):
         self._make_room(width)
         self.values[:heard], self.rounds = state["values"], state["rounds"]
         self._times_heard.fill_(heard)
+
+
+def _require_room(epochs: int, rows: int, width: int) -> None:
+    size = 4 * epochs * rows * (width + 1)
+    if size > MAX_TAPE_BYTES:
+        raise UserError(
+            f"Keeping the messages of {rows:,} rows for {epochs:,} epochs would take "
+            f"{size / 2**30:,.1f} GiB or more, and the limit is {MAX_TAPE_BYTES / 2**30:g} GiB. "
+            "Lower model.epochs, dataset.samples or the embedding's width."
+        )

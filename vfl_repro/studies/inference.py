@@ -31,6 +31,7 @@ def run(job: Job) -> Record:
     key = cache.digest(job.identity, job.data_identity(), package_versions())
     checkpoint = Checkpoint(cache.entry("checkpoints", key))
     job.after_record.append(checkpoint.remove)
+    job.tracker.lightning_logger()  # a missing wandb login stops the job before its training
     record = study.run(trainable_model(job), data, choose_device(config["device"]), checkpoint)
     for row in record.rounds.to_dict("records"):
         job.tracker.log(row)

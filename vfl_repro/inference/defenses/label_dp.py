@@ -44,5 +44,5 @@ class LabelDP(InferenceDefense):
         return Guarantee(
             self.epsilon,
             "ε covers each label in all that the clients see, and the choice of the epoch. It does "
-            "not hide what a client's own features tell of the label.",
+            "not hide what the features tell of the label, and takes initial weights as public.",
         )

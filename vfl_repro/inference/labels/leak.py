@@ -143,14 +143,12 @@ def _notes(
             "The strongest attack finds groups of rows, which the scoring matches to the classes. "
             "To name them, the client needs one label from each."
         )
-    signs = []
-    if kind == "auc" and 1 - (lowest := table["auc"].min()) > leak + NOTABLE:
-        signs.append(f"an attack with an AUC of {lowest:.3f} only has its sign wrong")
-    if (peak := curves[f"leak_{kind}"].max()) > leak + NOTABLE:
-        epoch = curves["epoch"][curves[f"leak_{kind}"].idxmax()]
-        signs.append(f"a client that knew to read epoch {epoch} would reach {peak:.3f}")
-    if (taught := metrics.get(f"probe_{kind}", 0.0)) > leak + NOTABLE:
-        signs.append(f"a reader of the gradients that is taught half the labels gets {taught:.3f}")
+    rivals = {
+        "an attack only has its sign wrong": 1 - table["auc"].min() if kind == "auc" else 0.0,
+        "another epoch shows more than the one that is read": curves[f"leak_{kind}"].max(),
+        "a reader that is taught half the labels does better": metrics.get(f"probe_{kind}", 0.0),
+    }
+    signs = [sign for sign, value in rivals.items() if value > leak + NOTABLE]
     if signs:
         notes.append(f"leak_{kind} may understate the leak: {'; '.join(signs)}.")
     return notes
