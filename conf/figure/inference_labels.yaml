@@ -1,6 +1,6 @@
 name: inference_labels
 title: Label leak against utility on Credit
-about: The curious client holds the first 12 of 23 columns. Each line is one defence over its strengths, and rings mark the best trade-offs.
+about: The curious client holds the first 12 of 23 columns. Each line is one defence over its strengths, and rings mark the best trade-offs. A black stalk rises to what a reader that is taught half the labels gets, where the attacks fall short of it.
 base: study=inference secret=labels dataset=credit dataset.clients=2 model.epochs=10 seed=range(5)
 quick: dataset.samples=10000 seed=range(3)
 redraws: [model.seed]
@@ -17,4 +17,4 @@ sweeps:
   - {run: "defense=pruning defense.share=0.9,0.99", series: Pruning, x: defense.share}
   - {run: "defense=quantization defense.bits=2,4", series: Quantisation, x: defense.bits}
 plots:
-  - {measure: leak_auc, with: [test_auc, leak_auc_baseline], kind: trade_off, xlabel: Test AUC, ylabel: Leak AUC}
+  - {measure: leak_auc, with: [test_auc, leak_auc_baseline, probe_auc], kind: trade_off, xlabel: Test AUC, ylabel: Leak AUC}

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 MARKERS = "osD^vP<>X*"
+NOTABLE = 0.03
 
 
 def best_trade_offs(leak: ArrayLike, utility: ArrayLike) -> np.ndarray:
@@ -22,12 +23,15 @@ def best_trade_offs(leak: ArrayLike, utility: ArrayLike) -> np.ndarray:
 def draw(
     axes: Axes, rows: pd.DataFrame, look: Mapping[str, Mapping[str, Any]], plot: Mapping[str, Any]
 ) -> None:
-    """`plot["with"]` names the utility, and may name the baseline of the first series next."""
+    """`plot["with"]` names the utility, then optionally a baseline, then a check on the attacks.
+
+    The baseline drawn is the first series's. The check is drawn where it is well above the leak.
+    """
 
     def points(measure: str) -> pd.DataFrame:
         return rows[rows["measure"] == measure].dropna(subset="mean")
 
-    utility, *baselines = plot["with"]
+    utility, *others = plot["with"]
     both = points(plot["measure"]).merge(points(utility), on=["series", "x"], suffixes=("", "_x"))
     if both.empty:
         return
@@ -46,8 +50,14 @@ def draw(
     best = both[best_trade_offs(both["mean"], both["mean_x"])]
     ring: dict[str, Any] = {"s": 60, "facecolors": "none", "edgecolors": "black", "linewidths": 0.6}
     axes.scatter(best["mean_x"], best["mean"], label="Best trade-offs", zorder=3, **ring)
-    if baselines and len(levels := points(baselines[0])["mean"]):
+    if others and len(levels := points(others[0])["mean"]):
         level, (low, high) = levels.iloc[0], limits[1]
         axes.axhline(level, color="black", linewidth=0.6, linestyle=":", label="Baseline")
         axes.set_ylim(min(low, level - 0.05 * (high - level)), high)
+    if len(others) > 1:
+        checked = both.merge(points(others[1]), on=["series", "x"], suffixes=("", "_check"))
+        higher = checked[checked["mean_check"] > checked["mean"] + NOTABLE]
+        axes.vlines(higher["mean_x"], higher["mean"], higher["mean_check"], "black", lw=0.6)
+        if len(higher):
+            axes.scatter(higher["mean_x"], higher["mean_check"], 30, "k", marker="_", label="Probe")
     axes.xaxis.set_major_locator(MaxNLocator(5))
