@@ -135,6 +135,9 @@ class InvertingGradients(SingleBatch):
 
     def invert(self, observation: Observation, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         fakes = images, labels = self.fakes(generator)
+        # Random labels tell a batch's fakes apart. A lone wrong one only wastes the early steps.
+        if len(labels) == 1:
+            labels.data.zero_()
         groups: list[dict[str, Any]] = [{"params": [images]}, {"params": [labels], "lr": 0.1}]
         optimizer = torch.optim.Adam(groups, self.step_size)
         drops = [self.steps * eighths // 8 for eighths in (3, 5, 7)]
