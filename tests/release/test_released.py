@@ -8,6 +8,7 @@ import inspect
 import json
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,12 @@ from vfl_repro.support import cache
 RELEASE = Path(__file__).parent / "0.1.0"
 SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
 STUDIES = ("evasion", "simulation", "leakage")
+# A key of weights holds the model as torch prints it, which differs between its releases.
+SAME_TORCH = (
+    read_record(RELEASE / "evasion")
+    .versions["torch"]
+    .startswith(version("torch").partition("+")[0])
+)
 
 
 def spelt(parameter):
@@ -87,7 +94,7 @@ def test_a_config_reruns_to_the_same_numbers_without_training(study, cli, tmp_pa
     pd.testing.assert_frame_equal(now.rounds[exact], before.rounds[exact], rtol=1e-4)
     for name in {"clean_accuracy", "asr", "regret", "test_accuracy"} & before.metrics.keys():
         assert now.metrics[name] == pytest.approx(before.metrics[name])
-    for kind in ("weights", "leakage_models"):
+    for kind in ("weights", "leakage_models") if SAME_TORCH else ():
         stored = {path.read_bytes() for path in empty_home.glob(f"{kind}/*.safetensors")}
         assert stored == {path.read_bytes() for path in RELEASE.glob(f"home/{kind}/*")}
         assert len(list(empty_home.glob(f"{kind}/*.safetensors"))) == 1
@@ -119,6 +126,7 @@ def test_training_still_gives_the_released_weights(study, kind, tmp_path, empty_
     assert np.concatenate(close).mean() > 0.95
 
 
+@pytest.mark.skipif(not SAME_TORCH, reason="the weights were stored with another torch")
 def test_released_weights_serve_until_our_training_code_changes(tmp_path, empty_home, monkeypatch):
     shutil.copytree(RELEASE / "home", empty_home)
     monkeypatch.setattr("vfl_repro.federation.trained._Epochs.fit", lambda *_: 1 / 0)
