@@ -11,11 +11,10 @@ import pandas as pd
 from vfl_repro.analysis.console import print_table
 from vfl_repro.errors import UserError
 from vfl_repro.records.tables import write_table
-from vfl_repro.support.allocator import keep_freed_memory
 
 NAMES = (
     *("tasks", "attacks", "wide_attacks", "defenses", "bandits", "regret"),
-    *("speed", "sweep", "memory", "scaling", "leakage", "inference", "certificates"),
+    *("speed", "sweep", "memory", "scaling", "leakage", "fourier", "inference", "certificates"),
 )
 
 
@@ -31,7 +30,6 @@ def main() -> None:
         os.environ["VFL_REPRO_DATA"] = str(Path(arguments.data_root).resolve())
     # One thread and CPU time make ratios repeatable on a busy machine.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
-    keep_freed_memory()
     for name in arguments.names or NAMES:
         path = arguments.out / f"{name}.csv"
         if path.exists():

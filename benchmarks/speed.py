@@ -1,7 +1,10 @@
 """NES's query rate against the bare top model's, and against the straightforward loop."""
 
 import copy
+import os
+import tempfile
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.victim import Victim
 
 BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 3
-CLIENTS = (0, 6)
+CLIENTS, TABLE_POOL, TABLE_ARMS = (0, 6), 256, (0, 1)
 # The overrides, the bare model's batch sizes and rows, and the steps of NES.
 MODELS = {
     "small": (SMALL, (256, 512, 1024, 2048, 4096), 100_000, 95),
@@ -63,26 +66,37 @@ def straightforward_rate(target: Victim, steps: int) -> float:
     return steps * (POPULATION + 1) * BATCH / timed(attack)[1]
 
 
+def table_rate(target: Victim, threat: Threat) -> float:
+    """Queries a second while some arms of an empty store are filled, its files included."""
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, VFL_REPRO_HOME=home):
+        attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=TABLE_POOL))
+        samples = np.flatnonzero(attacker.attackable)
+        found, seconds = timed(lambda: [attacker.outcomes(arm, samples) for arm in TABLE_ARMS])
+    return sum(outcomes.queries.sum() for outcomes in found) / seconds
+
+
 def run() -> list[Row]:
     return [_measure(name, victim(text), *sizes) for name, (text, *sizes) in MODELS.items()]
 
 
 def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:
-    """The three take turns, and each keeps its best of three. Nothing comes from the store."""
+    """They take turns, and each keeps its best of three. Nothing comes from the store."""
     threat = Threat("targeted", beta=BETA, queries=steps * (POPULATION + 1) + 1)
     rates = []
     for _ in range(REPEATS):
         attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
         arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
         found, seconds = timed(partial(attacker.outcomes, arm, samples))
-        ours = (found.queries.sum() / seconds, 1 / seconds)
+        ours = (found.queries.sum() / seconds, 1 / seconds, table_rate(target, threat))
         rates.append((bare_rate(target, sizes, rows), straightforward_rate(target, steps), *ours))
-    bare, baseline, nes, rounds = np.max(rates, axis=0)
+    bare, baseline, nes, rounds, table = np.max(rates, axis=0)
     return {
         "model": name,
         "bare_per_second": round(bare),
         "baseline_per_second": round(baseline),
         "nes_per_second": round(nes),
         "nes_over_bare": round(nes / bare, 3),
+        "table_per_second": round(table),
+        "table_over_bare": round(table / bare, 3),
         "round_speedup": round(rounds * steps * (POPULATION + 1) * BATCH / baseline, 2),
     }

@@ -136,6 +136,13 @@ def test_leakage(tiny, tmp_path):
     module.draw(table, tmp_path / "leakage.png")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it reads POSIX resource usage")
+def test_fourier(tiny):
+    job = "study=leakage images=4 batch_size=4 inversion=cafe rounds=1 plots=false"
+    (row,) = tiny("fourier", JOBS=[job]).run()
+    assert min(row["tuned_seconds"], row["plain_seconds"]) > 0
+
+
 def test_leakage_table():
     record = leakage_table.read_record(Path(__file__).parent / "release/0.1.0/leakage")
     assert leakage_table.row(record)["psnr"] == round(record.metrics["psnr"], 4)

@@ -16,7 +16,6 @@ from omegaconf import DictConfig
 from vfl_repro.studies.runner.configs import CONF, group_choices, resolve
 from vfl_repro.studies.runner.messages import explain
 from vfl_repro.studies.runner.sweeps import swept_keys
-from vfl_repro.support.allocator import keep_freed_memory
 
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 KEPT = "Finished jobs, weights, outcomes and checkpoints are kept."
@@ -35,7 +34,6 @@ def job(config: DictConfig) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from vfl_repro.studies.runner.run import reasons_to_redo, run_job
 
-    keep_freed_memory()
     _print_any_text()
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
