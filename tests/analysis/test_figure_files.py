@@ -88,7 +88,11 @@ def test_a_series_has_one_colour_in_all_committed_figures():
         spec = yaml.safe_load((ROOT / f"conf/figure/{name}.yaml").read_text())
         own = looks(list(pd.read_csv(path)["series"].unique()))
         if any(plot["kind"] != "bars" for plot in spec["plots"]):
-            assert len({look["color"] for look in own.values()}) == len(own), name
+            # A trade-off has more series than there are colours, and marks each of its points.
+            keys = ["color"] + ["marker"] * (spec["plots"][0]["kind"] == "trade_off")
+            assert len({tuple(look[key] for key in keys) for look in own.values()}) == len(own), (
+                name
+            )
         for series, look in own.items():
             assert colours.setdefault(series, look) == look, series
     assert looks(["bandit=ts", "bandit=ets"])["bandit=ets"] == colours["E-TS"]

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -134,6 +135,14 @@ def test_python_runs_the_commands_attacks(secret):
 def test_the_best_trade_offs():
     best = best_trade_offs([1.0, 0.9, 0.9, 0.6, 0.7], [0.8, 0.8, 0.7, 0.6, 0.5])
     assert best.tolist() == [False, True, False, True, False]
+
+
+def test_the_figures_are_drawn_from_their_stored_numbers(run, tmp_path):
+    stored = Path(__file__).parents[2] / "outputs/reference"
+    run("study=paper", "figure=inference_labels", f"redraw={stored}", folder=tmp_path)
+    plotted = pd.read_csv(tmp_path / "inference_labels/plotted.csv")
+    assert plotted["series"].nunique() == 10
+    assert (tmp_path / "inference_labels/inference_labels.png").exists()
 
 
 def test_credit_leaks_through_max_norm(run, shared_data):
