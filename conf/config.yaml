@@ -33,7 +33,7 @@ hydra:
   help:
     app_name: vfl-repro
     template: |
-      vfl-repro: evasion and gradient-leakage attacks on simulated federations.
+      vfl-repro: evasion, inference and gradient-leakage attacks on simulated federations.
 
       Examples
         vfl-repro                                  E-TS and NES on the embedded digits
