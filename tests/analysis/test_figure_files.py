@@ -50,6 +50,15 @@ def test_only_a_run_with_the_published_settings_meets_published_values_or_fails(
     assert replace(FIGURE, **change).verdicts(SPEC)["verdict"].tolist() == ["not seen here"]
 
 
+def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
+    changes = [{"scale": "quick"}, {"reduced": ["pool=8"]}, {}, {"protocol": "strict"}]
+    lines = files.claims_summary([(SPEC, replace(FIGURE, **one)) for one in changes]).splitlines()
+    assert [line.split(" | ")[2:5] for line in lines[2:]] == [
+        ["does not hold", "authors", "paper"],
+        ["not seen here", "strict", "paper"],
+    ]
+
+
 def test_a_stand_in_appears_under_its_own_name():
     numbers = files.plotted(SPEC, replace(FIGURE, notes=[STAND_IN]))
     assert numbers["series"].tolist() == ["handwritten.mat"]

@@ -64,13 +64,13 @@ def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 
 def claims_summary(figures: Sequence[tuple[Spec, FigureData]]) -> str:
-    """A Markdown line for each claim, from the run of its figure that is nearest to the paper's."""
-    runs: dict[str, list[tuple[Spec, FigureData]]] = {}
+    """A Markdown line for each claim and protocol, from the run that is nearest to the paper's."""
+    runs: dict[tuple[str, str], list[tuple[Spec, FigureData]]] = {}
     for spec, figure in figures:
-        runs.setdefault(figure.name, []).append((spec, figure))
+        runs.setdefault((figure.name, figure.protocol), []).append((spec, figure))
     rows = []
-    for name, own in runs.items():
-        spec, figure = max(own, key=lambda r: (r[1].protocol == "authors", r[1].scale == "paper"))
+    for (name, _), own in runs.items():
+        spec, figure = min(own, key=lambda run: (run[1].scale != "paper", len(run[1].reduced)))
         scope = figure.scope(spec)
         for claim, panels in figure.verdicts(spec).groupby("claim", sort=False):
             counts = panels["verdict"].value_counts()

@@ -83,6 +83,8 @@ def caveats(record: Record) -> list[str]:
     """
     notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
     notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
+    if record.study == "inference":  # one run's findings are not the figure's
+        notes = [note for note in notes if note not in record.details["findings"]]
     if record.study == "leakage":
         curve = record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
         earlier = curve[curve.index <= 0.9 * curve.index[-1]]

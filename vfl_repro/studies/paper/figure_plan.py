@@ -104,6 +104,8 @@ def _sweeps(
     for declared in spec["sweeps"]:
         run = f"{run} {declared['adds']}" if "adds" in declared else declared["run"]
         sweep = {**spec.get("every_sweep", {}), **declared, "run": run}
+        if sweep.get("only_at", scale["variant"]) != scale["variant"]:
+            continue
         full = _as_published(spec, sweep)
         study, variant = full["study"], scale["variant"]
         changes = parse(scale["studies"].get(study, ""))
