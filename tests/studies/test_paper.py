@@ -97,7 +97,11 @@ def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
     stored = ROOT / "outputs/reference"
     run("study=paper", "figure=ets_fig9", f"redraw={stored}", folder=tmp_path)
     found = result.load_scales(tmp_path / "ets_fig9")
-    assert {str(path): one.scale for path, one in found.items()} == {"paper": "paper", ".": "quick"}
+    assert {str(path): (one.protocol, one.scale) for path, one in found.items()} == {
+        ".": ("authors", "quick"),
+        "paper": ("strict", "paper"),
+        "strict": ("strict", "quick"),
+    }
     assert "| paper |" in (tmp_path / "claims.md").read_text()
     assert "| quick |" in (tmp_path / "ets_fig9/claims.md").read_text()
 
