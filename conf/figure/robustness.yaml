@@ -19,18 +19,18 @@ sweeps:
   - run: >-
       threat.corrupt=2
       defense=none,smoothing,dropout,reply_noise,manifold,label_only,refuse_repeats,cache_repeats,adversarial_training,certified_training,bounded_vote
-    panel: "{dataset},\nbounded"
+    panel: "{dataset}\nbounded"
   - run: >-
       threat.reach=any threat.corrupt=1
       defense=none,smoothing,dropout,reply_noise,manifold,label_only,refuse_repeats,cache_repeats
-    panel: "{dataset},\nany"
+    panel: "{dataset}\nany"
   - adds: defense=adversarial_training,certified_training defense.reach=bounded defense.corrupt=2
-    panel: "{dataset},\nany"
+    panel: "{dataset}\nany"
   - run: threat.reach=any threat.corrupt=1 defense=bounded_vote defense.corrupt=2
-    panel: "{dataset},\nany"
+    panel: "{dataset}\nany"
 columns: 6
 plots:
-  - {measure: clean_accuracy, kind: bars, xlabel: Clean}
-  - {measure: robust_accuracy, kind: bars, xlabel: Robust}
-  - {measure: balanced_robust_accuracy, kind: bars, xlabel: "Robust,\nclass mean"}
-  - {measure: certified_accuracy, kind: bars, xlabel: Certified}
+  - {measure: clean_accuracy, kind: bars, xlim: [0, 1], xlabel: Clean}
+  - {measure: robust_accuracy, kind: bars, xlim: [0, 1], xlabel: Robust}
+  - {measure: balanced_robust_accuracy, kind: bars, xlim: [0, 1], xlabel: "Robust,\nclass mean"}
+  - {measure: certified_accuracy, kind: bars, xlim: [0, 1], xlabel: Certified}

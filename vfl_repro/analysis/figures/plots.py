@@ -76,6 +76,8 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
         if plot["kind"] == "bars" and position % columns != 1 % columns:
             same = panels[position - 2][2]["series"].tolist() == rows["series"].tolist()
             axes.tick_params(labelleft=not same)
+        if "xlim" in plot:
+            axes.set_xlim(*plot["xlim"])
         if plot.get("log_y"):
             axes.set_ylim(rows["mean"].min() / 2, rows["mean"].max() * 3)
             log_scale(axes, "y")
