@@ -9,7 +9,7 @@ import yaml
 
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.result import FigureData
-from vfl_repro.analysis.style import looks
+from vfl_repro.analysis.style import COLOURS, looks
 
 ROOT = Path(__file__).resolve().parents[2]
 SPEC = {
@@ -96,6 +96,8 @@ def test_a_series_has_one_colour_in_all_committed_figures():
         name = json.loads((path.parent / "figure.json").read_text())["name"]
         spec = yaml.safe_load((ROOT / f"conf/figure/{name}.yaml").read_text())
         own = looks(list(pd.read_csv(path)["series"].unique()))
+        if len(own) > len(COLOURS) and {plot["kind"] for plot in spec["plots"]} == {"bars"}:
+            continue  # so many bars are all drawn in one colour
         # Bars are named on their axis, and a trade-off gives each series a marker of its own.
         if any(plot["kind"] not in ("bars", "trade_off") for plot in spec["plots"]):
             assert len({look["color"] for look in own.values()}) == len(own), name

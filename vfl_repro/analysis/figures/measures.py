@@ -83,6 +83,7 @@ def caveats(record: Record) -> list[str]:
     """
     notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
     notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
+    notes = [note for note in notes if not note.startswith("No robust_accuracy")]
     if record.study == "inference":  # one run's findings are not the figure's
         notes = [note for note in notes if note not in record.details["findings"]]
     if record.study == "leakage":
