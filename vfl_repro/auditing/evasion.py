@@ -32,7 +32,7 @@ from vfl_repro.federation.own import validate
 from vfl_repro.records.record import Record, plain, write_record
 from vfl_repro.support import cache
 from vfl_repro.support.files import write_text
-from vfl_repro.support.outputs import destination
+from vfl_repro.support.identity.outputs import destination
 from vfl_repro.support.runtime import choose_device
 
 log = logging.getLogger(__name__)

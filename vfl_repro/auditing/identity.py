@@ -14,8 +14,8 @@ from vfl_repro.federation.own import Validated
 from vfl_repro.federation.own.probes import spread_out
 from vfl_repro.records.record import plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.code import is_ours
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.code import is_ours
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
 PROBE_ROWS = 128

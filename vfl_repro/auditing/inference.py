@@ -30,9 +30,9 @@ from vfl_repro.inference.labels.gradients import Axes, Clusters, Direction, Norm
 from vfl_repro.inference.study import Inference, as_defense
 from vfl_repro.records.record import REPORT, Record, plain, write_record
 from vfl_repro.support.cache import digest
-from vfl_repro.support.code import is_ours
 from vfl_repro.support.files import write_text
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.code import is_ours
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import choose_device
 
 EXACT_IN_FLOAT32 = 2**24

@@ -17,8 +17,8 @@ from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint, as_arrays, as_tensors
-from vfl_repro.support.code import code_identity, is_ours
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.code import code_identity, is_ours
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import seeded, threads
 

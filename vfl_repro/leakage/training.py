@@ -14,8 +14,8 @@ from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import as_arrays, as_tensors
-from vfl_repro.support.code import code_identity, modules_of
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.code import code_identity, modules_of
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.randomness import stream_seed
 
 BATCH_SIZE = 40

@@ -13,7 +13,7 @@ from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.record import Record
 from vfl_repro.studies.runner.job import Job, instantiate
-from vfl_repro.support.outputs import FILES, destination
+from vfl_repro.support.identity.outputs import FILES, destination
 
 if TYPE_CHECKING:
     from vfl_repro.evasion.defenses.training.base import Hardening

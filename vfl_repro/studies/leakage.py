@@ -18,9 +18,9 @@ from vfl_repro.records.record import Record, package_versions
 from vfl_repro.studies.runner.identity import REASONS, essential
 from vfl_repro.studies.runner.job import Job
 from vfl_repro.support import cache
-from vfl_repro.support.added_keys import without_added_keys
 from vfl_repro.support.checkpoint import Checkpoint
-from vfl_repro.support.code import is_ours
+from vfl_repro.support.identity.added_keys import without_added_keys
+from vfl_repro.support.identity.code import is_ours
 from vfl_repro.support.runtime import choose_device, full_precision
 
 MAX_ROUNDS = 10**7

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vfl_repro.errors import UserError
 from vfl_repro.support.files import atomic_path
-from vfl_repro.support.outputs import FILES
+from vfl_repro.support.identity.outputs import FILES
 
 FORMAT_VERSION = 1
 KEY = "vfl_repro"

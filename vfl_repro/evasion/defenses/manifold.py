@@ -9,8 +9,8 @@ from vfl_repro.errors import require_int
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.top import Queries, Top
 from vfl_repro.support import cache
-from vfl_repro.support.code import code_identity
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.code import code_identity
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.progress import progress
 from vfl_repro.support.runtime import seeded, threads
 

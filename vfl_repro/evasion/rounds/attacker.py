@@ -18,7 +18,7 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support import cache
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
 # An automatic chunk holds about this many embedding values, which keeps a CPU's caches warm.

@@ -14,7 +14,7 @@ from vfl_repro.evasion.victim import Victim
 from vfl_repro.models.exported import save_model
 from vfl_repro.models.hardened import with_clip
 from vfl_repro.records.record import Record
-from vfl_repro.support.outputs import checksum
+from vfl_repro.support.identity.outputs import checksum
 from vfl_repro.support.tensor_files import prepare
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vfl_repro.support.added_keys import with_added_keys
 from vfl_repro.support.cache import digest
-from vfl_repro.support.code import Unidentifiable, code_identity, is_ours
+from vfl_repro.support.identity.added_keys import with_added_keys
+from vfl_repro.support.identity.code import Unidentifiable, code_identity, is_ours
 
 Identity = dict[str, str]
 # These keys cannot change what a job finds.

@@ -26,9 +26,9 @@ from vfl_repro.records.tracking import Tracker, run_name
 from vfl_repro.studies.runner.identity import REASONS, changes, identity_of
 from vfl_repro.studies.runner.job import Job, Loaded, instantiate
 from vfl_repro.studies.runner.messages import explain
-from vfl_repro.support.added_keys import with_added_keys
 from vfl_repro.support.files import write_text
-from vfl_repro.support.outputs import missing_outputs
+from vfl_repro.support.identity.added_keys import with_added_keys
+from vfl_repro.support.identity.outputs import missing_outputs
 
 RECORDED = ("evasion", "simulation", "leakage", "inference")
 STUDIES = (*RECORDED, "paper", "report", "dashboard")

@@ -18,7 +18,7 @@ from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own import Validated
 from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.federation.trained import TrainedModel
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
 CHECKED_SAMPLES = 256

@@ -14,7 +14,7 @@ from scipy import sparse
 from torch import nn
 
 from vfl_repro.support.cache import digest
-from vfl_repro.support.code import Unidentifiable, code_identity, is_ours, library_version
+from vfl_repro.support.identity.code import Unidentifiable, code_identity, is_ours, library_version
 
 PLAIN = (type(None), bool, int, float, str, bytes)
 # What Python keeps on a class, and torch on a module, that has no bearing on what it computes.

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from vfl_repro.models.kernels.winograd import SmallMapConv
-from vfl_repro.support import code
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import code
+from vfl_repro.support.identity.fingerprint import identify
 
 
 @dataclass(slots=True)

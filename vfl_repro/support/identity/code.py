@@ -173,6 +173,6 @@ def _own_import(base: str, *names: str) -> list[str]:
 
 def modules_of(package: str) -> list[str]:
     """One of our packages, and all that it holds."""
-    folder = Path(__file__).parents[2].joinpath(*package.split("."))
+    folder = Path(__file__).parents[3].joinpath(*package.split("."))
     paths = (path.relative_to(folder).with_suffix("") for path in folder.rglob("*.py"))
     return [".".join([package, *path.parts]).removesuffix(".__init__") for path in paths]
