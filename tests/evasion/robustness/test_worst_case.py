@@ -169,6 +169,6 @@ def test_an_unknown_cross_check_is_refused():
 
 def test_a_class_s_interval_holds_its_asr_when_samples_come_again():
     given = {"pool": 6, "resample": True, "rounds": 25, "measure_arms": False}
-    classes = audited({"beta": 0.6, "queries": 22}, **given).tables["classes"].dropna()
+    classes = audited({"beta": 0.6, "queries": 110}, **given).tables["classes"].dropna()
     assert classes["asr"].between(0.01, 0.99).any()
     assert classes["asr"].between(classes["asr_low"], classes["asr_high"]).all()
