@@ -30,23 +30,35 @@ class SmallMapConv(nn.Conv2d):
         spread, filters, gather = (
             torch.as_tensor(matrix, dtype=maps.dtype) for matrix in _transforms(width)
         )
-        pixels = maps.permute(2, 3, 0, 1).reshape(height * width, -1)
-        terms = (spread @ pixels).view(len(spread), batch, channels)
-        products = torch.bmm(terms, self._transformed(filters)).flatten(1)
-        result = (gather @ products).view(height, width, batch, self.out_channels)
+        sizes = height, width
+        if self.weight.requires_grad:
+            # With the batch last, the weights' gradient needs no transposing, which would dominate.
+            terms = spread @ maps.permute(2, 3, 1, 0).reshape(height * width, -1)
+            products = torch.bmm(
+                self._transformed(filters), terms.view(len(terms), channels, batch)
+            )
+            result = (gather @ products.flatten(1)).view(*sizes, self.out_channels, batch).mT
+        else:
+            terms = spread @ maps.permute(2, 3, 0, 1).reshape(height * width, -1)
+            products = torch.bmm(terms.view(len(terms), batch, channels), self._kept(filters))
+            result = (gather @ products.flatten(1)).view(*sizes, batch, self.out_channels)
         if self.bias is not None:
             result = result + self.bias
         return result.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
 
     def _transformed(self, filters: Tensor) -> Tensor:
-        """The weights as (terms, inputs, outputs), kept for as long as they are frozen."""
+        """The weights as (terms, outputs, inputs)."""
+        taps = self.weight.reshape(-1, 9).T.contiguous()
+        return (filters @ taps).view(-1, self.out_channels, self.in_channels)
+
+    def _kept(self, filters: Tensor) -> Tensor:
+        """Frozen weights as (terms, inputs, outputs), transformed once."""
         state = (self.weight.data_ptr(), self.weight._version, len(filters))
-        if self._frozen is not None and self._frozen[0] == state and not self.weight.requires_grad:
+        if self._frozen is not None and self._frozen[0] == state:
             return self._frozen[1]
-        flat = filters @ self.weight.reshape(-1, 9).T
-        weights = flat.view(-1, self.out_channels, self.in_channels).mT
-        if not self.weight.requires_grad and not torch.is_inference_mode_enabled():
-            self._frozen = (state, weights.contiguous())
+        weights = self._transformed(filters).mT.contiguous()
+        if not torch.is_inference_mode_enabled():
+            self._frozen = (state, weights)
         return weights
 
 
