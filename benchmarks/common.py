@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.stats import bootstrap
 
-from vfl_repro.analysis.statistics import bootstrap
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -78,7 +78,13 @@ def attack_outer_pair(
 
 
 def over_seeds(values: Sequence[float], name: str = "asr") -> Row:
-    mean, low, high = (round(float(part), 4) for part in bootstrap(values))
+    """The mean with a percentile bootstrap's interval. A missing value counts as the mean."""
+    centre, ends = np.nanmean(values), (np.nan, np.nan)
+    if len(values) > 1:
+        filled = np.nan_to_num(values, nan=centre)
+        found = bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)
+        ends = found.confidence_interval
+    mean, low, high = (round(float(part), 4) for part in (centre, *ends))
     return {name: mean, f"{name}_low": low, f"{name}_high": high}
 
 

@@ -32,7 +32,7 @@ def job(config: DictConfig) -> None:
     """What Hydra runs for each job, in this process or in a launcher's worker."""
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    from vfl_repro.studies.runner.run import reasons_to_redo, run_job
+    from vfl_repro.studies.runner.run import keep_record, reasons_to_redo, run_job
 
     _print_any_text()
     settings = HydraConfig.get()
@@ -42,6 +42,7 @@ def job(config: DictConfig) -> None:
         resolved = resolve(config)
         reasons = reasons_to_redo(resolved, folder, _loaded) if sweep else None
         if reasons == []:
+            keep_record(resolved, folder)
             print(f"Already finished: {folder}", flush=True)
             return
         if reasons:

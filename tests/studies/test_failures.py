@@ -14,7 +14,7 @@ from vfl_repro import UserError, read_record
 from vfl_repro.records.record import FAILED, REPORT
 from vfl_repro.studies.runner.configs import compose
 from vfl_repro.studies.runner.messages import explain
-from vfl_repro.studies.runner.run import reasons_to_redo
+from vfl_repro.studies.runner.run import is_finished, reasons_to_redo
 from vfl_repro.support.checkpoint import Checkpoint
 
 SIMULATION = ["study=simulation", "rounds=5", "plots=false"]
@@ -43,7 +43,7 @@ def test_a_view_that_fails_loses_no_run(view, run, tmp_path, monkeypatch, caplog
         run(*SIMULATION, folder=tmp_path)
     assert "no luck" in caplog.text
     assert len(read_record(tmp_path).rounds) == 5
-    assert reasons_to_redo(compose(SIMULATION)[0], tmp_path) == []
+    assert is_finished(compose(SIMULATION)[0], tmp_path)
     assert (tmp_path / REPORT).exists()
 
 
@@ -67,6 +67,8 @@ def test_a_failed_rerun_is_marked_and_leaves_the_record(run, tmp_path):
     assert read_record(tmp_path).config["variance"] == 0.1
     assert reasons_to_redo(compose([*SIMULATION, "variance=-1"])[0], tmp_path)
     assert reasons_to_redo(compose(SIMULATION)[0], tmp_path) == []
+    assert (tmp_path / FAILED).exists()
+    assert is_finished(compose(SIMULATION)[0], tmp_path)
     assert not (tmp_path / FAILED).exists()
 
 

@@ -29,17 +29,6 @@ def student(values: ArrayLike) -> Interval:
     return Interval(mean, mean - half, mean + half)
 
 
-def bootstrap(values: ArrayLike) -> Interval:
-    """As `student`, with a percentile interval: too narrow on fewer than some tens of values."""
-    array = np.ma.masked_invalid(np.asarray(values, dtype=float))
-    mean = np.ma.filled(array.mean(0), np.nan)
-    if len(array) < 2:
-        return Interval(mean, mean * np.nan, mean * np.nan)
-    filled = np.where(np.ma.getmaskarray(array), mean, array)
-    found = scipy.stats.bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)
-    return Interval(mean, *found.confidence_interval)
-
-
 def wilson(successes: ArrayLike, trials: ArrayLike) -> Interval:
     """A share with Wilson's interval; NaN where there was no trial."""
     return Interval(*np.vectorize(_wilson, otypes="ddd")(successes, trials))

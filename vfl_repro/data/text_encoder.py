@@ -1,6 +1,5 @@
 """Embeddings of texts from a frozen transformer, computed once and kept."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -12,6 +11,7 @@ import numpy as np
 
 from vfl_repro.errors import UserError
 from vfl_repro.support.cache import Arrays, cached_arrays, digest
+from vfl_repro.support.files import sha256
 from vfl_repro.support.progress import progress
 
 METHOD = "mean of the last layer, at most 512 tokens"  # part of the cache key
@@ -131,12 +131,8 @@ def _fetch(name: str) -> Path:
 
 
 def _fingerprint(folder: Path) -> list[str]:
-    hashes = []
-    for path in sorted(folder.iterdir()):
-        if path.suffix in CONTENT and path.is_file():
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return hashes
+    paths = sorted(folder.iterdir())
+    return [sha256(path) for path in paths if path.suffix in CONTENT and path.is_file()]
 
 
 def _unusable(name: str, cause: object) -> UserError:

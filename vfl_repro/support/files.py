@@ -1,5 +1,6 @@
-"""Writing a file so that readers see all of it or none."""
+"""Writing a file so that readers see all of it or none, and a file's checksum."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -22,3 +23,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -14,7 +14,7 @@ from vfl_repro.evasion.victim import Victim
 from vfl_repro.models.exported import save_model
 from vfl_repro.models.hardened import with_clip
 from vfl_repro.records.record import Record
-from vfl_repro.support.identity.outputs import checksum
+from vfl_repro.support.files import sha256
 from vfl_repro.support.tensor_files import prepare
 
 
@@ -49,7 +49,7 @@ class Deliverables:
             save_model(self.paths["export"], bottoms, top, victim.top.outputs, about)
         if self.witnesses is not None:
             self.witnesses.save(self.paths["evidence"], space, record.tables["samples"])
-        record.details["outputs"] = {kind: checksum(path) for kind, path in self.paths.items()}
+        record.details["outputs"] = {kind: sha256(path) for kind, path in self.paths.items()}
         if type(server) is not Server:
             record.notes.append(
                 f"{type(server).__name__} acts when the server answers, so it is no part of an "

@@ -1,6 +1,5 @@
 """What determines a job's result, part by part. Resuming, checkpoints and reports rely on it."""
 
-import hashlib
 import os
 import uuid
 from collections.abc import Iterator, Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vfl_repro.support.cache import digest
+from vfl_repro.support.files import sha256
 from vfl_repro.support.identity.added_keys import with_added_keys
 from vfl_repro.support.identity.code import Unidentifiable, code_identity, is_ours
 
@@ -64,10 +64,7 @@ def unknown() -> str:
 
 
 def _hashed(modules: set[str], files: list[Path]) -> str:
-    contents = []
-    for path in files:
-        with path.open("rb") as file:
-            contents.append(hashlib.file_digest(file, "sha256").hexdigest())
+    contents = list(map(sha256, files))
     try:
         return digest(code_identity(modules), contents)
     except Unidentifiable:

@@ -1,7 +1,7 @@
 """What a study receives. A study is a module with `run(job) -> Record | None`."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -38,6 +38,7 @@ class Job:
     loaded: Loaded = field(default_factory=dict)
     identity: dict[str, str] = field(default_factory=dict)
     after_record: list[Callable[[], None]] = field(default_factory=list)
+    overrides: Sequence[str] = ()
 
     def data(self) -> VerticalData:
         def load() -> VerticalData:

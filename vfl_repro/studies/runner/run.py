@@ -26,11 +26,11 @@ from vfl_repro.records.tracking import Tracker, run_name
 from vfl_repro.studies.runner.identity import REASONS, changes, identity_of
 from vfl_repro.studies.runner.job import Job, Loaded, instantiate
 from vfl_repro.studies.runner.messages import explain
+from vfl_repro.studies.runner.sweeps import RECORDED
 from vfl_repro.support.files import write_text
 from vfl_repro.support.identity.added_keys import with_added_keys
 from vfl_repro.support.identity.outputs import missing_outputs
 
-RECORDED = ("evasion", "simulation", "leakage", "inference")
 STUDIES = (*RECORDED, "paper", "report", "dashboard")
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,8 @@ def run_job(
         tracker.attach(folder, config, name=run_name(overrides, swept), group=sweep)
         stack.push(lambda failure, *_: _view("wandb run", tracker.finish, failure is not None))
         identity = identity_of(config) if study in RECORDED else {}
-        job = Job(config, folder, tracker, choices, {} if loaded is None else loaded, identity)
+        loaded = {} if loaded is None else loaded
+        job = Job(config, folder, tracker, choices, loaded, identity, overrides=overrides)
         with _thread_limit(threads):
             record: Record | None = importlib.import_module(f"vfl_repro.studies.{study}").run(job)
         if record is None:
@@ -131,15 +132,21 @@ def reasons_to_redo(
             return [REASONS["data"]]
     except UserError:
         return ["its data cannot be read"]
-    # A job that was stopped right after its record, or whose failed edit has been undone.
-    (folder / FAILED).unlink(missing_ok=True)
-    if not (folder / REPORT).exists():
-        _view("report", _write_report, folder, record, config.get("plots", True))
     return []
 
 
+def keep_record(config: dict[str, Any], folder: Path) -> None:
+    """Tidy a job that was stopped right after its record, or whose failed edit has been undone."""
+    (folder / FAILED).unlink(missing_ok=True)
+    if not (folder / REPORT).exists():
+        _view("report", _write_report, folder, read_record(folder), config.get("plots", True))
+
+
 def is_finished(config: dict[str, Any], folder: Path, loaded: Loaded | None = None) -> bool:
-    return reasons_to_redo(config, folder, loaded) == []
+    """Whether the record in `folder` is this job's. If so, it is kept."""
+    if finished := reasons_to_redo(config, folder, loaded) == []:
+        keep_record(config, folder)
+    return finished
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+RECORDED = ("evasion", "simulation", "leakage", "inference")  # the studies that write a record
 # Overrides that leave a job the same job.
 UNNAMED = re.compile(r"[+~]*(logger|threads|plots|hydra)\b")
 READABLE_LENGTH = 80
@@ -57,7 +58,7 @@ def _is_job(marker: Path) -> bool:
         study = yaml.safe_load((marker / "config.yaml").read_text(encoding="utf-8"))["study"]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return True
-    return study in ("evasion", "simulation", "leakage", "inference")
+    return study in RECORDED
 
 
 def swept_keys(sweep: Path) -> set[str]:

@@ -1,12 +1,12 @@
 """Files that a run writes beside its record, on request: where they go, and if they are there."""
 
-import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vfl_repro.errors import UserError
+from vfl_repro.support.files import sha256
 
 # The config key that asks for each. It names a folder, and plays no part in any result.
 FILES = {"export": "model.safetensors", "evidence": "evidence.safetensors"}
@@ -24,19 +24,12 @@ def destination(key: str, setting: Any, own: Path | None, swept: bool = False) -
     return (folder / own.name if swept and own else folder) / FILES[key]
 
 
-def checksum(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def missing_outputs(config: Mapping[str, Any], details: Mapping[str, Any], own: Path) -> list[str]:
     """Why a finished job has to run again all the same. `details` are its record's."""
     reasons = []
     for key in FILES:
         paths = {destination(key, config.get(key), own, swept) for swept in (False, True)}
-        found = {checksum(path) for path in paths if path}
+        found = {sha256(path) if path.is_file() else None for path in paths if path}
         if found and details.get("outputs", {}).get(key, "") not in found:
             reasons.append(f"its {key} is missing or has changed")
     return reasons
