@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vfl_repro.errors import require_int, require_number
 from vfl_repro.federation.exchange import Gradients, TrainingDefense
+from vfl_repro.leakage.distortion import Capped, Distortion, Pruned, Rounded
 
 
 class GradientDefense(TrainingDefense):
@@ -23,6 +24,16 @@ class GradientDefense(TrainingDefense):
     def changes_gradients(self) -> bool:
         own, base = type(self), GradientDefense
         return own.protect is not base.protect or own.protect_tensor is not base.protect_tensor
+
+    @property
+    def mixes_tensors(self) -> bool:
+        """Whether one tensor's protection may depend on the others."""
+        return type(self).protect is not GradientDefense.protect
+
+    @property
+    def distortion(self) -> Distortion | None:
+        """What the server knows of the defence."""
+        return Distortion() if self.changes_gradients else None
 
 
 class HiddenIndices(GradientDefense):
@@ -57,6 +68,10 @@ class Pruning(GradientDefense):
     def __init__(self, share: float = 0.9) -> None:
         self.share = require_number("defense.share", share, high=1.0)
 
+    @property
+    def distortion(self) -> Distortion:
+        return Pruned()
+
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
         dropped = int(self.share * gradient.numel())
         if dropped == 0:
@@ -72,6 +87,10 @@ class Quantization(GradientDefense):
 
     def __init__(self, bits: int = 4) -> None:
         self.bits = require_int("defense.bits", bits, 2, 24)
+
+    @property
+    def distortion(self) -> Distortion:
+        return Rounded(2 ** (self.bits - 1) - 1)
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
         levels = 2 ** (self.bits - 1) - 1
@@ -97,6 +116,10 @@ class FakeGradients(GradientDefense):
         self.tau = require_number("defense.tau", tau)
         self.candidates = require_int("defense.candidates", candidates, 1, 10_000)
         self.max_draws = require_int("defense.max_draws", max_draws, 1, 1000)
+
+    @property
+    def distortion(self) -> Distortion:
+        return Capped()
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
         # NumPy sorts several times faster than torch on a CPU.
