@@ -12,7 +12,8 @@ from vfl_repro.data.tables import ids
 from vfl_repro.data.tables.columns import Column, ColumnReader
 from vfl_repro.data.tables.grid import NO_HEADER, UNNAMED, Grid
 from vfl_repro.data.tasks.labels import number_classes, require_classes
-from vfl_repro.data.tasks.scaling import standardise
+from vfl_repro.data.tasks.scaling import moments, standardise
+from vfl_repro.data.types import Coding
 from vfl_repro.errors import UserError
 
 
@@ -138,6 +139,22 @@ def encode(values: np.ndarray, is_category: bool, train: np.ndarray, scale: bool
     """One feature for a number. For categories, a 0 or 1 for each that the training rows have."""
     if not is_category:
         return standardise(values[:, None], train, scale)
-    seen = np.unique(values[train])  # NaN equals nothing, so a missing cell is all zeros
-    seen = seen[~np.isnan(seen)] if len(seen) > 1 else seen
-    return (values[:, None] == seen).astype(np.float32)
+    return (values[:, None] == _seen(values[train])).astype(np.float32)
+
+
+def coding(column: Column, train: np.ndarray, scale: bool) -> Coding:
+    """What `encode` does to the column."""
+    values = column.values
+    if column.categories is not None:
+        places = _seen(values[train])
+        return Coding(tuple("" if np.isnan(n) else column.categories[int(n)] for n in places))
+    whole = bool((np.nan_to_num(values) % 1 == 0).all())
+    if not scale:
+        return Coding(whole=whole)
+    mean, spread = moments(values[train, None])
+    return Coding((), float(mean[0]), float(spread[0]), whole)
+
+
+def _seen(places: np.ndarray) -> np.ndarray:
+    seen = np.unique(places)  # NaN equals nothing, so a missing cell is all zeros
+    return seen[~np.isnan(seen)] if len(seen) > 1 else seen

@@ -35,7 +35,8 @@ class ColumnTask(Task):
         ids: Mapping[str, np.ndarray] | None = None,
         own_id: str | None = None,
     ) -> VerticalData:
-        from vfl_repro.data.tables.features import encode
+        from vfl_repro.data.tables.columns import Column
+        from vfl_repro.data.tables.features import coding, encode
 
         kept, sampled = self.subsample(labels)
         labels, notes = labels[kept], [*notes, *sampled]
@@ -58,7 +59,7 @@ class ColumnTask(Task):
         del values
         rows = split_rows(labels, self.split_seed, groups=groups.numbers)
 
-        def encoded(column: "Column") -> np.ndarray:
+        def encoded(column: Column) -> np.ndarray:
             return encode(column.values[kept], column.categories is not None, rows.train, scale)
 
         shares, clients = [], []
@@ -66,7 +67,10 @@ class ColumnTask(Task):
             parts = list(map(encoded, held.values()))
             one_hot = tuple(name for name, column in held.items() if column.categories is not None)
             shares.append(np.hstack(parts))
-            clients.append(Client(client, tuple(held), tuple(x.shape[1] for x in parts), one_hot))
+            sampled_columns = (Column(one.values[kept], one.categories) for one in held.values())
+            codings = tuple(coding(column, rows.train, scale) for column in sampled_columns)
+            widths = tuple(part.shape[1] for part in parts)
+            clients.append(Client(client, tuple(held), widths, one_hot, codings))
         splits, notes = gather(shares, labels, rows), (*notes, *groups.notes)
         return VerticalData(self.name, *splits, tuple(clients), class_names, checksum, notes)
 
