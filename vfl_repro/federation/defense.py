@@ -71,6 +71,19 @@ class TrainingDefense:
         """The gradient of the server's loss with respect to a client's embeddings."""
         return gradient
 
+    def differentiate(
+        self,
+        federation: Federation,
+        features: Sequence[Tensor],
+        labels: Tensor,
+        generator: Generator,
+    ) -> tuple[Gradients, Tensor] | None:
+        """The parameters' gradients and the loss, if the defence must compute them in its own way.
+
+        No listener then hears the cut.
+        """
+        return None
+
     def protect(self, gradients: Gradients, generator: Generator) -> Gradients:
         """The parameters' gradients, by name."""
         return gradients

@@ -94,15 +94,10 @@ class Exchange:
             # Nothing happens at the cut, and its hooks and generators would slow a small model.
             loss = federation.training_step((batch.features, batch.labels))
             return self._message(batch, SERVER, _gradients(loss, parameters)), loss.detach()
-        now = _Round(batch, torch_stream(self.seed, "cut", batch.round))
-        with _at_the_cut(federation, partial(self._send_up, now)):
-            if type(self.defense).loss is TrainingDefense.loss:
-                loss = federation.training_step((batch.features, batch.labels))
-            else:
-                received = Received(batch.round, federation.embed(batch.features), batch.labels)
-                loss = self.defense.loss(federation.top, received, now.generator)
-        gradients = _gradients(sum(now.client_losses, loss), parameters, now.overheard)
-        gradients = self.defense.protect(gradients, torch_stream(self.seed, "noise", batch.round))
+        noise = torch_stream(self.seed, "noise", batch.round)
+        own = self.defense.differentiate(federation, batch.features, batch.labels, noise)
+        gradients, loss = own or self._cross_the_cut(federation, batch, parameters)
+        gradients = self.defense.protect(gradients, noise)
         for listener in self._hearing(SERVER):
             copies = {name: value.clone() for name, value in gradients.items()}
             listener.on_parameter_gradients(self._message(batch, SERVER, copies))
@@ -118,6 +113,18 @@ class Exchange:
 
         with _at_the_cut(federation, send):
             yield
+
+    def _cross_the_cut(
+        self, federation: Federation, batch: Batch, parameters: Mapping[str, Tensor]
+    ) -> tuple[Gradients, Tensor]:
+        now = _Round(batch, torch_stream(self.seed, "cut", batch.round))
+        with _at_the_cut(federation, partial(self._send_up, now)):
+            if type(self.defense).loss is TrainingDefense.loss:
+                loss = federation.training_step((batch.features, batch.labels))
+            else:
+                received = Received(batch.round, federation.embed(batch.features), batch.labels)
+                loss = self.defense.loss(federation.top, received, now.generator)
+        return _gradients(sum(now.client_losses, loss), parameters, now.overheard), loss
 
     def _send_up(self, now: _Round, client: int, embedding: Tensor) -> Tensor:
         own_loss = self.defense.client_loss(now.batch.features[client], embedding, client)

@@ -22,6 +22,16 @@ BATCH_SIZE = 40
 LEARNING_RATE = 1e-3
 
 
+def training_setting(setting: Setting, images: int) -> Setting:
+    """The batch size is fixed, so that attacks on different batches meet the same trained model."""
+    groups = setting.layout.groups
+    count = images - images % groups
+    size = min(count, -(-BATCH_SIZE // groups) * groups)
+    return replace(
+        setting, images=count, batch_size=size, seed=stream_seed(setting.seed, "training")
+    )
+
+
 def train(
     model: Federation,
     setting: Setting,
@@ -31,19 +41,12 @@ def train(
     defense: GradientDefense,
     settings: object = None,
 ) -> None:
-    """Adam for `rounds` batches, in place. `settings` is their config if all parts are built in.
-
-    The batch size is fixed, so that attacks on different batches meet the same trained model.
-    """
-    groups = setting.layout.groups
-    count = len(images) - len(images) % groups
-    size = min(count, -(-BATCH_SIZE // groups) * groups)
-    own = replace(
-        setting, images=count, batch_size=size, seed=stream_seed(setting.seed, "training")
-    )
+    """Adam for `rounds` batches, in place. `settings` is the config, if all parts are built in."""
+    own, groups = training_setting(setting, len(images)), setting.layout.groups
 
     def build() -> cache.Arrays:
-        workers = Workers(model, own, images, labels, defense, LEARNING_RATE, "adam")
+        used = images[: own.images], labels[: own.images]
+        workers = Workers(model, own, *used, defense, LEARNING_RATE, "adam")
         fit(lambda number: workers.update(workers.respond(number)[0]), range(rounds))
         return as_arrays(model.state_dict())
 

@@ -19,6 +19,11 @@ from vfl_repro.support.randomness import numpy_stream
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
 
+def epoch_batches(setting: Setting, epoch: int) -> Tensor:
+    generator = numpy_stream(setting.seed, "batches", epoch)
+    return setting.layout.epoch(setting.images, setting.batch_size, generator)
+
+
 class Workers:
     """`images` is (N, channels, height, width). A `learning_rate` of 0 freezes the model."""
 
@@ -49,19 +54,18 @@ class Workers:
         self.training = Training(model, Exchange(self.defense, seed=setting.seed), self.optimizer)
 
     def batch(self, number: int) -> Tensor:
-        setting = self.setting
-        epoch, position = divmod(number, setting.epoch_rounds)
-        generator = numpy_stream(setting.seed, "batches", epoch)
-        batches = setting.layout.epoch(setting.images, setting.batch_size, generator)
-        return batches[position].to(self.images.device, copy=True)
+        epoch, position = divmod(number, self.setting.epoch_rounds)
+        return epoch_batches(self.setting, epoch)[position].to(self.images.device, copy=True)
+
+    def parts(self, samples: Tensor) -> list[Tensor]:
+        return self.setting.layout.split(self.images[samples] / 255)
 
     def respond(
         self, number: int, watched: Collection[str] | None = None
     ) -> tuple[Observation, float]:
         """What the server sees of this round, and the batch's loss, which it does not."""
         samples = self.batch(number)
-        parts = self.setting.layout.split(self.images[samples] / 255)
-        batch = Batch(number, samples, parts, self.labels[samples])
+        batch = Batch(number, samples, self.parts(samples), self.labels[samples])
         needs_all = self.optimizer or self.defense.changes_gradients
         sent, loss = self.training.exchange.play(self.model, batch, None if needs_all else watched)
         if not torch.stack([loss, *(one.norm() for one in sent.value.values())]).isfinite().all():

@@ -8,10 +8,11 @@ from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
 from vfl_repro.leakage.memory import check_run
 from vfl_repro.leakage.network import ImageArchitecture, build_federation
+from vfl_repro.leakage.privacy.accounting import privacy
 from vfl_repro.leakage.sample import draw_sample
 from vfl_repro.leakage.scores import score_images, side_by_side, summarise
 from vfl_repro.leakage.server import Setting
-from vfl_repro.leakage.training import accuracy, train
+from vfl_repro.leakage.training import accuracy, train, training_setting
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record, package_versions
@@ -83,6 +84,8 @@ def run(job: Job) -> Record:
                 train(fresh, setting, *sample.train, accuracy_rounds, defense, settings)
                 metrics["defended_accuracy"] = accuracy(fresh, layout, *sample.test)
 
+    pretraining = training_setting(setting, len(sample.train[0])), trained_rounds
+    guarantee, terms = privacy(workers, [pretraining, (setting, len(trial.losses))])
     worst = scores.nsmallest(SHOWN, "psnr").index.tolist()
     shown = {"first": list(range(min(SHOWN, count))), "worst": worst}
     pictures = {
@@ -91,10 +94,11 @@ def run(job: Job) -> Record:
     scores.insert(1, "dataset_index", sample.indices)
     return Record(
         "leakage",
-        metrics,
+        metrics | guarantee,
         trial.round_table(),
         notes=[
             *recovery.findings,
+            *terms,
             *data.notes,
             *inversion.notes,
             *getattr(architecture, "notes", ()),

@@ -19,6 +19,7 @@ HEADLINE = {
     "restarts": "Restarts",
     "test_accuracy": "Test accuracy of the attacked model",
     "defended_accuracy": "Test accuracy after training under the defence",
+    "epsilon": "Differential privacy: ε",
 }
 COMPARED = ("psnr", "psnr_min", "exact_share", "defended_accuracy")
 CURVES = (Curve("psnr", "Mean PSNR (dB)", table="timeline"),)

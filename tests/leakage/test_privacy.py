@@ -1,0 +1,89 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from vfl_repro.federation.layouts import Horizontal, Vertical
+from vfl_repro.leakage.defenses import ClippedNoise
+from vfl_repro.leakage.privacy.accounting import most_releases, privacy
+from vfl_repro.leakage.privacy.clipping import SampleClipping
+from vfl_repro.models.lenet import LeNet
+
+
+class Stack:
+    def __init__(self, *middle):
+        self.middle = middle
+
+    def networks(self, shape, parts, classes):
+        layers = [nn.Flatten(), nn.Linear(192, 8), *self.middle]
+        return [nn.Sequential(*layers)], nn.Linear(8, classes)
+
+
+TWICE = nn.Linear(8, 8)
+MODELS = {
+    "cafe": None,
+    "strided": LeNet(),
+    "in place": Stack(nn.ReLU(inplace=True)),
+    "a layer used twice": Stack(TWICE, nn.Tanh(), TWICE),
+    "layer norm": Stack(nn.LayerNorm(8)),
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_sample_is_clipped_by_itself(workers, model):
+    side = workers(Horizontal(1), model=MODELS[model], defense=SampleClipping(sigma=0))
+    parameters, each = list(side.model.parameters()), []
+    for sample in side.batch(0)[:, None]:
+        loss = side.model.training_step((side.parts(sample), side.labels[sample]))
+        each.append(torch.cat([one.flatten() for one in torch.autograd.grad(loss, parameters)]))
+    each = torch.stack(each)
+    norms = each.norm(dim=1, keepdim=True)
+    side.defense.clip = float(norms.mean())
+    expected = (each * (side.defense.clip / norms).clamp(max=1)).mean(0)
+    sent = torch.cat([one.flatten() for one in side.respond(0)[0].gradients.values()])
+    assert (sent - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_the_noise_is_sigma_clips_on_the_sum(workers):
+    quiet, noisy = (workers(defense=SampleClipping(2, sigma)).respond(0)[0] for sigma in (0, 3))
+    noise = torch.cat([(noisy.gradients[k] - v).flatten() for k, v in quiet.gradients.items()])
+    assert noise.std() == pytest.approx(3 * 2 / 4, rel=0.01)
+
+
+def test_epsilon_counts_every_release_and_no_gain_from_sampling(workers):
+    side = workers(defense=SampleClipping(sigma=20))
+    metrics, (terms,) = privacy(side, [(side.setting, 30), (side.setting, 45)])
+    # 25 Gaussian releases of sensitivity 2 and spread 20 are one with μ = 0.5.
+    tight, classic = 1.99, 0.5**2 / 2 + 0.5 * math.sqrt(2 * math.log(1e5))
+    assert tight < metrics["epsilon"] < classic
+    assert "25 batches" in terms
+
+
+def test_a_filled_up_batch_releases_a_sample_twice(workers):
+    setting = workers(Vertical(2), count=10).setting
+    assert [most_releases(setting, rounds) for rounds in (0, 2, 3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("defense", "middle", "fresh", "reason"),
+    [
+        (ClippedNoise(), nn.ReLU(), True, "not each sample"),
+        (SampleClipping(sigma=0), nn.ReLU(), True, "no noise"),
+        (SampleClipping(), nn.BatchNorm1d(8, track_running_stats=False), True, "batch norm"),
+        (SampleClipping(), nn.ReLU(), False, "may have learnt"),
+    ],
+)
+def test_there_is_no_epsilon_without_a_guarantee(workers, defense, middle, fresh, reason):
+    side = workers(Horizontal(1), model=Stack(middle), defense=defense)
+    metrics, (note,) = privacy(side, [(side.setting, 3)], fresh)
+    assert metrics == {"epsilon": None}
+    assert reason in note
+
+
+def test_the_study_counts_the_training_before_the_watch(run):
+    command = ["study=leakage", "images=8", "batch_size=4", "model.channels=[4,4]", "rounds=4"]
+    command += ["inversion=cafe", "defense=sample_clipping", "plots=false"]
+    plain, trained = run(*command), run(*command, "trained_rounds=2")
+    assert 0 < plain.metrics["epsilon"] < trained.metrics["epsilon"]
+    assert any("3 batches" in note for note in trained.notes)
