@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vfl_repro.errors import require_flag, require_int
 from vfl_repro.federation.layouts import Layout, Shape
+from vfl_repro.leakage.distortion import Distortion
 from vfl_repro.support.cache import digest
 
 
@@ -46,9 +47,11 @@ class Observation:
     """One round, numbered from 0: the gradient of the batch's mean loss, by parameter name.
 
     `indices` is None if a defence hides them, and `labels` is None unless they are given.
+    `distortion` is what the server knows of a defence that changes the gradients.
     """
 
     round: int
     gradients: dict[str, Tensor]
     indices: Tensor | None
     labels: Tensor | None
+    distortion: Distortion | None = None

@@ -66,7 +66,7 @@ class Workers:
         """What the server sees of this round, and the batch's loss, which it does not."""
         samples = self.batch(number)
         batch = Batch(number, samples, self.parts(samples), self.labels[samples])
-        needs_all = self.optimizer or self.defense.changes_gradients
+        needs_all = self.optimizer or self.defense.mixes_tensors
         sent, loss = self.training.exchange.play(self.model, batch, None if needs_all else watched)
         if not torch.stack([loss, *(one.norm() for one in sent.value.values())]).isfinite().all():
             raise Diverged(
@@ -74,7 +74,8 @@ class Workers:
                 "Lower learning_rate."
             )
         labels = batch.labels if self.setting.labels_given else None
-        return Observation(number, sent.value, sent.samples, labels), loss.item()
+        seen = Observation(number, sent.value, sent.samples, labels, self.defense.distortion)
+        return seen, loss.item()
 
     def update(self, observation: Observation) -> None:
         self.training.update(observation.gradients)
