@@ -9,6 +9,7 @@ from vfl_repro.support.moved import MovedModules
 if TYPE_CHECKING:
     from vfl_repro.auditing.evasion import audit as audit
     from vfl_repro.auditing.inference import audit_inference as audit_inference
+    from vfl_repro.auditing.leakage import audit_leakage as audit_leakage
     from vfl_repro.auditing.replay import replay as replay
     from vfl_repro.errors import UserError as UserError
     from vfl_repro.evasion.threat import Threat as Threat
@@ -24,6 +25,7 @@ __all__, __getattr__ = lazy_exports(
         "errors": ["UserError"],
         "auditing.evasion": ["audit"],
         "auditing.inference": ["audit_inference"],
+        "auditing.leakage": ["audit_leakage"],
         "auditing.replay": ["replay"],
         "models.exported": ["load_model"],
         "evasion.threat": ["Threat"],

@@ -17,3 +17,5 @@ learning_rate: 0.0  # while the server watches; 0 freezes the model
 optimizer: sgd  # or adam
 trained_rounds: 0  # of training before the server starts to watch
 accuracy_rounds: 0  # if set, also train a model this long under the defence, and report its accuracy
+batch_statistics: true  # with model=small, paper or own: batch norm is in training mode
+peer: true  # on a table, TabLeak's method attacks the same rows too

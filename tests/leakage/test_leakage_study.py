@@ -55,7 +55,6 @@ def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
         ("federation.workers=3", "cannot share images of 8×8"),
         ("federation.workers=16", "needs 4×4"),
         ("federation=horizontal images=10", "cannot share images=10"),
-        ("images=600 batch_size=300", "wider than the layer"),
         ("rounds=1", "Too few rounds"),
         ("rounds=0", "rounds=0"),
         ("model.channels=[65536,65536]", "GB of memory"),
@@ -65,7 +64,6 @@ def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
         ("labels_given=maybe", "true or false"),
         ("inversion=cafe inversion.distance=l2", "squared, cosine"),
         ("defense=smoothing", "does not work with study=leakage"),
-        ("model=small", "does not work with study=leakage"),
         ("learning_rate=1e6", "Training diverged"),
     ],
 )

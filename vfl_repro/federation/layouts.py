@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ Shape = tuple[int, int, int]
 
 class Layout(ABC):
     """A federation's shape. A *part* is what one bottom model sees of an image."""
+
+    peak = 255  # what the workers store for a value of 1
 
     def __init__(self, workers: int = 4) -> None:
         self.workers = require_int("federation.workers", workers, 1, 1024)
@@ -43,6 +46,10 @@ class Layout(ABC):
         return channels, height // rows, width // columns
 
     def split(self, images: Tensor) -> list[Tensor]:
+        """What each bottom takes, from images in [0, 1]."""
+        return self.cut(images)
+
+    def cut(self, images: Tensor) -> list[Tensor]:
         rows, columns = self.grid
         return [tile for band in images.chunk(rows, dim=2) for tile in band.chunk(columns, dim=3)]
 
@@ -98,3 +105,41 @@ class Horizontal(Layout):
     @property
     def groups(self) -> int:
         return self.workers
+
+
+class Shares(Layout):
+    """Clients' features of any sizes, which lie side by side along `axis` of a sample.
+
+    A table's row is a sample of shape (1, 1, features). A value of 0 stands for the feature `low`,
+    and 1 for `low + span`. With one client, `groups` workers may share the samples horizontally.
+    """
+
+    peak = 1
+
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], axis: int, low: Tensor, span: Tensor, groups: int
+    ) -> None:
+        self.shapes, self.axis, self.low, self.span = list(shapes), axis, low, span
+        self.workers = groups
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return (len(self.shapes), 1) if self.axis == 2 else (1, len(self.shapes))
+
+    @property
+    def groups(self) -> int:
+        return self.workers
+
+    def part_shape(self, shape: Shape) -> Shape:
+        """No part is larger than this."""
+        return shape
+
+    def split(self, images: Tensor) -> list[Tensor]:
+        features = (self.low.to(images) + self.span.to(images) * images).float()
+        return self.cut(features)
+
+    def cut(self, images: Tensor) -> list[Tensor]:
+        across = math.prod(images.shape[1:]) // images.shape[self.axis]
+        parts = images.split([math.prod(shape) // across for shape in self.shapes], self.axis)
+        pairs = zip(parts, self.shapes, strict=True)
+        return [part.reshape(len(images), *shape) for part, shape in pairs]

@@ -1,14 +1,16 @@
 """Refusing a run that cannot fit, before it allocates anything."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Inversion
-from vfl_repro.leakage.network import ImageArchitecture, build_federation
+from vfl_repro.leakage.network import ImageArchitecture, build_federation, device_of
 from vfl_repro.leakage.server import Setting
 
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -27,16 +29,25 @@ def check_run(
     """Run the inversion's own checks, and return an estimate of the bytes that the run needs."""
     with torch.device("meta"):
         model = build_federation(architecture, setting)
+    return check_model(model, inversion, setting, rounds, device)
+
+
+@torch.no_grad()
+def check_model(
+    model: Federation, inversion: Inversion, setting: Setting, rounds: int, device: torch.device
+) -> int:
     weights = sum(parameter.numel() for parameter in model.parameters())
     activations: list[int] = []
 
     def count(_: nn.Module, __: object, output: Tensor) -> None:
         activations.append(output.numel() if isinstance(output, Tensor) else 0)
 
-    for module in model.modules():
-        if not list(module.children()):
-            module.register_forward_hook(count)
-    model(setting.layout.split(torch.empty(setting.batch_size, *setting.shape, device="meta")))
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not list(module.children()) and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(count))
+        batch = torch.zeros(setting.batch_size, *setting.shape, device=device_of(model))
+        model(setting.layout.split(batch))
     needed = 4 * (WEIGHT_COPIES * weights + ACTIVATION_COPIES * sum(activations))
     needed += inversion.check(setting.public(), model, rounds)
     if needed > (limit := memory_of(device)):

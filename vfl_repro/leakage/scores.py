@@ -11,6 +11,7 @@ from vfl_repro.leakage.inversion import Recovery, require_finite
 from vfl_repro.leakage.sample import as_bytes
 
 MAX_PSNR = 100.0
+SHOWN = 12
 SSIM_SMALLEST = 6  # its 11×11 window is padded by reflection
 
 
@@ -77,6 +78,14 @@ def summarise(scores: pd.DataFrame) -> dict[str, float]:
     if "recovered_label" in scores:
         metrics["label_accuracy"] = (scores["recovered_label"] == scores["label"]).mean()
     return {name: float(value) for name, value in metrics.items()}
+
+
+def pictures(images: Tensor, recovered: Tensor, scores: pd.DataFrame) -> dict[str, np.ndarray]:
+    """The first and the worst images above their recoveries."""
+    worst = scores.nsmallest(SHOWN, "psnr").index.tolist()
+    shown = {"first": list(range(min(SHOWN, len(images)))), "worst": worst}
+    true = as_bytes(images)
+    return {name: side_by_side(true[rows], recovered[rows]) for name, rows in shown.items()}
 
 
 def side_by_side(true: Tensor, recovered: Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""All that the server knows. An inversion receives these two types and the model, nothing else."""
+"""All that the server knows. An inversion receives these types and the model, nothing else."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,19 @@ from vfl_repro.errors import require_flag, require_int
 from vfl_repro.federation.layouts import Layout, Shape
 from vfl_repro.leakage.distortion import Distortion
 from vfl_repro.support.cache import digest
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """Side knowledge: each column's values in the population, and nothing of how columns relate.
+
+    `marginals` is (draws, features) in [0, 1], with each column shuffled by itself. `categories`
+    has the run of features of each one-hot column.
+    """
+
+    marginals: Tensor
+    categories: tuple[slice, ...] = ()
+    is_table: bool = True
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,7 @@ class Setting:
     classes: int
     labels_given: bool = False
     seed: int = 0
+    knowledge: Knowledge | None = None
 
     def __post_init__(self) -> None:
         for name in ("images", "batch_size"):

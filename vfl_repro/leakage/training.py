@@ -18,6 +18,7 @@ from vfl_repro.support.identity.code import code_identity, modules_of
 from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.randomness import stream_seed
 
+MAX_ROUNDS = 10**7
 BATCH_SIZE = 40
 LEARNING_RATE = 1e-3
 
@@ -64,5 +65,6 @@ def train(
 @torch.no_grad()
 def accuracy(model: Federation, layout: Layout, images: Tensor, labels: Tensor) -> float:
     device = device_of(model)
-    guesses = [model(layout.split(some.to(device) / 255)).argmax(1) for some in images.split(40)]
+    batches = (layout.split(some.to(device) / layout.peak) for some in images.split(40))
+    guesses = [model(parts).argmax(1) for parts in batches]
     return float((torch.cat(guesses).cpu() == labels).double().mean())

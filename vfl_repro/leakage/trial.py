@@ -16,13 +16,15 @@ from vfl_repro.leakage.workers import Workers
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.progress import progress
 
-TIMELINE = ("round", "attack_seconds", "worker_seconds", "psnr", "psnr_min", "psnr_paper")
+TIMELINE = ("round", "attack_seconds", "worker_seconds")
 
 log = logging.getLogger(__name__)
 
 
 class Trial:
     """The only place where the private images and the inversion meet. It passes on observations."""
+
+    measures: tuple[str, ...] = ("psnr", "psnr_min", "psnr_paper")
 
     def __init__(
         self,
@@ -64,7 +66,8 @@ class Trial:
 
     def timeline(self) -> pd.DataFrame:
         """The scores after each epoch, and then after each piece of refinement."""
-        table = pd.DataFrame(self.points, columns=TIMELINE).astype({"round": int})
+        table = pd.DataFrame(self.points, columns=[*TIMELINE, *self.measures])
+        table = table.astype({"round": int})
         table.insert(1, "epoch", table["round"] / self.workers.setting.epoch_rounds)
         return table
 
@@ -83,14 +86,21 @@ class Trial:
         self._save_if_due()
         return self.inversion.has_seen_enough()
 
-    def _score(self) -> dict[str, float]:
-        recovery, true = self.inversion.recovery(), self.workers.images.cpu() / 255
+    def measure(self, recovery: Recovery) -> list[float]:
+        """The values of `measures`."""
+        true = self.workers.images.cpu().float() / self.workers.setting.layout.peak
         recovered = recovery.images.cpu()[pairing(recovery, true)].clamp(0, 1)
         values = psnr(recovered, true)
-        scores = {"psnr": float(values.mean()), "psnr_min": float(values.min())}
-        scores["psnr_paper"] = float(paper_psnr(recovered, true).mean())
-        self.points.append([len(self.losses), *self.seconds.values(), *scores.values()])
-        return scores
+        return [
+            float(values.mean()),
+            float(values.min()),
+            float(paper_psnr(recovered, true).mean()),
+        ]
+
+    def _score(self) -> dict[str, float]:
+        scores = self.measure(self.inversion.recovery())
+        self.points.append([len(self.losses), *self.seconds.values(), *scores])
+        return dict(zip(self.measures, scores, strict=True))
 
     @contextmanager
     def _timed(self, party: str) -> Iterator[None]:

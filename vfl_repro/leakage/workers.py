@@ -38,10 +38,8 @@ class Workers:
         optimizer: str = "sgd",
     ) -> None:
         self.model, self.setting, self.defense = model, setting, defense or GradientDefense()
-        self.images, self.labels = (
-            as_bytes(images).to(device_of(model)),
-            labels.to(device_of(model)).long(),
-        )
+        stored = images if setting.layout.peak == 1 else as_bytes(images)
+        self.images, self.labels = stored.to(device_of(model)), labels.to(device_of(model)).long()
         if images.shape != (setting.images, *setting.shape) or labels.shape != (setting.images,):
             raise UserError(
                 f"The setting has {setting.images} images of shape {setting.shape}, but the images "
@@ -58,7 +56,7 @@ class Workers:
         return epoch_batches(self.setting, epoch)[position].to(self.images.device, copy=True)
 
     def parts(self, samples: Tensor) -> list[Tensor]:
-        return self.setting.layout.split(self.images[samples] / 255)
+        return self.setting.layout.split(self.images[samples] / self.setting.layout.peak)
 
     def respond(
         self, number: int, watched: Collection[str] | None = None

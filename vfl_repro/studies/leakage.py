@@ -1,38 +1,72 @@
-"""study=leakage: recover private training images from the gradients that the server sees."""
+"""study=leakage: recover private training samples from the gradients that the server sees."""
 
+from dataclasses import fields
 from typing import Any
 
+from vfl_repro.auditing.leakage import with_own_weights
+from vfl_repro.data.types import ImageDataset
 from vfl_repro.errors import UserError, require_int
-from vfl_repro.federation.layouts import Layout
+from vfl_repro.federation.layouts import Horizontal, Layout
+from vfl_repro.federation.own import OwnModel
+from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
 from vfl_repro.leakage.memory import check_run
 from vfl_repro.leakage.network import ImageArchitecture, build_federation
 from vfl_repro.leakage.privacy.accounting import privacy
+from vfl_repro.leakage.rows.study import Leakage
 from vfl_repro.leakage.sample import draw_sample
-from vfl_repro.leakage.scores import score_images, side_by_side, summarise
+from vfl_repro.leakage.scores import SHOWN, pictures, score_images, summarise
 from vfl_repro.leakage.server import Setting
-from vfl_repro.leakage.training import accuracy, train, training_setting
+from vfl_repro.leakage.training import MAX_ROUNDS, accuracy, train, training_setting
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record, package_versions
 from vfl_repro.studies.runner.identity import REASONS, essential
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.runner.job import Job, instantiate
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.identity.added_keys import without_added_keys
 from vfl_repro.support.identity.code import is_ours
-from vfl_repro.support.runtime import choose_device, full_precision
-
-MAX_ROUNDS = 10**7
-SHOWN = 12
+from vfl_repro.support.runtime import choose_device, full_precision, seeded
 
 
 def run(job: Job) -> Record:
-    config = job.config
     layout, inversion = job.build("federation", Layout), job.build("inversion", Inversion)
-    architecture = job.build("model", ImageArchitecture)
-    defense = job.build("defense", GradientDefense) if config["defense"] else GradientDefense()
+    defense = job.build("defense", GradientDefense) if job.config["defense"] else GradientDefense()
+    return (_on_tiles if job.takes_images() else _on_shares)(job, layout, inversion, defense)
+
+
+def _on_shares(job: Job, layout: Layout, inversion: Inversion, defense: GradientDefense) -> Record:
+    """Each bottom takes a client's share, as the dataset cuts it."""
+    config, device = job.config, choose_device(job.config["device"])
+    keys = {key.name: config[key.name] for key in fields(Leakage) if key.name in config}
+    keys |= {"rows": config["images"], "inversion": inversion, "defense": defense}
+    study, data = Leakage(**keys, workers=layout.groups), job.data()
+    if isinstance(layout, Horizontal) and len(data.clients) > 1:
+        raise UserError(
+            f"federation=horizontal needs one model of whole samples, and the data has "
+            f"{len(data.clients)} clients. Add dataset.clients=1."
+        )
+    with seeded(0):  # for weights that cannot be drawn afresh
+        model = instantiate("model", config["model"])
+        if isinstance(model, OwnModel):
+            model = with_own_weights(model.network, model.outputs, data)
+        else:
+            model = job.build("model", TrainedModel)
+    checkpoint = _checkpoint(job, data.checksum, built_in=False)
+    job.after_record.append(checkpoint.remove)
+    return study.run(model, data, device, checkpoint, job.tracker.log)
+
+
+def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientDefense) -> Record:
+    """The model is built for the tiles that the layout cuts from whole images."""
+    config, architecture = job.config, job.build("model", ImageArchitecture)
+    if not isinstance(job.build("dataset", object), ImageDataset):
+        raise UserError(
+            f"dataset={job.choices.get('dataset')} does not work with study=leakage and "
+            f"model={job.choices.get('model')}, which takes images. Use model=small, paper or own."
+        )
     count, batch_size = (require_int(name, config[name], 1) for name in ("images", "batch_size"))
     layout.check(count, batch_size)
     trained_rounds, accuracy_rounds = (
@@ -86,11 +120,7 @@ def run(job: Job) -> Record:
 
     pretraining = training_setting(setting, len(sample.train[0])), trained_rounds
     guarantee, terms = privacy(workers, [pretraining, (setting, len(trial.losses))])
-    worst = scores.nsmallest(SHOWN, "psnr").index.tolist()
-    shown = {"first": list(range(min(SHOWN, count))), "worst": worst}
-    pictures = {
-        name: side_by_side(sample.private[0][rows], recovered[rows]) for name, rows in shown.items()
-    }
+    shown = pictures(sample.private[0], recovered, scores)
     scores.insert(1, "dataset_index", sample.indices)
     return Record(
         "leakage",
@@ -107,7 +137,7 @@ def run(job: Job) -> Record:
         device=str(device),
         details={"findings": list(recovery.findings), "ordered": recovery.ordered, "shown": SHOWN},
         tables={"timeline": trial.timeline(), "images": scores},
-        images=pictures,
+        images=shown,
     )
 
 

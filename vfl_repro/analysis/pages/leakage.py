@@ -8,11 +8,18 @@ from vfl_repro.analysis.style import new_axes
 from vfl_repro.records.record import Record
 
 HEADLINE = {
+    "cell_accuracy": "Share of cells recovered",
+    "anchored_cell_accuracy": "The same if the server knew the columns' offsets",
+    "baseline_cell_accuracy": "The same by guessing from each column's distribution",
+    "peer_cell_accuracy": "The same by TabLeak's method",
+    "row_accuracy": "Share of rows with every cell right",
     "psnr": "Mean PSNR (dB)",
+    "anchored_psnr": "The same if the server knew the pixels' offsets (dB)",
+    "baseline_psnr": "The same for the mean image (dB)",
     "psnr_min": "Worst PSNR (dB)",
     "psnr_paper": "Mean PSNR in the CAFE paper's form (dB)",
     "ssim": "Mean SSIM",
-    "exact_share": "Share of images identical in 8 bits",
+    "exact_share": "Share of samples recovered exactly",
     "label_accuracy": "Share of labels recovered",
     "rounds_observed": "Rounds observed",
     "attack_seconds": "Seconds spent by the attacker",
@@ -21,11 +28,51 @@ HEADLINE = {
     "defended_accuracy": "Test accuracy after training under the defence",
     "epsilon": "Differential privacy: ε",
 }
-COMPARED = ("psnr", "psnr_min", "exact_share", "defended_accuracy")
+CELLS = ("cell_accuracy", "baseline_cell_accuracy", "peer_cell_accuracy")
+COMPARED = ("psnr", "psnr_min", *CELLS, "exact_share", "defended_accuracy")
 CURVES = (Curve("psnr", "Mean PSNR (dB)", table="timeline"),)
+SHOWN_ROWS, SHOWN_COLUMNS = 6, 60
+TITLES = dict(zip(CELLS, ("Recovered", "By guessing", "By TabLeak's method"), strict=True))
 
 
 def sections(record: Record) -> list[Section]:
+    return _table(record) if "cells" in record.tables else _images(record)
+
+
+def _table(record: Record) -> list[Section]:
+    rows, columns = record.tables["rows"], record.tables["columns"]
+    chosen = {"first": rows.head(SHOWN_ROWS), "worst": rows.nsmallest(SHOWN_ROWS, "cell_accuracy")}
+    cut = f" Only {SHOWN_COLUMNS} columns are shown." * (len(columns) > SHOWN_COLUMNS)
+    text = f"Each true row is above its recovery.{cut} cells.csv has them all."
+    found = [
+        Section(f"The {name} rows", text, table=_pairs(record.tables["cells"], some["row"]))
+        for name, some in chosen.items()
+    ]
+    if record.metrics["cell_accuracy"] is None:
+        return found
+    rule = (
+        "The share of right cells, after pairing the rows by optimal assignment. A category must "
+        "be equal, and a number within 0.319 of its column's standard deviation."
+    )
+    tables = {"party": record.tables["parties"], "column": columns.head(SHOWN_COLUMNS)}
+    names = TITLES | {"party": "Party", "column": "Column"}
+    return found + [
+        Section(f"By {what}", rule if what == "party" else cut, table=table.rename(columns=names))
+        for what, table in tables.items()
+    ]
+
+
+def _pairs(cells: pd.DataFrame, rows: pd.Series) -> pd.DataFrame:
+    def written(cell: object) -> str:
+        if isinstance(cell, float):
+            return "" if np.isnan(cell) else f"{cell:.0f}" if cell % 1 == 0 else f"{cell:.5g}"
+        return str(cell)
+
+    pairs = pd.concat([cells[cells["row"] == row] for row in rows])
+    return pairs.iloc[:, : 2 + SHOWN_COLUMNS].map(written)
+
+
+def _images(record: Record) -> list[Section]:
     scores = record.tables["images"]["psnr"]
     shown = {"first": scores, "worst": scores.sort_values()}
     paired = "" if record.details["ordered"] else " They are paired by optimal assignment."

@@ -41,6 +41,6 @@ def gradient_distance(
     """Differentiable in `images`, and in `label_logits` unless the observation gives the labels."""
     labels = label_logits.softmax(1) if observation.labels is None else observation.labels
     loss = model.training_step((layout.split(images), labels))
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    fake = torch.autograd.grad(loss, parameters, create_graph=True)
-    return distance(fake, [observation.gradients[name] for name in names])
+    trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    fake = torch.autograd.grad(loss, [*trained.values()], create_graph=True, materialize_grads=True)
+    return distance(fake, [observation.gradients[name] for name in trained])

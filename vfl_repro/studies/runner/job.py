@@ -52,11 +52,21 @@ class Job:
     def images(self) -> ImageSet:
         return self._once("images", lambda: self.build("dataset", ImageDataset).load_images())
 
+    def takes_images(self) -> bool:
+        """Leakage reads whole images, unless its model is one for the clients' shares."""
+        if self.config["study"] != "leakage":
+            return False
+        from vfl_repro.leakage.network import ImageArchitecture
+        from vfl_repro.support.runtime import seeded
+
+        with seeded(0):
+            return isinstance(instantiate("model", self.config["model"]), ImageArchitecture)
+
     def data_identity(self) -> dict[str, str]:
         """A hash of all that the dataset hands to this study. Its own `checksum` is not trusted."""
         if "dataset" not in self.config:
             return {}
-        load = self.images if self.config["study"] == "leakage" else self.data
+        load = self.images if self.takes_images() else self.data
         key, digests = repr([load.__name__, self.config["dataset"]]), self._digests()
         if key not in digests:
             data = load()

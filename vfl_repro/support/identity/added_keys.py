@@ -24,7 +24,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "evidence": None,
     },
     "simulation": {"protocol": "strict"},
-    "leakage": {"protocol": "strict"},
+    "leakage": {"protocol": "strict", "batch_statistics": True, "peer": True},
     "vfl_repro.bandits.EmpiricalMaxTS": {"maximum": "real", "competitive": "paper"},
     "vfl_repro.evasion.Nes": {"units": "bound", "noise": "shared"},
     "vfl_repro.leakage.cafe.Cafe": {"gate": "image", "batch_xi": 0.128},

@@ -1,0 +1,106 @@
+"""The server's own runs of the model on fake batches, many rounds at once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vfl_repro.federation.modules import Federation
+from vfl_repro.leakage.server import Observation, Setting
+
+Weights = dict[str, Tensor]
+
+
+class _Enough(BaseException):
+    """Ends a forward pass early. It is no Exception, which a user's module might catch."""
+
+
+class Replay:
+    """`rows` are (rounds, batch, features) in [0, 1]. `weights` are (rounds, parameters), flat in
+    the order of `shapes`, or None for those that the model has now. So are gradients."""
+
+    def __init__(self, model: Federation, setting: Setting) -> None:
+        self.model, self.setting = model, setting
+        self.trained = {n: one.detach() for n, one in model.named_parameters() if one.requires_grad}
+        self.size = sum(one.numel() for one in self.trained.values())
+        self.vectorised = True
+
+    def flat(self, tensors: Weights) -> Tensor:
+        return torch.cat([tensors[name].flatten().float() for name in self.trained])
+
+    def observed(self, observation: Observation) -> Tensor:
+        return self.flat(observation.gradients)
+
+    def named(self, flat: Tensor) -> Weights:
+        parts = flat.split([one.numel() for one in self.trained.values()], dim=1)
+        pairs = zip(self.trained.items(), parts, strict=True)
+        return {name: part.view(-1, *one.shape).to(one.dtype) for (name, one), part in pairs}
+
+    def inputs(self, layers: Sequence[str], rows: Tensor, weights: Tensor | None) -> list[Tensor]:
+        """What enters each of these layers, (rounds, batch, width). The pass ends at the last."""
+        found: dict[str, Tensor] = {}
+
+        def keep(name: str, _: nn.Module, given: tuple[Tensor, ...]) -> None:
+            found.setdefault(name, given[0].reshape(-1, given[0].shape[-1]).float())
+            if len(found) == len(layers):
+                raise _Enough
+
+        def one_round(batch: Tensor, own: Weights) -> tuple[Tensor, ...]:
+            found.clear()
+            with suppress(_Enough):
+                self._logits(batch, own)
+            return tuple(found[name] for name in layers)
+
+        with ExitStack() as hooks:
+            for name in layers:
+                layer = self.model.get_submodule(name)
+                hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
+            return self._each(one_round, rows, None if weights is None else self.named(weights))
+
+    def logits(self, rows: Tensor, weights: Weights | None = None) -> Tensor:
+        return self._each(lambda *given: (self._logits(*given),), rows, weights)[0]
+
+    def gradients(self, rows: Tensor, targets: Tensor, weights: Tensor | None) -> Weights:
+        """Of each round's mean loss, for `targets` that are probabilities."""
+        if weights is None:
+            own = {name: one.expand(len(rows), *one.shape) for name, one in self.trained.items()}
+        else:
+            own = self.named(weights)
+        leaves = [one.requires_grad_() for one in own.values()]
+        with torch.enable_grad():
+            loss = -(self.logits(rows, own).log_softmax(2) * targets).sum() / rows.shape[1]
+            again = rows.requires_grad or targets.requires_grad
+            values = torch.autograd.grad(loss, leaves, create_graph=again, materialize_grads=True)
+        return dict(zip(own, values, strict=True))
+
+    def misfit(self, rows: Tensor, targets: Tensor, weights: Tensor | None, seen: Tensor) -> Tensor:
+        """Per round, 1 − the cosine between the fakes' gradient and the one `seen`."""
+        fake = self.gradients(rows, targets, weights)
+        flat = torch.cat([one.flatten(1).float() for one in fake.values()], dim=1)
+        lengths = flat.norm(dim=1) * seen.norm(dim=1)
+        return 1 - torch.linalg.vecdot(flat, seen) / lengths.clamp(min=1e-30)
+
+    def _logits(self, batch: Tensor, weights: Weights) -> Tensor:
+        parts = self.setting.layout.split(batch.view(len(batch), *self.setting.shape))
+        return functional_call(self.model, weights, (parts,))
+
+    def _each(
+        self, run: Callable[..., tuple[Tensor, ...]], rows: Tensor, weights: Weights | None
+    ) -> list[Tensor]:
+        with sdpa_kernel(SDPBackend.MATH):  # the faster kernels have no second derivatives
+            if self.vectorised:
+                try:
+                    dims = (0, None if weights is None else 0)
+                    return list(vmap(run, dims)(rows, weights or self.trained))
+                except Exception:  # a user's module may branch on its data, which vmap refuses
+                    self.vectorised = False
+            own: list[Any] = [self.trained] * len(rows)
+            if weights is not None:
+                each = zip(*(one.unbind() for one in weights.values()), strict=True)
+                own = [dict(zip(weights, values, strict=True)) for values in each]
+            return list(map(torch.stack, zip(*map(run, rows, own), strict=True)))
