@@ -42,6 +42,31 @@ def _wilson(successes: int, trials: int) -> tuple[float, ...]:
     return test.statistic, *test.proportion_ci(method="wilson")
 
 
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def exact_share(successes: float, trials: int, miss: float = 0.05) -> Estimate:
+    """Clopper and Pearson's interval, which misses the truth with a chance of at most `miss`."""
+    if not trials:
+        return Estimate(np.nan, 0.0, 1.0)
+    failures, beta = trials - successes, scipy.special.betaincinv
+    low = beta(successes, failures + 1, miss / 2) if successes else 0
+    high = beta(successes + 1, failures, 1 - miss / 2) if failures else 1
+    return Estimate(float(successes / trials), float(low), float(high))
+
+
+def auc_interval(auc: float, positives: int, negatives: int) -> Estimate:
+    """Newcombe's 95% score interval (2006), which does not collapse at an AUC of 1."""
+    grid, half = np.linspace(0, 1, 10_001), (positives + negatives) / 2 - 1
+    spread = 1 + half * ((1 - grid) / (2 - grid) + grid / (1 + grid))
+    variance = grid * (1 - grid) * spread / (positives * negatives)
+    fits = np.append(grid[(grid - auc) ** 2 <= 1.96**2 * variance], auc)
+    return Estimate(auc, float(fits.min()), float(fits.max()))
+
+
 def thinning(length: int, most: int) -> slice:
     """At most `most` evenly spaced positions, of which the last is the end."""
     stride = -(-length // most)

@@ -96,18 +96,29 @@ class Inference:
         checkpoint: Checkpoint | None = None,
     ) -> Record:
         party, of_labels = find_party(self.party, data.clients), self.secret == "labels"
-        if len(np.unique(data.train.labels)) < 2:
-            raise UserError("The training rows are all of one class. Use data with two or more.")
-        if not of_labels:
-            rows = features.Rows.of(data, party, self.known_rows, self.scored_rows)
+        self.check(data, party)
         with full_precision():
             trial = Trial(
                 model, data, self.defense, party, of_labels, self.seed, device, checkpoint
             )
+        return self.measure(trial, model)
+
+    def check(self, data: VerticalData, party: int) -> None:
+        """Refuse before the training what could not be scored after it."""
+        if len(np.unique(data.train.labels)) < 2:
+            raise UserError("The training rows are all of one class. Use data with two or more.")
+        if self.secret == "features":
+            features.Rows.of(data, party, self.known_rows, self.scored_rows)
+
+    def measure(self, trial: Trial, model: TrainedModel) -> Record:
+        """Attack a finished training of `model`, for the trial's party."""
+        data, party = trial.data, trial.party
+        with full_precision():
             started = time.perf_counter()
-            if of_labels:
+            if self.secret == "labels":
                 leak = labels.measure(trial, self.attacks)
             else:
+                rows = features.Rows.of(data, party, self.known_rows, self.scored_rows)
                 leak = features.measure(trial, self.attacks, rows)
             seconds = {"training_seconds": trial.seconds}
             seconds["attack_seconds"] = time.perf_counter() - started
@@ -122,7 +133,7 @@ class Inference:
             leak.by_epoch,
             notes=[*findings, *data.notes, *model.notes()],
             data_checksum=data.checksum,
-            device=str(device),
+            device=str(trial.device),
             details=about | leak.details,
             tables=leak.tables,
             images=leak.images,

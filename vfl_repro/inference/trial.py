@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,10 +38,15 @@ class Leak:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+def defenders_seed(seed: int) -> int:
+    return stream_seed(seed, "defender")
+
+
 class Trial:
     """Trains at once. The `tape` has client `party`'s `gradients`, or else its embeddings.
 
-    Its row n is the training split's `rows[n]`. A split's own order would give labels away.
+    Its row n is the training split's `rows[n]`. A split's own order would give labels away. The
+    `others` are taped in the same training, for `of`. Without `curves` only the end is scored.
     """
 
     def __init__(
@@ -54,22 +59,30 @@ class Trial:
         seed: int,
         device: torch.device,
         checkpoint: Checkpoint | None = None,
+        others: Sequence[int] = (),
+        curves: bool = True,
     ) -> None:
         self.data, self.party, self.seed, self.device = data, party, seed, device
         self.defense = copy.deepcopy(defense)  # the training leaves its layers in it
         self.epochs = model.epochs_for(data)
         self.rounds_per_epoch = batch_count(len(data.train), model.batch_size)
         self.rows = numpy_stream(seed, "private numbering").permutation(len(data.train))
-        self.tape = Tape(party, self.epochs, len(data.train), gradients)
+        tapes = [Tape(one, self.epochs, len(data.train), gradients) for one in (party, *others)]
+        self.tape, self._curves = tapes[0], curves
         numbering = torch.from_numpy(np.argsort(self.rows))
-        self._exchange = Exchange(
-            self.defense, [self.tape], stream_seed(seed, "defender"), numbering
-        )
+        self._exchange = Exchange(self.defense, tapes, defenders_seed(seed), numbering)
+        self._tapes = {tape.party: tape for tape in tapes}
         started = time.perf_counter()
         self.federation = model.federation(data, device, self._exchange, checkpoint)
         self.seconds = time.perf_counter() - started
-        if not all(epoch.isfinite().all() for epoch in self.tape.values):
+        if not all(epoch.isfinite().all() for tape in tapes for epoch in tape.values):
             raise UserError("Training diverged. Lower model.learning_rate, or weaken the defence.")
+
+    def of(self, party: int) -> "Trial":
+        """The same training, as another taped party had it."""
+        trial = copy.copy(self)
+        trial.party, trial.tape = party, self._tapes[party]
+        return trial
 
     @property
     def attackers_seed(self) -> int:
@@ -78,6 +91,8 @@ class Trial:
 
     def curve_epochs(self) -> list[int]:
         """Each of a short training's, and of a long one more early ones than late."""
+        if not self._curves:
+            return [self.epochs]
         if self.epochs <= CURVE_POINTS:
             return list(range(1, self.epochs + 1))
         return sorted({round(one) for one in np.geomspace(1, self.epochs, CURVE_POINTS)})

@@ -1,9 +1,11 @@
 """Progress of long work: a bar on a terminal, a plain line now and then elsewhere."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Protocol
 
 from rich.console import Console
@@ -11,6 +13,28 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 SECONDS_BETWEEN_LINES = 10.0
+
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class OutOfTimeError(Exception):
+    """The moment given to `until` has passed."""
+
+
+@contextmanager
+def until(moment: float) -> Iterator[None]:
+    """Stop any work that reports its progress once `time.monotonic()` has passed `moment`."""
+    token = _deadline.set(moment)
+    try:
+        check_time()
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def check_time() -> None:
+    if time.monotonic() > _deadline.get():
+        raise OutOfTimeError
 
 
 class Advance(Protocol):
@@ -26,7 +50,12 @@ def progress(description: str, total: int) -> Iterator[Advance]:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(escape(description), total=total)
-        yield lambda steps=1: bar.advance(task, steps)
+
+        def advance(steps: int = 1, /) -> None:
+            check_time()
+            bar.advance(task, steps)
+
+        yield advance
 
 
 class _Lines:
@@ -35,6 +64,7 @@ class _Lines:
         self.started = self.printed = time.monotonic()
 
     def __call__(self, steps: int = 1, /) -> None:
+        check_time()
         self.done += steps
         now = time.monotonic()
         if now - self.printed >= SECONDS_BETWEEN_LINES:

@@ -30,12 +30,15 @@ class OpenArms(Arms):
 
 
 class Space:
-    """Its `victim` has the embeddings as the server accepts them, so clipped if it clips."""
+    """Its `victim` has the embeddings as the server accepts them, so clipped if it clips.
 
-    def __init__(self, victim: Victim, threat: Threat) -> None:
+    With `betas`, each test sample has a β of its own, as a share of each value's range.
+    """
+
+    def __init__(self, victim: Victim, threat: Threat, betas: Tensor | None = None) -> None:
         untrusted = threat.corruptible([client.name for client in victim.clients])
         self.arms = OpenArms(len(untrusted), threat.corrupt, untrusted)
-        self.victim, self.threat = victim, threat
+        self.victim, self.threat, self.betas = victim, threat, betas
         self.clips = threat.reach == "any" and threat.clip
         if self.clips:
             self.victim = replace(victim, embeddings=victim.embeddings.clamp(*self.ranges))
@@ -56,7 +59,7 @@ class Space:
     def identity(self) -> object:
         """What outcomes depend on, beside the threat and the test samples' embeddings."""
         if self.threat.reach != "features":
-            return self.arms, None if self.threat.shares_a_range else self.ranges
+            return self.arms, None if self.threat.shares_a_range else self.ranges, self.betas
         source = self.source
         return self.arms, list(source.bottoms), source.test, self._columns
 
@@ -78,7 +81,8 @@ class Space:
             return edits
         low, high = (end[columns] for end in self.ranges)
         if threat.reach == "bounded":
-            down = up = (threat.beta * (high - low)).expand_as(own)
+            beta = threat.beta if self.betas is None else self.betas[rows, None]
+            down = up = (beta * (high - low)).expand_as(own)
         elif self.clips:
             down, up = own - low, high - own
         else:

@@ -102,7 +102,14 @@ class Attacker:
         check_budget(attack, threat)
         other = copy.copy(self)
         other.witnesses, other._works_ahead = self.witnesses if witnessed else None, False
-        other._aim(attack, Space(self.victim, threat))
+        other._aim(attack, Space(self.victim, threat, self.space.betas))
+        return other
+
+    def on(self, pool: np.ndarray, threat: Threat, betas: torch.Tensor | None = None) -> "Attacker":
+        """The same attack on these test samples, under a threat with the same clip."""
+        other = copy.copy(self)
+        other.pool, other._clean = pool, self.victim.embeddings[pool]
+        other._aim(self.attack, Space(self.victim, threat, betas))
         return other
 
     def undefended_predictions(self) -> np.ndarray:

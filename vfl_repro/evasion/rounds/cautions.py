@@ -15,7 +15,7 @@ STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
 
 def before_rounds(attacker: Attacker) -> list[str]:
     """Notes for the record. Raises where the ASR would be 0 whatever the model does."""
-    checks = (_sampling, _reach, _authors_threat, _white_box, _movement, _skill)
+    checks = (_sampling, _reach, _authors_threat, _white_box, _movement, skill)
     return [note for check in checks for note in check(attacker)]
 
 
@@ -178,7 +178,7 @@ def _constant_clients(attacker: Attacker) -> list[str]:
     return [f"These clients always send the same embedding: {named}. {cause}"] if named else []
 
 
-def _skill(attacker: Attacker) -> list[str]:
+def skill(attacker: Attacker, comfort: str = "a low ASR") -> list[str]:
     labels = attacker.victim.labels
     right, largest = int((attacker.predictions == labels).sum()), np.bincount(labels).max()
     # With one class, or no mistake, there is nothing to compare.
@@ -186,6 +186,6 @@ def _skill(attacker: Attacker) -> list[str]:
         return []
     return [
         f"The model is {'no' if right <= largest else 'not clearly'} better than always answering "
-        "the largest class, so a low ASR is no sign of safety. Check its training and its "
+        f"the largest class, so {comfort} is no sign of safety. Check its training and its "
         "features, and read the table of classes."
     ]

@@ -74,7 +74,7 @@ class Standing:
     def weakest_first(self) -> np.ndarray:
         return np.lexsort((self.proved.sum(1), -self.broken.sum(1)))
 
-    def tighten(self) -> None:
+    def tighten(self, branch: bool = True) -> None:
         """The dear bounds, for samples that are neither broken nor proved, until one arm fails."""
         if self.proofs is None:
             return
@@ -83,7 +83,8 @@ class Standing:
             for arm in self.weakest_first().tolist():
                 checks = np.flatnonzero(self.broken[arm])[:SELF_CHECKS]
                 self.proofs.tighten(arm, np.union1d(np.flatnonzero(hopeful), checks))
-                self.proofs.branch(arm, np.flatnonzero(hopeful))
+                if branch:
+                    self.proofs.branch(arm, np.flatnonzero(hopeful))
                 hopeful &= self.proved[arm]
                 advance()
         check_sound(self.proved, self.broken, self.attacker)

@@ -126,6 +126,7 @@ def measure(trial: Trial, attacks: Mapping[str, FeatureAttack], rows: Rows) -> L
     details = {
         "known_rows": rows.known,
         "scored_rows": rows.scored,
+        "r2_interval": scorer.r2_interval(rebuilt[strongest]),
         "not_applicable": [name for name in results if name not in rebuilt],
     }
     tables = {"attacks": table, "columns": columns}

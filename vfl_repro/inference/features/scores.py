@@ -12,6 +12,7 @@ from vfl_repro.data.types import Client
 from vfl_repro.leakage.scores import psnr
 
 SSIM_WINDOW = 7
+RESAMPLES = 400
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,20 @@ class Scorer:
             one_hot = name in self.client.categorical
             rows.append((name, r2, _accuracy(guess, true) if one_hot else np.nan))
         return pd.DataFrame(rows, columns=["column", "r2", "accuracy"])
+
+    def r2_interval(self, rebuilt: Tensor) -> tuple[float, float]:
+        """Of the mean R²: 95% of resamplings of the rows lie within it."""
+        widths = [width for _, width in self._columns()]
+        true = self.true.double()
+        errors, totals = (
+            torch.stack([part.sum(1) for part in values.square().split(widths, dim=1)], 1).numpy()
+            for values in (rebuilt - true, true - true.mean(0))
+        )
+        varies, count = totals.sum(0) > 1e-20, len(true)
+        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+        r2 = 1 - (draws @ errors[:, varies]) / (draws @ totals[:, varies])
+        low, high = np.quantile(r2.mean(1), [0.025, 0.975])
+        return float(low), float(high)
 
     def overall(self, rebuilt: Tensor) -> dict[str, float]:
         found = {"r2": float(self.by_column(rebuilt)["r2"].mean())}

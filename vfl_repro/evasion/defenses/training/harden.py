@@ -42,13 +42,19 @@ class Retrained(TrainedModel):
         return identify(self, epochs, data.train, data.validation)
 
 
+def scheduled(model: TrainedModel, defense: Hardening, data: VerticalData) -> TrainedModel:
+    """A copy with the defence's batches and length."""
+    model = copy.copy(model)
+    model.batch_size = defense.batch_size
+    model.epochs = model.epochs or math.ceil(defense.length * model.epochs_for(data))
+    return model
+
+
 def harden(
     model: TrainedModel, defense: Hardening, data: VerticalData, device: torch.device
 ) -> Federation:
     """The trained and frozen federation. `defense` has been set `against` a threat."""
-    model = copy.copy(model)
-    model.batch_size = defense.batch_size
-    model.epochs = model.epochs or math.ceil(defense.length * model.epochs_for(data))
+    model = scheduled(model, defense, data)
     trained = model.federation(data, device, Exchange(defense, seed=model.seed))
     trained.top.net = defense.deployed(trained.top.net)
     return trained
