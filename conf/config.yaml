@@ -37,6 +37,7 @@ hydra:
 
       Examples
         vfl-repro                                  E-TS and NES on the embedded digits
+        vfl-repro study=audit dataset=table dataset.path=FILE dataset.label=COLUMN minutes=10
         vfl-repro dataset=fashion_mnist attack=corner threat.beta=0.3 threat.queries=100
         vfl-repro -m bandit=ets,ts,random seed=0,1,2 hydra.sweep.dir=outputs/bandits
         vfl-repro study=report runs=outputs/bandits

@@ -8,6 +8,7 @@ from vfl_repro.support.moved import MovedModules
 
 if TYPE_CHECKING:
     from vfl_repro.auditing.evasion import audit as audit
+    from vfl_repro.auditing.federation import audit_federation as audit_federation
     from vfl_repro.auditing.inference import audit_inference as audit_inference
     from vfl_repro.auditing.leakage import audit_leakage as audit_leakage
     from vfl_repro.auditing.replay import replay as replay
@@ -24,6 +25,7 @@ __all__, __getattr__ = lazy_exports(
     {
         "errors": ["UserError"],
         "auditing.evasion": ["audit"],
+        "auditing.federation": ["audit_federation"],
         "auditing.inference": ["audit_inference"],
         "auditing.leakage": ["audit_leakage"],
         "auditing.replay": ["replay"],

@@ -19,6 +19,7 @@ from vfl_repro.studies.runner.sweeps import swept_keys
 
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 KEPT = "Finished jobs, weights, outcomes and checkpoints are kept."
+UNMET = 3  # the exit status of an audit that misses a requirement
 
 # The jobs of one process share their data.
 _loaded: dict[str, Any] = {}
@@ -28,10 +29,15 @@ class JobFailedError(Exception):
     """A job of a sweep failed and has already said why."""
 
 
+class UnmetError(Exception):
+    """A job of a sweep missed a requirement and has already said which."""
+
+
 def job(config: DictConfig) -> None:
     """What Hydra runs for each job, in this process or in a launcher's worker."""
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    from vfl_repro.records.record import read_record
     from vfl_repro.studies.runner.run import keep_record, reasons_to_redo, run_job
 
     _print_any_text()
@@ -44,13 +50,14 @@ def job(config: DictConfig) -> None:
         if reasons == []:
             keep_record(resolved, folder)
             print(f"Already finished: {folder}", flush=True)
-            return
-        if reasons:
-            print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
-        choices, overrides = group_choices(settings), settings.overrides.task
-        threads = _threads_per_job(settings) if sweep else None
-        swept = swept_keys(Path(settings.sweep.dir)) if sweep else None
-        record = run_job(resolved, folder, choices, overrides, sweep, threads, _loaded, swept)
+            record = read_record(folder) if resolved.get("require") else None
+        else:
+            if reasons:
+                print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
+            choices, overrides = group_choices(settings), settings.overrides.task
+            threads = _threads_per_job(settings) if sweep else None
+            swept = swept_keys(Path(settings.sweep.dir)) if sweep else None
+            record = run_job(resolved, folder, choices, overrides, sweep, threads, _loaded, swept)
     except Exception as error:
         message = explain(error)
         if not sweep:
@@ -66,6 +73,15 @@ def job(config: DictConfig) -> None:
         from vfl_repro.analysis.console import print_result  # finished jobs need no matplotlib
 
         print_result(record, folder)
+        _enforce(record.details.get("gate", []), in_sweep=bool(sweep))
+
+
+def _enforce(verdicts: list[dict[str, Any]], in_sweep: bool) -> None:
+    if misses := [one["text"] for one in verdicts if not one["passed"]]:
+        print(*(f"Requirement not met: {text}" for text in misses), sep="\n", file=sys.stderr)
+        if in_sweep:
+            raise UnmetError
+        sys.exit(UNMET)
 
 
 def _threads_per_job(settings: Any) -> int | None:
@@ -95,6 +111,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _terminated)
     try:
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
+    except UnmetError:
+        print("The sweep has jobs that miss a requirement.", file=sys.stderr)
+        sys.exit(UNMET)
     except JobFailedError as error:
         sys.exit(
             f"Error: the sweep has failed jobs, the first being {error}\n"

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vfl_repro.analysis.formatting import headline, show
+from vfl_repro.analysis.pages import audit
 from vfl_repro.analysis.pages.evasion import by_class
 from vfl_repro.records.record import Record
 
@@ -28,6 +29,8 @@ def print_table(table: pd.DataFrame) -> None:
 
 def print_result(record: Record, folder: Path) -> None:
     print_table(headline(record))
+    if record.study == "audit":
+        print(*audit.spoken(record), sep="\n", end="\n\n")
     if record.study == "evasion" and "classes" in record.tables:
         classes = by_class(record, PRINTED_CLASSES).table
         assert classes is not None

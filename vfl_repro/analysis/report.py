@@ -17,18 +17,28 @@ TITLE_GROUPS = ("dataset", "model", "bandit", "attack", "federation", "inversion
 
 def run_report(record: Record, plots: bool = True) -> str:
     """The page of one run."""
-    sections = [Section("Result", table=headline(record))]
-    if plots:
-        with styled():
-            sections += page_of(record.study).sections(record)
     chosen = [
         f"{group}={record.choices[group]}" for group in TITLE_GROUPS if group in record.choices
     ]
     facts = {"data checksum": record.data_checksum, "device": record.device, **record.versions}
     appendix = config_text(record.config) + "\n"
     appendix += "".join(f"# {name}: {value}\n" for name, value in facts.items() if value)
+    subtitle, page = " ".join(chosen), page_of(record.study)
+    if record.study == "audit":
+        content = page.content(record) | {"subtitle": subtitle, "appendix": appendix}
+        return _template("pages/audit/page.html.j2").render(content)
+    sections = [Section("Result", table=headline(record))]
+    if plots:
+        with styled():
+            sections += page.sections(record)
     title = f"{record.study.capitalize()} run"
-    return render(title, sections, record.notes, subtitle=" ".join(chosen), appendix=appendix)
+    return render(title, sections, record.notes, subtitle=subtitle, appendix=appendix)
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    environment.filters["show"] = show
+    return environment.get_template(name)
 
 
 def render(
@@ -39,9 +49,7 @@ def render(
     subtitle: str = "",
     appendix: str = "",
 ) -> str:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-    environment.filters["show"] = show
-    return environment.get_template("report.html.j2").render(
+    return _template("report.html.j2").render(
         title=title,
         subtitle=subtitle,
         sections=[(section, _picture(section)) for section in sections],

@@ -1,7 +1,6 @@
 """One call that audits a user's own trained model."""
 
 import copy
-import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -12,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.identity import describe, identity_of
+from vfl_repro.auditing.saving import save
 from vfl_repro.bandits import Bandit, EmpiricalMaxTS
 from vfl_repro.data.types import Client
 from vfl_repro.errors import UserError
@@ -29,13 +28,10 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.verdicts.deliverables import Deliverables
 from vfl_repro.evasion.victim import own_victim
 from vfl_repro.federation.own import validate
-from vfl_repro.records.record import Record, plain, write_record
+from vfl_repro.records.record import Record, plain
 from vfl_repro.support import cache
-from vfl_repro.support.files import write_text
 from vfl_repro.support.identity.outputs import destination
 from vfl_repro.support.runtime import choose_device
-
-log = logging.getLogger(__name__)
 
 
 @torch.inference_mode(False)  # the white-box attack and some defences need gradients
@@ -129,11 +125,7 @@ def audit(
     record.choices = {name: type(part).__name__ for name, part in parts.items()}
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:
-        write_record(Path(output_dir), record)
-        try:
-            write_text(Path(output_dir) / "report.html", run_report(record))
-        except Exception as error:  # a view must not cost the run
-            log.warning("The record is saved, but its report failed: %s", error)
+        save(Path(output_dir), record)
     return record
 
 

@@ -1,6 +1,5 @@
 """One call that trains a user's architecture with a listener on it, and measures what leaks."""
 
-import logging
 import math
 import time
 import uuid
@@ -14,9 +13,9 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.evasion import _per_client
 from vfl_repro.auditing.identity import describe
+from vfl_repro.auditing.saving import save
 from vfl_repro.data.tasks.splits import gather, split_rows
 from vfl_repro.data.types import Client, Features, VerticalData
 from vfl_repro.errors import UserError, require_choice, require_int
@@ -28,16 +27,13 @@ from vfl_repro.inference.features.inversion import Inversion, UnSplit
 from vfl_repro.inference.labels.embeddings import Completion, EmbeddingClusters, Embeddings
 from vfl_repro.inference.labels.gradients import Axes, Clusters, Direction, Norm, Sign
 from vfl_repro.inference.study import Inference, as_defense
-from vfl_repro.records.record import REPORT, Record, plain, write_record
+from vfl_repro.records.record import Record, plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.files import write_text
 from vfl_repro.support.identity.code import is_ours
 from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import choose_device
 
 EXACT_IN_FLOAT32 = 2**24
-
-log = logging.getLogger(__name__)
 
 
 def default_attacks(secret: str) -> dict[str, Any]:
@@ -123,11 +119,7 @@ def audit_inference(
     record.choices = {"defense": "none" if defense is None else type(defense).__name__}
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:
-        write_record(Path(output_dir), record)
-        try:
-            write_text(Path(output_dir) / REPORT, run_report(record))
-        except Exception as error:  # a view must not cost the run
-            log.warning("The record is saved, but its report failed: %s", error)
+        save(Path(output_dir), record)
     return record
 
 

@@ -52,7 +52,7 @@ def run(job: Job) -> Record:
     campaign = Campaign(names, bandit, attack, server, threat, settings)
     deliverables = Deliverables(**paths)
     model = job.build("model", EvasionModel)
-    plain, model_notes, own = _plain_victim(job, data, model)
+    plain, model_notes, own = plain_victim(job, data, model)
     victim = plain
     if hardening is not None:
         victim, note = _hardened_victim(job, data, model, hardening, plain, own)
@@ -81,10 +81,10 @@ def load_victim(job: Job, data: VerticalData) -> tuple["Victim", list[str]]:
     """The configured model, trained if need be, and the notes on it."""
     from vfl_repro.federation.own import EvasionModel
 
-    return _plain_victim(job, data, job.build("model", EvasionModel))[:2]
+    return plain_victim(job, data, job.build("model", EvasionModel))[:2]
 
 
-def _plain_victim(
+def plain_victim(
     job: Job, data: VerticalData, model: "EvasionModel"
 ) -> tuple["Victim", list[str], "Validated | None"]:
     from vfl_repro.evasion.top import Top

@@ -12,6 +12,7 @@ from vfl_repro.analysis.comparison.pivot import pivots
 from vfl_repro.analysis.console import print_table
 from vfl_repro.analysis.grouping import flatten, setting_text
 from vfl_repro.analysis.pages import Section
+from vfl_repro.analysis.pages.audit.changes import Changes
 from vfl_repro.analysis.report import render
 from vfl_repro.analysis.style import PAPER_STYLE, save_figure
 from vfl_repro.errors import UserError
@@ -45,6 +46,8 @@ def run(job: Job) -> None:
         table, *plots = comparison.sections()
         print_table(comparison.short_table())
         write_table(job.folder / f"{study}_comparison.csv", comparison.numbers())
+        if study == "audit":
+            sections += _before_and_after(job.folder, comparison.records, problems)
         sections.append(table)
         if baseline:
             numbers, unmatched = differences(comparison.groups, baseline, comparison.compared)
@@ -62,6 +65,16 @@ def run(job: Job) -> None:
     for problem in problems:
         print(f"Warning: {problem}")
     print(f"Report: {job.folder / REPORT}")
+
+
+def _before_and_after(folder: Path, audits: list[Record], problems: list[str]) -> list[Section]:
+    if len(audits) != 2:
+        return []
+    changes = Changes(*audits)
+    problems += changes.warnings()
+    write_table(folder / "audit_changes.csv", changes.numbers())
+    print_table(changes.section().table)
+    return [changes.section()]
 
 
 def _write_pivots(folder: Path, comparison: Comparison, keys: list[str]) -> list[Section]:
@@ -98,7 +111,7 @@ def _baseline(given: Any) -> dict[str, str]:
 
 
 def _collect(roots: list[Path]) -> tuple[list[Record], list[str]]:
-    """Every current record under the folders, and a sentence for each job that has none."""
+    """The current records in the folders' order, and a sentence for each job that has none."""
     for root in roots:
         if not root.is_dir():
             raise UserError(f"runs={root} is not a folder. Give the folder of a run or a sweep.")
@@ -111,8 +124,8 @@ def _collect(roots: list[Path]) -> tuple[list[Record], list[str]]:
         if (root / name).resolve() not in failed
     ]
     records = []
-    finished = {path.parent.resolve() for root in roots for path in root.rglob(SUMMARY)}
-    for folder in sorted(finished - failed):
+    finished = (sorted(path.parent.resolve() for path in root.rglob(SUMMARY)) for root in roots)
+    for folder in dict.fromkeys(one for found in finished for one in found if one not in failed):
         try:
             records.append(read_record(folder))
         except UserError as error:

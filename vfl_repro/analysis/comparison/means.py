@@ -41,7 +41,7 @@ class Comparison:
     """`metric` replaces the study's own choice of the metrics that are `compared`."""
 
     def __init__(self, records: Sequence[Record], metric: str | None = None) -> None:
-        self.study = records[0].study
+        self.records, self.study = list(records), records[0].study
         self.page = page_of(self.study)
         self.notes = list(dict.fromkeys(note for record in records for note in record.notes))
         self.groups = group_runs(records)

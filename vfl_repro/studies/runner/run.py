@@ -51,6 +51,8 @@ def run_job(
     """Run the study that `config` names. Studies that only read records return None."""
     started = time.perf_counter()
     study = require_choice("study", config.get("study"), STUDIES)
+    if study != "audit" and "require" in config:
+        raise UserError(f"study={study} checks no requirement. Use require with study=audit.")
     config = with_added_keys(config)
     with ExitStack() as stack:
         if study in RECORDED:
@@ -124,6 +126,8 @@ def reasons_to_redo(
     data = stored.pop("data", None)
     if reasons := changes(stored, identity_of(config)):
         return reasons
+    if record.metrics.get("out_of_time"):
+        return ["its time budget ran out"]
     if reasons := missing_outputs(config, record.details, folder):
         return reasons
     job = Job(config, folder, Tracker(), {}, {} if loaded is None else loaded)

@@ -11,7 +11,8 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-RECORDED = ("evasion", "simulation", "leakage", "inference")  # the studies that write a record
+# The studies that write a record.
+RECORDED = ("evasion", "simulation", "leakage", "inference", "audit")
 # Overrides that leave a job the same job.
 UNNAMED = re.compile(r"[+~]*(logger|threads|plots|hydra)\b")
 READABLE_LENGTH = 80

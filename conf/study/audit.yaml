@@ -1,0 +1,29 @@
+# @package _global_
+defaults:
+  - /dataset: digits
+  - /model: small
+  - /defense: none
+  - _self_
+
+study: audit
+threat:
+  reach: any  # what robust_accuracy and certified_accuracy are under; or features, or bounded
+  corrupt: null  # the largest coalition; null is 2, or 1 if there are only two parties
+  trusted: []  # parties that never attack, by name or by number from 1
+  clip: true  # under reach=any the server clips each value to its range on training data
+  share: 1.0  # under reach=features, how much of its range a feature may move
+  beta: 0.1  # under reach=bounded, how much of its range a value may move
+  range: value  # each value's own range; sample is the paper's, which depends on units
+  queries: 300  # for each black-box attack on a sample
+  repeats: 1
+  goal: untargeted  # a flip to any class counts, whatever these two say
+  target: null
+betas: [0.01, 0.03, 0.3]  # tried beside threat.beta
+checks: [evasion, labels, features, gradients]
+fixes: true  # try the defences that fit each finding
+require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}
+minutes: null  # a time budget; run the same command again to go on
+precision: 0.05  # sampling stops once a finding's interval is this narrow on either side
+pool: 2000  # the most decisions to attack under one threat
+examples: 3  # real rows, with edits that flip them; 0 keeps all rows out of the record
+export: null  # a folder for the audited model as safetensors; true is the run's own

@@ -1,0 +1,1 @@
+"""Which decisions a party can flip: attacks and proofs, sampling, the ranking, and examples."""

@@ -1,0 +1,1 @@
+"""What a training gives away, for each party."""
