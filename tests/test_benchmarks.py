@@ -159,3 +159,16 @@ def test_certificates(tiny):
     (row,) = tiny("certificates", BETAS=(0.02,), POOL=6).run()
     assert row["certified_by_crown"] <= row["certified"] <= row["robust"] <= row["accuracy"]
     assert row["certified"] > 0
+
+
+def test_audit(tiny, tmp_path):
+    job = "dataset.clients=2 model.epochs=1 checks=[gradients] fixes=false minutes=1e-6"
+    (row,) = tiny("audit", TASKS={"digits": job}, RECORDS=tmp_path).run()
+    assert (row["parties"], row["findings"]) == (2, 4)
+    assert (tmp_path / "audit_digits" / "report.html").exists()
+
+
+def test_ranking(tiny, monkeypatch):
+    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 3)
+    (row,) = tiny("ranking", SEEDS=[0], ROWS=600, WEIGHTS={"planted": 5.0}).run()
+    assert (row["planted_first"], row["trusted_named"]) == (1, 0)

@@ -25,6 +25,13 @@ class TestGuides:
         assert summary["metrics"]["asr"] > 0
 
 
+def test_the_audit_example(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 3)
+    exec(*python_blocks(DOCS / "audit.md"), {})
+    assert capsys.readouterr().out == "broken False\n"
+
+
 def test_the_leakage_example(capsys):
     (code,) = python_blocks(DOCS / "leakage.md")
     exec(code, {})

@@ -1,0 +1,63 @@
+"""The tutorial's commands, through the command's own entry point but in one process."""
+
+import re
+import shlex
+import signal
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from tests.examples import python_blocks
+from vfl_repro import cli, read_record
+from vfl_repro.auditing.full.fixes import FIXES
+
+TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
+QUICK = ["checks=[evasion]", "betas=[]", "threat.queries=8", "threat.beta=1e-6"]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr("hydra.core.utils.configure_log", lambda *_: None)
+    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 4)
+    monkeypatch.setattr("vfl_repro.auditing.full.decisions.target.FEW_LEFT", 0)
+    monkeypatch.setitem(FIXES, "evasion", FIXES["evasion"][:2])
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+
+    def command(words):
+        quick = QUICK if "study=audit" in words else []
+        monkeypatch.setattr(sys, "argv", [*words, *quick, "logger=none"])
+        try:
+            cli.main()
+        except SystemExit as stop:
+            return stop.code
+        return 0
+
+    return command
+
+
+def test_from_two_files_to_a_passing_gate(command, capsys):
+    exec(*python_blocks(TUTORIAL), {})
+    script = "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.S))
+    lines = [shlex.split(line) for line in script.replace("\\\n", "").splitlines()]
+    assert [command(line) for line in lines] == [0, 0, 0, 0]
+
+    before, after, gate = map(read_record, ("before", "after", "gate"))
+    assert before.metrics["most_exposed"] == ["shop"]
+    assert set(before.tables["examples"]["column"]) <= {"orders", "returns"}
+    findings = before.tables["findings"].set_index("id")
+    assert findings["fix"]["any 1"] == "defense=certified_training"
+    assert findings["fix_value"]["any 1"] == pytest.approx(after.metrics["robust_accuracy"])
+    assert gate.metrics["passed"]
+    assert gate.metrics["certified_accuracy"] == pytest.approx(
+        after.metrics["certified_accuracy"], abs=0.01
+    )
+    assert pd.read_csv("compared/audit_changes.csv").set_index("id")["change"]["any 1"] == "better"
+
+    undefended = [word for word in lines[-1] if not word.startswith("model")]
+    assert command([*undefended, "model.epochs=20"]) == 3
+    assert "not met: certified_accuracy must be >= 0.6" in capsys.readouterr().err
+    assert read_record("gate").metrics["passed"] is False
