@@ -3,10 +3,24 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_model
+from torch import nn
+from vfl_repro.leakage.solve import Solve
 
+from tests.leakage.test_resume import Fatal, Killed
 from vfl_repro.analysis.report import run_report
+from vfl_repro.data import Table
+from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.errors import UserError
+from vfl_repro.leakage.rows.population import Population
+from vfl_repro.leakage.rows.scores import CellScorer
+from vfl_repro.leakage.rows.study import Leakage
+from vfl_repro.models import SmallModel
 from vfl_repro.records.record import read_record
+from vfl_repro.support.checkpoint import Checkpoint
 
 SMALL = ["study=leakage", "model=small", "images=24", "batch_size=6", "peer=false", "plots=false"]
 
@@ -60,3 +74,78 @@ def test_a_table_comes_back_through_batch_norm(run, table, tmp_path):
 def test_mistakes_are_named(run, table, overrides, message):
     with pytest.raises(UserError, match=message):
         run(*SMALL, *table, overrides)
+
+
+def test_an_own_model_keeps_its_weights_and_so_has_no_epsilon(run, table, plug_in, tmp_path):
+    plug_in(
+        mine="""
+        from torch import nn
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.bottoms = nn.ModuleList([nn.Linear(4, 8), nn.Linear(2, 8)])
+                self.top = nn.Sequential(nn.Tanh(), nn.Linear(16, 2))
+        """
+    )
+    from mine import Net
+
+    save_model(Net(), tmp_path / "net.safetensors")
+    own = ["model=own", "model.network._target_=mine.Net"]
+    own += [f"model.weights={tmp_path / 'net.safetensors'}"]
+    assert run(*SMALL, *table, *own).metrics["exact_share"] == 1
+    defended = run(*SMALL, *table, *own, "defense=sample_clipping", "rounds=4", "inversion.steps=1")
+    assert defended.metrics["epsilon"] is None
+    assert "may have learnt" in " ".join(defended.notes)
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+def test_batch_norm_in_training_mode_has_no_epsilon(run, table, statistics):
+    short = ["defense=sample_clipping", "rounds=4", "inversion.steps=1", "accuracy_rounds=2"]
+    record = run(*SMALL, *table, *short, f"batch_statistics={statistics}")
+    assert (record.metrics["epsilon"] is None) == statistics
+    assert 0 <= record.metrics["defended_accuracy"] <= 1
+
+
+def test_a_killed_search_ends_as_an_unbroken_one(table, tmp_path):
+    data, cpu = Table(path=table[1].partition("=")[2], label="late").load(), torch.device("cpu")
+
+    def cells(checkpoint=None):
+        study = Leakage(8, 4, Solve(12), rounds=6, learning_rate=0.01, peer=False)
+        return study.run(SmallModel(8), data, cpu, checkpoint).tables["cells"]
+
+    with pytest.raises(Killed):
+        cells(Fatal(tmp_path / "state", 9))
+    assert cells(Checkpoint(tmp_path / "state")).equals(cells())
+
+
+@given(st.permutations(range(10)), st.floats(0, 0.6))
+def test_a_number_is_right_within_its_tolerance_in_any_order(order, shift):
+    values = np.arange(10, dtype=np.float32)[:, None] ** 3
+    split = Split((np.hstack([values, -values]),), np.arange(10) % 2)
+    population = Population(VerticalData("", split, split, split, (Client("c"),), (), ""), 10, 0)
+    true = population.training(10)[0]
+    guess = true[list(order)] + torch.tensor([shift * values.std() / 729, 0])
+    cells = CellScorer(population, true).score(guess)
+    if abs(shift - 0.319) > 1e-3:
+        assert cells.right.all() == (shift < 0.319)
+
+
+class Branches(nn.Module):
+    def __init__(self, inputs):
+        super().__init__()
+        self.last, self.first = nn.Linear(16, 4), nn.Linear(inputs, 16)
+
+    def forward(self, tile):
+        return self.last(self.first(tile.flatten(1)).relu())
+
+
+class NotSequential:
+    def networks(self, shape, parts, classes):
+        return [Branches(np.prod(shape)) for _ in range(parts)], nn.Linear(4 * parts, classes)
+
+
+def test_tiles_take_the_general_route_where_the_exact_one_does_not_apply(workers, attack):
+    result = attack(workers(model=NotSequential()), Solve(120))
+    assert result.metrics["exact_share"] == 1
+    assert "does not apply" in result.findings

@@ -15,6 +15,7 @@ from vfl_repro.leakage.memory import check_run
 from vfl_repro.leakage.network import ImageArchitecture, build_federation
 from vfl_repro.leakage.privacy.accounting import privacy
 from vfl_repro.leakage.rows.study import Leakage
+from vfl_repro.leakage.rows.verdict import withhold
 from vfl_repro.leakage.sample import draw_sample
 from vfl_repro.leakage.scores import SHOWN, pictures, score_images, summarise
 from vfl_repro.leakage.server import Setting
@@ -122,7 +123,7 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
     guarantee, terms = privacy(workers, [pretraining, (setting, len(trial.losses))])
     shown = pictures(sample.private[0], recovered, scores)
     scores.insert(1, "dataset_index", sample.indices)
-    return Record(
+    record = Record(
         "leakage",
         metrics | guarantee,
         trial.round_table(),
@@ -139,6 +140,9 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
         tables={"timeline": trial.timeline(), "images": scores},
         images=shown,
     )
+    if "usable_layers" in metrics:  # solve took its general route
+        record.notes[:0] = withhold(record, defense)
+    return record
 
 
 def _checkpoint(job: Job, checksum: str, built_in: bool) -> Checkpoint:

@@ -85,10 +85,10 @@ class Population:
         shuffled = generator.permuted(known, axis=0)
         for run in self.categories:
             shuffled[:, run] = generator.permutation(known[:, run])
-        what = "column's type, range and" if self.is_table else "pixel's range and"
+        what = "column's type and range" if self.is_table else "pixel's range"
         sentence = (
-            f"Side knowledge: the server knows each {what} distribution, from {len(rows):,} "
-            f"{source}, but not how they go together. The baseline draws from the same."
+            f"Side knowledge: the server knows each {what}, and its distribution in {len(rows):,} "
+            f"{source}, but not how they go together. The baseline uses the same."
         )
         return Knowledge(torch.from_numpy(shuffled), self.categories, self.is_table), sentence
 

@@ -7,9 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Recovery
-from vfl_repro.leakage.inversions.rows.solver import EXPLAINED
 from vfl_repro.leakage.rows.population import Population
 from vfl_repro.leakage.rows.scores import TOLERANCE, Cells, CellScorer
 from vfl_repro.leakage.sample import Labelled
@@ -20,11 +18,6 @@ from vfl_repro.records.record import Record
 from vfl_repro.support.randomness import torch_stream
 
 BASELINE_DRAWS = 3
-RECOGNISABLE_DB = 20
-SCORES = (
-    *("cell_accuracy", "anchored_cell_accuracy", "row_accuracy", "exact_share", "label_accuracy"),
-    *("psnr", "anchored_psnr", "psnr_min", "psnr_paper", "ssim"),
-)
 
 
 class TableTrial(Trial):
@@ -58,7 +51,7 @@ class Results:
         record.metrics |= recovery.metrics
         record.metrics["rounds_observed"] = len(trial.losses)
         record.metrics["attack_seconds"] = trial.seconds["attack"]
-        explained = recovery.metrics.get("gradient_misfit", 1) < EXPLAINED
+        explained = bool(recovery.metrics.get("explained"))
         record.details |= {"ordered": recovery.ordered, "shown": SHOWN, "conclusive": explained}
         return record
 
@@ -128,31 +121,3 @@ class Results:
         drawn = np.mean([right(Recovery(one, False)) for one in self._baselines()], 0)
         shares = {"cell_accuracy": right(recovery), "baseline_cell_accuracy": drawn}
         record.tables |= {"images": scores, "parties": pd.DataFrame({**parties, **shares})}
-
-
-def withhold(record: Record, defense: GradientDefense) -> list[str]:
-    """Take out low scores that only show that `solve` failed, and return the note that says so.
-
-    Against a defence a failure is the measurement, unless the attack never applied.
-    """
-    metrics, parties = record.metrics, record.tables["parties"]
-    defended = defense.changes_gradients or defense.hides_indices
-    if metrics.get("usable_layers", 1) and (
-        "usable_layers" not in metrics or defended or record.details["conclusive"]
-    ):
-        return []
-    halfway = (1 + parties["baseline_cell_accuracy"]) / 2
-    parties["cell_accuracy"] = parties["cell_accuracy"].where(parties["cell_accuracy"] > halfway)
-    if "psnr" in metrics:
-        low, found = metrics["psnr"] < RECOGNISABLE_DB, f"{metrics['psnr']:.1f} dB"
-    else:
-        low = metrics["cell_accuracy"] <= (1 + metrics["baseline_cell_accuracy"]) / 2
-        found = f"{metrics['cell_accuracy']:.0%} of the cells"
-    if not low:
-        return []
-    metrics |= {name: None for name in SCORES if name in metrics}
-    record.details["conclusive"] = False
-    return [
-        f"Not measured: the attack failed on this model and reached only {found}. That is no sign "
-        "of safety, so no score is given."
-    ]

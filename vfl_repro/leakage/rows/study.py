@@ -21,7 +21,8 @@ from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.memory import check_model
 from vfl_repro.leakage.privacy.accounting import privacy
 from vfl_repro.leakage.rows.population import Population
-from vfl_repro.leakage.rows.results import Results, TableTrial, withhold
+from vfl_repro.leakage.rows.results import Results, TableTrial
+from vfl_repro.leakage.rows.verdict import withhold
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.training import BATCH_SIZE, MAX_ROUNDS, accuracy, train, training_setting
 from vfl_repro.leakage.trial import Trial

@@ -30,7 +30,7 @@ class Client:
 
 class Prior:
     """Rows are (samples, features) in [0, 1]. `codes` are the features that have no slope, such as
-    those that index an embedding table."""
+    those that index an embedding table. It `couples` if a sample's output depends on its batch."""
 
     def __init__(self, setting: Setting, replay: Replay, device: torch.device) -> None:
         self.setting, size = setting, math.prod(setting.shape)
@@ -47,9 +47,9 @@ class Prior:
         places = torch.arange(size, device=device).view(1, *setting.shape)
         self._probe(replay, [part.flatten() for part in setting.layout.cut(places)], generator)
 
-    def draw(self, batches: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    def draw(self, batches: int, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Fake batches and their labels, one-hot."""
-        shape = batches, self.setting.batch_size
+        shape = batches, size
         order = torch.randperm(max(len(self.marginals), math.prod(shape)), generator=generator)
         rows = self.marginals[order[: math.prod(shape)].view(shape) % len(self.marginals)]
         labels = torch.randint(self.setting.classes, shape, generator=generator)
@@ -60,21 +60,27 @@ class Prior:
         return rows + 1e-6
 
     def _probe(self, replay: Replay, owned: list[Tensor], generator: torch.Generator) -> None:
-        rows = self.draw(2, generator)[0]
+        rows = self.draw(2, max(4, self.setting.batch_size), generator)[0]
         with torch.enable_grad():
             logits = replay.logits(rows.requires_grad_())
             slopes = torch.zeros_like(rows)
             if logits.requires_grad:
                 noise = torch.randn(logits.shape, generator=generator).to(logits)
                 (slopes,) = torch.autograd.grad(logits, rows, noise, materialize_grads=True)
-        rows, logits = rows.detach(), logits.detach()
         self.codes = (slopes == 0).flatten(0, 1).all(0) & self.is_table
+        # With noise, since a client whose fakes are all alike would seem to hide nothing.
+        noise = torch.randn(rows.shape, generator=generator).to(rows)
+        rows = rows.detach() + self.spread * noise * ~self.codes
+        logits = replay.logits(rows)
 
         def effect(features: Tensor, changed: Tensor) -> float:
             moved = rows.clone()
             moved[..., features] = changed[..., features]
             return float((replay.logits(moved) - logits).norm())
 
+        mixed = torch.cat([rows[:, :1], rows.roll(1, 0)[:, 1:]], dim=1)
+        moves = (replay.logits(mixed) - logits).abs()
+        self.couples = bool(moves[:, 0].max() > 1e-4 * moves.max())
         shift = self.spread * torch.randn(len(self.spread), generator=generator).to(rows)
         self.clients = []
         for features in (one[~self.codes[one]] for one in owned):
@@ -172,7 +178,9 @@ def replayed(model: Federation, setting: Setting) -> tuple[Replay, Prior]:
     ):
         replay = Replay(model, setting)
         prior = Prior(setting, replay, device_of(model))
-        given = [one.requires_grad_() for one in prior.draw(1, torch.Generator())]
-        misfit = replay.misfit(given[0], given[1], None, given[0].new_ones(1, replay.size))
-        torch.autograd.grad(misfit, given, materialize_grads=True)
+        given = [
+            one.requires_grad_() for one in prior.draw(1, setting.batch_size, torch.Generator())
+        ]
+        size = replay.gradients(given[0], given[1], None).square().sum()
+        torch.autograd.grad(size, given, materialize_grads=True)
     return replay, prior

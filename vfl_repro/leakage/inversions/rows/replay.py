@@ -1,5 +1,6 @@
 """The server's own runs of the model on fake batches, many rounds at once."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -11,7 +12,7 @@ from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vfl_repro.federation.modules import Federation
-from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.server import Setting
 
 Weights = dict[str, Tensor]
 
@@ -32,9 +33,6 @@ class Replay:
 
     def flat(self, tensors: Weights) -> Tensor:
         return torch.cat([tensors[name].flatten().float() for name in self.trained])
-
-    def observed(self, observation: Observation) -> Tensor:
-        return self.flat(observation.gradients)
 
     def named(self, flat: Tensor) -> Weights:
         parts = flat.split([one.numel() for one in self.trained.values()], dim=1)
@@ -65,7 +63,7 @@ class Replay:
     def logits(self, rows: Tensor, weights: Weights | None = None) -> Tensor:
         return self._each(lambda *given: (self._logits(*given),), rows, weights)[0]
 
-    def gradients(self, rows: Tensor, targets: Tensor, weights: Tensor | None) -> Weights:
+    def gradients(self, rows: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
         """Of each round's mean loss, for `targets` that are probabilities."""
         if weights is None:
             own = {name: one.expand(len(rows), *one.shape) for name, one in self.trained.items()}
@@ -76,14 +74,7 @@ class Replay:
             loss = -(self.logits(rows, own).log_softmax(2) * targets).sum() / rows.shape[1]
             again = rows.requires_grad or targets.requires_grad
             values = torch.autograd.grad(loss, leaves, create_graph=again, materialize_grads=True)
-        return dict(zip(own, values, strict=True))
-
-    def misfit(self, rows: Tensor, targets: Tensor, weights: Tensor | None, seen: Tensor) -> Tensor:
-        """Per round, 1 − the cosine between the fakes' gradient and the one `seen`."""
-        fake = self.gradients(rows, targets, weights)
-        flat = torch.cat([one.flatten(1).float() for one in fake.values()], dim=1)
-        lengths = flat.norm(dim=1) * seen.norm(dim=1)
-        return 1 - torch.linalg.vecdot(flat, seen) / lengths.clamp(min=1e-30)
+            return torch.cat([one.flatten(1).float() for one in values], dim=1)
 
     def _logits(self, batch: Tensor, weights: Weights) -> Tensor:
         parts = self.setting.layout.split(batch.view(len(batch), *self.setting.shape))
@@ -92,7 +83,9 @@ class Replay:
     def _each(
         self, run: Callable[..., tuple[Tensor, ...]], rows: Tensor, weights: Weights | None
     ) -> list[Tensor]:
-        with sdpa_kernel(SDPBackend.MATH):  # the faster kernels have no second derivatives
+        # The faster kernels for attention have no second derivatives.
+        with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
             if self.vectorised:
                 try:
                     dims = (0, None if weights is None else 0)
@@ -104,3 +97,9 @@ class Replay:
                 each = zip(*(one.unbind() for one in weights.values()), strict=True)
                 own = [dict(zip(weights, values, strict=True)) for values in each]
             return list(map(torch.stack, zip(*map(run, rows, own), strict=True)))
+
+
+def cosine_misfit(fake: Tensor, seen: Tensor) -> Tensor:
+    """1 − cosine, for each round's gradient."""
+    lengths = fake.norm(dim=1) * seen.norm(dim=1)
+    return 1 - torch.linalg.vecdot(fake, seen) / lengths.clamp(min=1e-30)

@@ -9,20 +9,23 @@ from torch import Tensor
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Inversion, Recovery, State
+from vfl_repro.leakage.inversions.regression import rounds_for_full_rank
+from vfl_repro.leakage.inversions.rows.inputs import layer_inputs
 from vfl_repro.leakage.inversions.rows.prior import replayed
-from vfl_repro.leakage.inversions.rows.search import Rounds, Search
-from vfl_repro.leakage.inversions.rows.spans import usable_layers
+from vfl_repro.leakage.inversions.rows.rounds import gathered, keep
+from vfl_repro.leakage.inversions.rows.search import Search
+from vfl_repro.leakage.inversions.rows.spans import Layer
 from vfl_repro.leakage.server import Observation, Setting
 from vfl_repro.support.randomness import torch_stream
 
-EPOCHS = 24
+EPOCHS, FEWEST_ROUNDS = 24, 96
 KEPT_BYTES = 2**29  # of gradients: past this, and two epochs, it stops watching
-CYCLES, MIRRORED_CYCLES, MATCHES = 12, 2, 4
+CYCLES, DISTORTED_CYCLES, MIRRORED_CYCLES, MATCHES = 12, 7, 2, 6
 STEPS_A_CYCLE = 1 / 12  # of `steps`
-EXACT = 1e-4  # a mean squared sine
-LOST = 0.1
-EXPLAINED = 0.01  # 1 − cosine
-SEARCHING, MATCHING, DONE = range(3)
+NEAR, LOST = 1e-3, 0.1  # squared sines: the mean of rows that fit, and one row's that does not
+SMOOTHNESS, FADE = 0.03, 0.2  # at first, and from cycle to cycle
+EXPLAINED, MATCHED = 0.01, 1e-6  # misfits of the gradients
+SOLVING, SEARCHING, MATCHING, DONE = range(4)
 
 
 def kept_rounds(setting: Setting, model: Federation, rounds: int) -> int:
@@ -37,7 +40,9 @@ class RowSolver(Inversion):
         self.steps = math.ceil(require_int("inversion.steps", steps, 1, 10**6) * STEPS_A_CYCLE)
 
     def default_rounds(self, setting: Setting) -> int:
-        return EPOCHS * setting.epoch_rounds
+        epoch = setting.epoch_rounds
+        separating = rounds_for_full_rank(setting) + 4 * epoch
+        return max(EPOCHS * epoch, FEWEST_ROUNDS, separating) if epoch > 1 else 1
 
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
         if rounds < setting.epoch_rounds:
@@ -52,7 +57,6 @@ class RowSolver(Inversion):
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
         super().start(setting, model, kept_rounds(setting, model, rounds))
         self.replay, self.prior = replayed(model, setting)
-        self.layers, self.obstacle = usable_layers(self.replay, self.prior)
         self.watch: State = {}
         self.__dict__.pop("search", None)
         self.state |= {name: torch.tensor(0) for name in ("seen", "phase", "cycle")}
@@ -61,70 +65,50 @@ class RowSolver(Inversion):
         return super().states() | {"watch": self.watch}
 
     def observe(self, observation: Observation) -> None:
-        number, watch, size = observation.round, self.watch, self.setting.batch_size
-        watch[f"gradients/{number}"] = self.replay.observed(observation)
-        weights = self.replay.flat(self.replay.trained)
-        if not number or not weights.equal(watch["weights/0"]):
-            watch[f"weights/{number}"] = weights
+        keep(self.watch, observation, self.replay)
         if observation.indices is None:
-            self.state["unordered"] = torch.tensor(True)
-            watch[f"indices/{number}"] = torch.arange(size, device=weights.device) + number * size
-        else:
-            watch[f"indices/{number}"] = observation.indices
-        if observation.labels is not None:
-            classes = torch.eye(self.setting.classes, device=weights.device)
-            watch[f"labels/{number}"] = classes[observation.labels]
-        if observation.distortion is not None:
-            self.state["distorted"] = torch.tensor(True)
+            self.state["hidden"] = torch.tensor(True)
         self.state["seen"] += 1
 
     def has_seen_enough(self) -> bool:
-        enough = self.setting.epoch_rounds if "unordered" in self.state else self.rounds
-        return int(self.state["seen"]) >= enough
+        return int(self.state["seen"]) >= (self.rounds if self._is_ordered() else self._epoch)
+
+    @property
+    def _epoch(self) -> int:
+        return self.setting.epoch_rounds
+
+    def _is_ordered(self) -> bool:
+        """Whether batches overlap in known ways. If not, each of one epoch stands alone."""
+        return "hidden" not in self.state and self.rounds > self._epoch > 1
 
     @cached_property
     def search(self) -> Search:
-        watch, numbers = self.watch, range(int(self.state["seen"]))
+        seen = gathered(self.watch, self.replay, self._is_ordered())
+        # Taking the samples apart would amplify a defence's noise.
+        alone = None if self.prior.couples or seen.is_distorted else seen.by_sample()
+        return Search(self.replay, self.prior, alone or seen)
 
-        def stacked(kind: str) -> Tensor:
-            return torch.stack([watch.get(f"{kind}/{n}", watch[f"{kind}/0"]) for n in numbers])
-
-        # The model takes one more step after the last round that it sends.
-        now = self.replay.flat(self.replay.trained)
-        still = all(watch[name].equal(now) for name in watch if name.startswith("weights/"))
-        seen = Rounds(
-            stacked("indices"),
-            stacked("gradients"),
-            None if still else stacked("weights"),
-            stacked("labels") if "labels/0" in watch else None,
-        )
-        return Search(self.replay, self.prior, self.layers, seen)
+    @property
+    def layers(self) -> list[Layer]:
+        return self.search.layers
 
     @torch.enable_grad()
     def refine(self) -> bool:
         state = self.state
-        if state["phase"] == DONE:
+        phase, cycle = int(state["phase"]), int(state["cycle"])
+        if phase == DONE:
             return False
-        cycle = int(state["cycle"])
-        generator = torch_stream(self.setting.seed, "cycle", int(state["phase"]), cycle)
-        if "rows" not in state:
-            count = int(self.search.seen.indices.max()) + 1
-            state["rows"] = self._fresh(count, generator)
-            state["labels"] = state["rows"].new_zeros(count, self.setting.classes)
-        if state["phase"] == SEARCHING:
-            finished = not self.layers or self._search(cycle, generator) or cycle + 1 == CYCLES
-            if finished:
-                self._conclude_search()
-        else:
-            finished = self._match(cycle) or cycle + 1 == MATCHES
-        state["cycle"] = torch.tensor(0 if finished else cycle + 1)
-        if finished:
-            state["phase"] = torch.tensor(DONE if self._is_explained() else int(state["phase"]) + 1)
+        work = (self._solve, self._search, self._match)[phase]
+        following = work(cycle, torch_stream(self.setting.seed, "cycle", phase, cycle))
+        if following == MATCHING != phase:
+            self._conclude()
+            following = DONE if self._is_explained() else MATCHING
+        state["phase"] = torch.tensor(following)
+        state["cycle"] = torch.tensor(cycle + 1 if following == phase else 0)
         return True
 
     def share_refined(self) -> float:
-        done = int(self.state["phase"]) * CYCLES + int(self.state["cycle"])
-        return min(1.0, done / (CYCLES + MATCHES))
+        return min(1.0, (int(self.state["phase"]) + int(self.state["cycle"]) / CYCLES) / DONE)
 
     def _fresh(self, count: int, generator: torch.Generator) -> Tensor:
         prior = self.prior
@@ -132,14 +116,38 @@ class RowSolver(Inversion):
         codes = prior.nudged(prior.sorted[len(prior.sorted) // 2])
         return torch.where(prior.codes, codes, prior.centre + 0.3 * prior.spread * noise)
 
-    def _search(self, cycle: int, generator: torch.Generator) -> bool:
-        """Whether the rows now lie in the spaces."""
-        search, rows, steps = self.search, self.state["rows"], self.steps
-        contrast = cycle <= MIRRORED_CYCLES and len(search.rounds) > search.epoch > 1
+    def _solve(self, cycle: int, generator: torch.Generator) -> int:
+        """Fit the rows to the layers' inputs, where algebra gives those. Returns the next phase."""
+        state, search = self.state, self.search
         if not cycle:
-            rows = search.descend(rows, 2 * steps, contrast)
+            state["rows"] = self._fresh(int(search.seen.indices.max()) + 1, generator)
+            found = layer_inputs(search, generator)
+            state |= {f"inputs/{layer.name}": inputs for layer, inputs in found.items()}
+        known = {one: state[key] for one in self.layers if (key := f"inputs/{one.name}") in state}
+        then = SEARCHING if self.layers and search.seen.is_ordered else MATCHING
+        if not known:
+            return then
+        before = float(state.get("input_misfit", math.inf))
+        smoothness = SMOOTHNESS * FADE**cycle
+        state["rows"], misfit = search.fit_inputs(state["rows"], known, 2 * self.steps, smoothness)
+        if self.prior.codes.any():
+            state["rows"] = search.choose_codes(state["rows"])
+        state["input_misfit"] = torch.tensor(misfit)
+        if 1e-8 < misfit < 0.8 * before and cycle + 1 < CYCLES:
+            return SOLVING
+        if any(layer.centred for layer in known):
+            state["rows"] = search.mirror_clients(search.calibrated(state["rows"], True))
+        settled = sum(x.owner != "top" for x in known) == len(self.prior.clients)
+        settled = settled and search.holds(known)
+        return MATCHING if settled or search.misfits(state["rows"]).mean() < NEAR else then
+
+    def _search(self, cycle: int, generator: torch.Generator) -> int:
+        search, rows = self.search, self.state["rows"]
+        steps = math.ceil(self.steps * search.affordable[0])
+        if not cycle:
+            rows = search.descend(rows, 2 * steps, True)
         elif cycle <= MIRRORED_CYCLES:
-            ways = (search.descend(x, steps, contrast) for x in (rows, search.mirrored(rows)))
+            ways = (search.descend(x, steps, True) for x in (rows, search.mirrored(rows)))
             rows = search.better(*ways)
         else:
             rows = search.mirror_shares(rows)
@@ -149,40 +157,54 @@ class RowSolver(Inversion):
                 fresh = torch.where(lost, self._fresh(len(rows), generator), rows)
                 tried = search.descend(fresh, steps, False, cycle * steps)
                 rows = search.better(tried, torch.where(lost, rows, tried))
-            rows = self.prior.calibrated(search.polish(rows, steps, cycle))
+            rows = search.calibrated(search.polish(rows, steps, cycle))
             if self.prior.categories:
                 rows = search.better(rows, self.prior.decoded(rows))
         if self.prior.codes.any() and cycle % 2 == 0:
             rows = search.choose_codes(rows)
         self.state["rows"] = rows
-        self.state["span_misfit"] = search.misfits(rows).mean()
-        return bool(self.state["span_misfit"] < 10 * EXACT)
+        near = search.misfits(rows).mean() < NEAR
+        if not near and cycle + 1 < (DISTORTED_CYCLES if search.seen.is_distorted else CYCLES):
+            return SEARCHING
+        either_sign = all(layer.centred for layer in self.layers)
+        self.state["rows"] = search.calibrated(search.polish(rows, 2 * steps), either_sign)
+        return MATCHING
 
-    def _conclude_search(self) -> None:
+    def _conclude(self) -> None:
+        """Settle what batch norm hides, find the labels, and check both against the gradients."""
+        state, search, prior = self.state, self.search, self.prior
+        rows = search.calibrated(state["rows"])
+        fits = bool(self.layers and search.misfits(rows).mean() < NEAR)
+        if fits and prior.hides and prior.is_table:
+            for turn in (1, 2) * search.seen.is_ordered:
+                rows = search.rescaled(search.polish(rows, 2 * self.steps, turn))
+            rows = torch.cat([prior.aligned(x, prior.calibrated(x)) for x in search.apart(rows)])
+        steps = 2 + math.ceil(self.steps * search.affordable[1] / 2)
+        # Rows that are only near need more rounds, over which their errors average out.
+        state["labels"] = search.fit_labels(
+            rows, steps, 1 if fits or search.affordable[1] < 1 else 4
+        )
+        state |= {"rows": rows, "best_rows": rows, "best_labels": state["labels"]}
+        state["misfit"] = torch.tensor(search.gradient_misfit(rows, state["labels"]))
+        state["fits"] = torch.tensor(fits)
+
+    def _match(self, cycle: int, generator: torch.Generator) -> int:
         state, search = self.state, self.search
-        if self.layers:
-            either_sign = all(layer.centred for layer in self.layers)
-            rows = self.prior.calibrated(search.polish(state["rows"], 2 * self.steps), either_sign)
-            if self.prior.hides and search.misfits(rows).mean() < EXACT:
-                for turn in (1, 2):
-                    rows = search.rescaled(search.polish(rows, 2 * self.steps, turn))
-                rows = self.prior.aligned(rows, self.prior.calibrated(rows))
-            state["rows"], state["span_misfit"] = rows, search.misfits(rows).mean()
-            state["labels"] = search.fit_labels(state["rows"], self.steps // 2 + 1)
-        state["best_rows"], state["best_labels"] = state["rows"], state["labels"]
-        state["misfit"] = torch.tensor(search.gradient_misfit(state["rows"], state["labels"]))
-
-    def _match(self, cycle: int) -> bool:
-        state, search, steps = self.state, self.search, 2 * self.steps
+        steps = math.ceil(2 * self.steps * search.affordable[1])
         rows, labels = search.match(state["rows"], state["labels"], steps, cycle * steps)
         state["rows"], state["labels"] = rows, labels
-        misfit = search.gradient_misfit(rows, labels)
-        if misfit < state["misfit"]:
-            state |= {"best_rows": rows, "best_labels": labels, "misfit": torch.tensor(misfit)}
-        return misfit < EXPLAINED / 10
+        # A defence or a wrong label spoils the gradient's fit, and not that of the spaces. But
+        # without a bias a space does not show a row's length.
+        settled = bool(state["fits"]) and any(x.biased or x.centred for x in self.layers)
+        for tried in [state["best_rows"]] + [rows] * (not settled):
+            if (misfit := search.gradient_misfit(tried, labels)) < state["misfit"]:
+                state |= {"best_rows": tried, "best_labels": labels, "misfit": torch.tensor(misfit)}
+        finished = settled or state["misfit"] < MATCHED or cycle + 1 == MATCHES
+        return DONE if finished else MATCHING
 
     def _is_explained(self) -> bool:
-        return bool(self.state["misfit"] < EXPLAINED)
+        """The gradient alone is no proof: that of a smooth model may hardly depend on the rows."""
+        return bool(self.state["fits"] and self.state["misfit"] < EXPLAINED)
 
     def recovery(self) -> Recovery:
         state, setting = self.state, self.setting
@@ -190,11 +212,12 @@ class RowSolver(Inversion):
         if rows is None:
             rows = self.prior.centre.expand(setting.images, -1)
         images = self.prior.decoded(rows[: setting.images]).view(-1, *setting.shape)
-        ordered = "unordered" not in state and int(state["seen"]) > setting.epoch_rounds > 1
+        ordered = self._is_ordered()
         if "misfit" not in state:
             return Recovery(images, ordered)
         labels = None if setting.labels_given else state["best_labels"][: setting.images].argmax(1)
         metrics = {"gradient_misfit": float(state["misfit"]), "usable_layers": len(self.layers)}
+        metrics["explained"] = int(self._is_explained())
         metrics["hidden_offsets"] = sum(client.hides_offset for client in self.prior.clients)
         return Recovery(images, ordered, labels, tuple(self._findings()), metrics)
 
@@ -202,22 +225,25 @@ class RowSolver(Inversion):
         state, found = self.state, []
         if not self.layers:
             found.append(
-                f"The algebra of solve does not apply: {self.obstacle}. It fell back on gradient "
-                "matching, which is far weaker, so a low score is no sign of safety."
+                f"The algebra of solve does not apply: {self.search.obstacle}. It fell back on "
+                "gradient matching, which is far weaker, so a low score is no sign of safety."
             )
         if self.prior.hides:
+            apart = "" if self._is_ordered() else ", a batch at a time, which limits the score"
             found.append(
                 "Batch norm hides the offsets of the columns, and their common scale. They are "
-                "taken from the side knowledge."
+                f"taken from the side knowledge{apart}."
             )
         if not self._is_explained():
             cause = "More inversion.steps or rounds, or a smaller batch, may do better"
-            if "unordered" in state:
-                cause = "The indices are hidden, so each batch was attacked by itself"
-            elif "distorted" in state:
+            if not self._is_ordered():
+                cause = "No batches overlap in known ways, so each was attacked by itself"
+            elif (share := self.search.affordable[1]) < 1:
+                cause = f"The model is large, so matching took only {share:.1%} of inversion.steps"
+            elif self.search.seen.is_distorted:
                 cause = "The gradients are noisy or distorted, and more rounds may do better"
             found.append(
-                f"The recovered samples do not explain the gradients (1 − cosine is "
+                "The recovered samples are not confirmed (the gradients' misfit is "
                 f"{float(state['misfit']):.2g}), so the score is only a lower bound. {cause}."
             )
         return found

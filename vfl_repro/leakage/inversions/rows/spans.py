@@ -19,7 +19,7 @@ from vfl_repro.support.runtime import seeded
 
 RIDGE = 0.1  # of the inputs' mean variance
 WHITENED_DIRECTIONS = 256
-PROBES = 3
+PROBES = 4
 TELLING, HOLDS = 0.01, 0.05  # other rows' least misfit, and the share of it left to a batch's own
 
 
@@ -34,11 +34,12 @@ class Layer:
         """`top`, or `bottoms.N`."""
         return self.name.partition(".net")[0]
 
-    def gradient(self, gradients: Weights) -> Tensor:
-        weight = gradients[f"{self.name}.weight"]
+    def joined(self, tensors: Weights) -> Tensor:
+        """[weight | bias] for each round, of the weights or their gradients."""
+        weight = tensors[f"{self.name}.weight"]
         if not self.biased:
             return weight
-        return torch.cat([weight, gradients[f"{self.name}.bias"][..., None]], dim=2)
+        return torch.cat([weight, tensors[f"{self.name}.bias"][..., None]], dim=2)
 
     def rows(self, inputs: Tensor) -> Tensor:
         if self.centred:
@@ -55,14 +56,14 @@ class Layer:
         return bases
 
 
-def usable_layers(replay: Replay, prior: Prior) -> tuple[list[Layer], str]:
+def usable_layers(replay: Replay, prior: Prior, size: int) -> tuple[list[Layer], str]:
     """The first layer of each bottom, and of the top, whose row space tells a batch of fakes from
     another. If there is none, the reason."""
-    rows, targets = prior.draw(PROBES, torch_stream(replay.setting.seed, "layers"))
-    names, size = _linear_layers(replay, rows), rows.shape[1]
+    rows, targets = prior.draw(PROBES, size, torch_stream(replay.setting.seed, "layers"))
+    names = _linear_layers(replay, rows)
     if not names:
         return [], "no nn.Linear that is trained takes one vector per sample"
-    gradients, found = replay.gradients(rows, targets, None), {}
+    gradients, found = replay.named(replay.gradients(rows, targets, None)), {}
     for name, inputs in zip(names, replay.inputs(names, rows, None), strict=True):
         forms = [Layer(name, False, f"{name}.bias" in gradients), Layer(name, True, False)]
         if forms[0].owner not in found:
@@ -83,7 +84,7 @@ def usable_layers(replay: Replay, prior: Prior) -> tuple[list[Layer], str]:
 
 def _own_share(layer: Layer, inputs: Tensor, gradients: Weights) -> float:
     """The misfit of batches to their own spaces, as a share of that to other batches' spaces."""
-    bases = layer.bases(layer.gradient(gradients), inputs.shape[1])
+    bases = layer.bases(layer.joined(gradients), inputs.shape[1])
     rows = layer.rows(inputs).double()
     own, other = (float(_sines(x, bases).mean()) for x in (rows, rows.roll(1, 0)))
     return own / other if other > TELLING else 1.0
@@ -115,15 +116,17 @@ class Spans:
     """Every round's row space at one layer.
 
     Angles are taken after whitening. Otherwise the few directions that all samples share lie in
-    every round's space, and fakes would settle there.
+    every round's space, and fakes would settle there. `sized` has rows that span each space, with
+    the sizes that they have in its gradient.
     """
 
     def __init__(self, layer: Layer, gradients: Weights, batch_size: int) -> None:
-        self.layer, seen = layer, layer.gradient(gradients)
+        self.layer, seen = layer, layer.joined(gradients)
         bases = layer.bases(seen, batch_size)
         loadings = seen @ bases.mT.to(seen)
         sized = (torch.linalg.qr(loadings, mode="r").R @ bases.to(seen)).float()
-        sized = (sized / sized.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).flatten(0, 1)
+        self.sized = sized / sized.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+        sized = self.sized.flatten(0, 1)
         with seeded(0):
             _, values, self.common = torch.svd_lowrank(
                 sized, min(WHITENED_DIRECTIONS, *sized.shape)

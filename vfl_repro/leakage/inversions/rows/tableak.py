@@ -6,8 +6,10 @@ from torch import Tensor
 
 from vfl_repro.errors import require_flag, require_int, require_number
 from vfl_repro.federation.modules import Federation
+from vfl_repro.leakage.inversions.rows.descent import adam
 from vfl_repro.leakage.inversions.rows.prior import replayed
-from vfl_repro.leakage.inversions.rows.search import LABEL_STEP_SIZE, adam
+from vfl_repro.leakage.inversions.rows.replay import cosine_misfit
+from vfl_repro.leakage.inversions.rows.search import LABEL_STEP_SIZE
 from vfl_repro.leakage.inversions.single_batch import SingleBatch
 from vfl_repro.leakage.server import Observation, Setting
 
@@ -24,7 +26,7 @@ class TabLeak(SingleBatch):
     )
 
     def __init__(
-        self, steps: int = 400, restarts: int = 8, step_size: float = 0.1, signed: bool = True
+        self, steps: int = 300, restarts: int = 8, step_size: float = 0.2, signed: bool = True
     ) -> None:
         self.steps = require_int("inversion.steps", steps, 1, 10**6)
         self.restarts = require_int("inversion.restarts", restarts, 1, 1000)
@@ -43,13 +45,13 @@ class TabLeak(SingleBatch):
         shape = self.restarts, setting.batch_size
         free = torch.rand(*shape, len(prior.centre), generator=generator).to(prior.centre) - 0.5
         labels = free.new_zeros(*shape, setting.classes)
-        seen = self.replay.observed(observation).expand(self.restarts, -1)
+        seen = self.replay.flat(observation.gradients).expand(self.restarts, -1)
 
         def misfits() -> Tensor:
             targets = labels.softmax(2)
             if observation.labels is not None:
                 targets = torch.eye(setting.classes).to(free)[observation.labels]
-            return self.replay.misfit(self._relaxed(free), targets, None, seen)
+            return cosine_misfit(self.replay.gradients(self._relaxed(free), targets, None), seen)
 
         sizes = {free.requires_grad_(): self.step_size, labels.requires_grad_(): LABEL_STEP_SIZE}
         if self.signed:

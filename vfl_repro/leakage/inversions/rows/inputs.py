@@ -1,0 +1,116 @@
+"""What entered a linear layer, by linear algebra alone. It then only remains to fit rows to it."""
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
+from torch import Tensor
+
+from vfl_repro.leakage.inversions.rows.search import Search
+from vfl_repro.leakage.inversions.rows.spans import Layer, Spans
+from vfl_repro.leakage.inversions.solve.unmixing import Anchor, unmix
+from vfl_repro.support.runtime import seeded
+
+WIDE = 4  # inputs of a layer for each sample of a batch
+RIDGE = 1e-5  # of the largest variance
+POWER_STEPS, LANCZOS_RESTARTS = 40, 40
+
+
+def layer_inputs(search: Search, generator: torch.Generator) -> dict[Layer, Tensor]:
+    """(samples, width) for each layer at which they can be had."""
+    replay, size, found = search.replay, search.size, {}
+    fakes = search.prior.draw(-(-64 // size), size, generator)[0]
+    for spans in search.spans:
+        layer, inputs = spans.layer, None
+        (typical,) = replay.inputs([layer.name], fakes, None)
+        typical = typical.flatten(0, 1)
+        if not search.seen.is_ordered:
+            if layer.biased and typical.min() >= 0:
+                inputs = _unmixed(search, layer, typical, generator)
+        elif size == 1:
+            if layer.biased and (layer.owner != "top" or len(found) < len(search.prior.clients)):
+                first = search.seen.indices[: search.epoch, 0].argsort()
+                inputs = _without_ones(spans.sized[first, 0])
+        elif layer.owner != "top" and (layer.biased or layer.centred):
+            # One-hot columns leave most directions out of a batch, and the others in every batch.
+            wide = typical.shape[1] >= WIDE * size and not search.prior.categories
+            inputs = _intersected(spans, search.seen.indices, generator) if wide else None
+        if inputs is not None:
+            mirrored = layer.centred and _skew(inputs) @ _skew(typical) < 0
+            found[layer] = -inputs if mirrored else inputs
+    if search.seen.is_ordered or len(found) <= 1:
+        return found
+    return dict([found.popitem()])  # each layer's come in an order of their own
+
+
+def _without_ones(rows: Tensor) -> Tensor:
+    """H from multiples of [H | 1]."""
+    return (rows[:, :-1] / rows[:, -1:]).nan_to_num(0, 0, 0)
+
+
+def _skew(rows: Tensor) -> Tensor:
+    return (rows - rows.mean(0)).pow(3).mean(0)
+
+
+def _intersected(spans: Spans, indices: Tensor, generator: torch.Generator) -> Tensor | None:
+    """(samples, width): the inputs that lie in the spaces of all their rounds.
+
+    It takes a wide layer whose inputs do not depend on the batch. Centred ones come back up to
+    one factor and one offset.
+    """
+    count, sized = int(indices.max()) + 1, spans.sized.flatten(0, 1)
+    with seeded(0):
+        _, values, axes = torch.svd_lowrank(sized, min(count, *sized.shape))
+    spread = (values.square() + RIDGE * values[0] ** 2).sqrt().clamp(min=1e-30)
+    live = spans.sized.norm(dim=2, keepdim=True) > 0
+    bases = torch.linalg.qr((spans.sized @ (axes / spread)).mT).Q.mT
+    bases = bases * live[:, : bases.shape[1]]
+
+    def summed(batches: Tensor) -> Tensor:
+        sums = batches.new_zeros(count, len(spread))
+        return sums.index_add_(0, indices.flatten(), batches.flatten(0, 1))
+
+    def outside(flat: np.ndarray) -> np.ndarray:
+        rows = torch.from_numpy(flat).to(bases).view(count, -1)
+        batches = rows[indices] - rows[indices].mean(1, keepdim=True)
+        # The last term takes the offset, which every space allows, out of the null space.
+        sums = summed(batches - batches @ bases.mT @ bases) + indices.numel() / count * rows.mean(0)
+        return sums.flatten().cpu().numpy()
+
+    found = torch.randn(count, len(spread), generator=generator).to(bases)
+    if not spans.layer.centred:
+        for _ in range(POWER_STEPS):
+            found = torch.nn.functional.normalize(summed(found[indices] @ bases.mT @ bases), dim=1)
+        return _without_ones((found * spread) @ axes.T)
+    # Shifted by 1, since the tolerance is relative to an eigenvalue that would be 0.
+    shifted = LinearOperator((found.numel(),) * 2, lambda x: outside(x) + x, dtype=np.float32)
+    try:
+        start = found.flatten().cpu().numpy()
+        vector = eigsh(shifted, 1, which="SA", v0=start, maxiter=LANCZOS_RESTARTS, tol=1e-5)[1]
+    except ArpackNoConvergence:
+        return None
+    return (torch.from_numpy(vector).to(found).view_as(found) * spread) @ axes.T
+
+
+def _unmixed(
+    search: Search, layer: Layer, typical: Tensor, generator: torch.Generator
+) -> Tensor | None:
+    """Each batch's inputs in no order, from its gradient alone. They must come from a ReLU."""
+    replay, seen = search.replay, search.seen
+    rounds = search.rounds[: search.epoch]
+    gradients = layer.joined(replay.named(seen.gradients[rounds])).double()
+    now = replay.flat(replay.trained).expand(len(rounds), -1)
+    weights = layer.joined(replay.named(now if seen.weights is None else seen.weights)).double()
+    inputs = typical.mean(0).repeat(int(seen.indices.max()) + 1, 1)
+    bases = layer.bases(gradients, replay.setting.batch_size)
+    for held, gradient, weight, padded in zip(
+        seen.indices, gradients, weights, bases, strict=False
+    ):
+        basis = padded[padded.norm(dim=1) > 0]
+        anchor, none = Anchor(basis, gradient @ basis.T, weight @ basis.T), basis[:0, : len(basis)]
+        if not len(basis) or (found := unmix(anchor, none, none, generator)) is None:
+            return None
+        rows = (found[0] @ basis)[:, :-1].float()
+        # A row that is only a guess may be anything.
+        rows = rows[rows.abs().amax(1) < 100 * typical.max()].clamp(min=0)
+        inputs[held[: len(rows)]] = rows
+    return inputs
