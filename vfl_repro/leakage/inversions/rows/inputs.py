@@ -17,7 +17,8 @@ POWER_STEPS, LANCZOS_RESTARTS = 40, 40
 
 def layer_inputs(search: Search, generator: torch.Generator) -> dict[Layer, Tensor]:
     """(samples, width) for each layer at which they can be had."""
-    replay, size, found = search.replay, search.size, {}
+    replay, size = search.replay, search.size
+    found: dict[Layer, Tensor] = {}
     fakes = search.prior.draw(-(-64 // size), size, generator)[0]
     for spans in search.spans:
         layer, inputs = spans.layer, None

@@ -1,6 +1,7 @@
 """What side knowledge says of the rows, and how it fills in what batch norm hides."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -168,7 +169,9 @@ class Prior:
 
 
 @torch.enable_grad()
-def replayed(model: Federation, setting: Setting) -> tuple[Replay, Prior]:
+def replayed(
+    model: Federation, setting: Setting, watched: Collection[str] | None = None
+) -> tuple[Replay, Prior]:
     """Both, once the model has shown that it runs on fakes and has second derivatives."""
     with users_code(
         lambda cause: (
@@ -176,7 +179,7 @@ def replayed(model: Federation, setting: Setting) -> tuple[Replay, Prior]:
             "modules, not scripted or exported ones, whose gradients can be differentiated."
         )
     ):
-        replay = Replay(model, setting)
+        replay = Replay(model, setting, watched)
         prior = Prior(setting, replay, device_of(model))
         given = [
             one.requires_grad_() for one in prior.draw(1, setting.batch_size, torch.Generator())

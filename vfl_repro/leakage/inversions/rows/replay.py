@@ -1,7 +1,7 @@
 """The server's own runs of the model on fake batches, many rounds at once."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -23,11 +23,17 @@ class _Enough(BaseException):
 
 class Replay:
     """`rows` are (rounds, batch, features) in [0, 1]. `weights` are (rounds, parameters), flat in
-    the order of `shapes`, or None for those that the model has now. So are gradients."""
+    the order of `trained`, or None for those that the model has now. So are gradients.
 
-    def __init__(self, model: Federation, setting: Setting) -> None:
+    Only the `watched` parameters count as trained, if those are given.
+    """
+
+    def __init__(
+        self, model: Federation, setting: Setting, watched: Collection[str] | None = None
+    ) -> None:
         self.model, self.setting = model, setting
-        self.trained = {n: one.detach() for n, one in model.named_parameters() if one.requires_grad}
+        self.now = {n: one.detach() for n, one in model.named_parameters() if one.requires_grad}
+        self.trained = {n: one for n, one in self.now.items() if watched is None or n in watched}
         self.size = sum(one.numel() for one in self.trained.values())
         self.vectorised = True
 
@@ -78,7 +84,7 @@ class Replay:
 
     def _logits(self, batch: Tensor, weights: Weights) -> Tensor:
         parts = self.setting.layout.split(batch.view(len(batch), *self.setting.shape))
-        return functional_call(self.model, weights, (parts,))
+        return functional_call(self.model, self.now | weights, (parts,))
 
     def _each(
         self, run: Callable[..., tuple[Tensor, ...]], rows: Tensor, weights: Weights | None

@@ -169,7 +169,7 @@ class Search:
             for (layer, target), given in zip(targets.items(), inputs, strict=True):
                 pair = [given.flatten(0, 1), target[held.flatten()]]
                 if layer.centred:
-                    pair = [normalize(one - one.mean(0), dim=(0, 1)) for one in pair]
+                    pair = [normalize((x - x.mean(0)).flatten(), dim=0).view_as(x) for x in pair]
                 size = (pair[1] - pair[1].mean(0)).square().sum() + 1e-20
                 total = total + (pair[0] - pair[1]).square().sum() / size
             return total / len(targets)

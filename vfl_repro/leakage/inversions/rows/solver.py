@@ -1,6 +1,7 @@
 """`solve` on any federation: rows that fit each round's row spaces, or else its gradient."""
 
 import math
+from collections.abc import Collection
 from functools import cached_property
 
 import torch
@@ -19,18 +20,13 @@ from vfl_repro.leakage.server import Observation, Setting
 from vfl_repro.support.randomness import torch_stream
 
 EPOCHS, FEWEST_ROUNDS = 24, 96
-KEPT_BYTES = 2**29  # of gradients: past this, and two epochs, it stops watching
+KEPT_VALUES = 2**27  # of gradients
 CYCLES, DISTORTED_CYCLES, MIRRORED_CYCLES, MATCHES = 12, 7, 2, 6
 STEPS_A_CYCLE = 1 / 12  # of `steps`
 NEAR, LOST = 1e-3, 0.1  # squared sines: the mean of rows that fit, and one row's that does not
 SMOOTHNESS, FADE = 0.03, 0.2  # at first, and from cycle to cycle
 EXPLAINED, MATCHED = 0.01, 1e-6  # misfits of the gradients
 SOLVING, SEARCHING, MATCHING, DONE = range(4)
-
-
-def kept_rounds(setting: Setting, model: Federation, rounds: int) -> int:
-    size = sum(one.numel() for one in model.parameters() if one.requires_grad)
-    return min(rounds, max(2 * setting.epoch_rounds, KEPT_BYTES // (4 * size)))
 
 
 class RowSolver(Inversion):
@@ -50,19 +46,36 @@ class RowSolver(Inversion):
                 f"Too few rounds: rounds={rounds} does not show every sample once, which takes "
                 f"{setting.epoch_rounds}. Use rounds={self.default_rounds(setting)}."
             )
-        size = sum(one.numel() for one in model.parameters())
-        copies = 4 * kept_rounds(setting, model, rounds) + 12 * setting.epoch_rounds
-        return 4 * (size * copies + 60 * setting.images * math.prod(setting.shape))
+        sizes, kept = self._plan(setting, model, rounds)
+        gradients = sum(sizes.values()) * (4 * kept + 12 * setting.epoch_rounds)
+        return 4 * (gradients + 60 * setting.images * math.prod(setting.shape))
+
+    def _plan(self, setting: Setting, model: Federation, rounds: int) -> tuple[dict[str, int], int]:
+        """The parameters to watch, with their sizes, and for how many rounds.
+
+        Rounds matter more than parameters, so a large top is watched only in part.
+        """
+        room, sizes = KEPT_VALUES // self.default_rounds(setting), dict[str, int]()
+        for name, one in model.named_parameters():
+            fits = not sizes or sum(sizes.values()) + one.numel() <= room
+            if one.requires_grad and (fits or name.startswith("bottoms.")):
+                sizes[name] = one.numel()
+        most = max(2 * setting.epoch_rounds, KEPT_VALUES // sum(sizes.values()))
+        return sizes, min(rounds, most)
 
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
-        super().start(setting, model, kept_rounds(setting, model, rounds))
-        self.replay, self.prior = replayed(model, setting)
+        sizes, kept = self._plan(setting, model, rounds)
+        super().start(setting, model, kept)
+        self.replay, self.prior = replayed(model, setting, sizes)
         self.watch: State = {}
         self.__dict__.pop("search", None)
         self.state |= {name: torch.tensor(0) for name in ("seen", "phase", "cycle")}
 
     def states(self) -> dict[str, State]:
         return super().states() | {"watch": self.watch}
+
+    def watched(self) -> Collection[str]:
+        return self.replay.trained.keys()
 
     def observe(self, observation: Observation) -> None:
         keep(self.watch, observation, self.replay)
@@ -227,6 +240,11 @@ class RowSolver(Inversion):
             found.append(
                 f"The algebra of solve does not apply: {self.search.obstacle}. It fell back on "
                 "gradient matching, which is far weaker, so a low score is no sign of safety."
+            )
+        if self.rounds < self.default_rounds(self.setting):
+            found.append(
+                f"It kept only {self.rounds:,} rounds, for the limit on rounds or on memory, "
+                f"where it does best with {self.default_rounds(self.setting):,}."
             )
         if self.prior.hides:
             apart = "" if self._is_ordered() else ", a batch at a time, which limits the score"
