@@ -2,10 +2,12 @@ import pytest
 import torch
 
 from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.defenses import Pruning, Quantization
 from vfl_repro.leakage.inversions.cafe import Cafe
 from vfl_repro.leakage.inversions.single_batch import Dlg
 from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
+from vfl_repro.models.cafe import Cafe as CafeModel
 from vfl_repro.support.checkpoint import Checkpoint
 
 
@@ -45,6 +47,19 @@ def test_a_killed_run_ends_as_an_unbroken_one(workers, tmp_path, make, pieces):
     assert torch.equal(resumed.run().images, whole.run().images)
     assert resumed.round_table().equals(whole.round_table())
     assert played == list(range(pieces, len(whole.losses)))
+
+
+@pytest.mark.parametrize(
+    ("defense", "pieces"), [(Pruning(0.5), 23), (Quantization(), 23), (None, 20), (None, 33)]
+)
+def test_a_patient_solve_resumes_too(workers, tmp_path, defense, pieces):
+    def trial(checkpoint=None):
+        side = workers(Horizontal(1), 4, 2, model=CafeModel((16, 8), (16,), (16,)), defense=defense)
+        return Trial(side, Solve(36), 30, checkpoint)
+
+    with pytest.raises(Killed):
+        trial(Fatal(tmp_path / "state", pieces)).run()
+    assert torch.equal(trial(Checkpoint(tmp_path / "state")).run().images, trial().run().images)
 
 
 def test_a_damaged_checkpoint_starts_the_run_again(workers, tmp_path):

@@ -5,29 +5,46 @@ import torch
 from torch import Tensor
 
 ORDER_ERRORS = 4  # standard errors by which an entry must undercut the Gaussian of its rank
+LEAST_VARIANCE = 0.01  # in squared steps, since the expected entries are not exact
+TAIL = 8  # largest entries, whose errors are far from Gaussian
 
 
 class Distortion:
     """Unbiased noise of one size on every entry. It stands for any defence that says no more."""
 
     censors = False  # whether each entry is either exact or tells next to nothing
+    varies = False  # whether an entry's noise depends on its true value
 
     def weights(self, sent: Tensor) -> Tensor:
         """How far to trust a matrix's entries: (rows, 1), or 0 and 1 for each if it `censors`."""
         return sent.new_ones(len(sent), 1)
 
+    def weights_near(self, sent: Tensor, expected: Tensor) -> Tensor:
+        """A weight for each entry, if it `varies`. `expected` predicts some of the rows."""
+        return torch.ones_like(expected)
+
 
 class Rounded(Distortion):
-    """An entry lies within one step of what was sent, and the nearer to zero the less it varies."""
+    """An entry lies within one step of what was sent. The nearer to a level, the less it varies."""
+
+    varies = True
 
     def __init__(self, levels: int) -> None:
         self.levels = levels
 
     def weights(self, sent: Tensor) -> Tensor:
-        sizes = sent.abs()
-        step = (sizes.max() / self.levels).clamp(min=1e-15)
-        moved = (sizes / step).clamp(max=1).mean(1, keepdim=True)
-        return 1 / (step.square() * (moved / (1 + 5 * moved) + 0.01))
+        step = self._step(sent)
+        moved = (sent.abs() / step).clamp(max=1).mean(1, keepdim=True)
+        return 1 / (step.square() * (moved / (1 + 5 * moved) + LEAST_VARIANCE))
+
+    def weights_near(self, sent: Tensor, expected: Tensor) -> Tensor:
+        step = self._step(sent)
+        share = (expected / step).abs_().frac_()
+        variance = torch.addcmul(share, share, share, value=-1).add_(LEAST_VARIANCE)
+        return variance.mul_(step.square()).reciprocal_()
+
+    def _step(self, sent: Tensor) -> Tensor:
+        return (sent.abs().max() / self.levels).clamp(min=1e-12)
 
 
 class Pruned(Distortion):
@@ -54,7 +71,12 @@ class Capped(Distortion):
         density = (2 / torch.pi) ** 0.5 * (-gaussian.square() / 2).exp()
         error = (share * (1 - share) / count).sqrt() / density
         # No entry exceeds its cap, so this bounds the Gaussian's scale from below.
-        scale = (ranked[ranks] / (gaussian + error)).max()
-        doubtful = ranked[ranks] > scale * (gaussian - ORDER_ERRORS * error).clamp(min=0)
-        first = int(doubtful.int().argmax())
-        return (sizes <= (float(ranked[ranks[first - 1]]) if first else 0.0)).to(sent)
+        scale = (ranked[ranks] / (gaussian + ORDER_ERRORS * error) * (count - ranks > TAIL)).max()
+        below = ranked[ranks[1:]] < scale * (gaussian - ORDER_ERRORS * error)[:-1]
+        if not below.any():
+            return (sizes == 0).to(sent)
+        # The longest run of ranks that stay below their caps.
+        runs = (~below).cumsum(0)
+        first, last = (below & (runs == runs[below].mode().values)).nonzero()[[0, -1], 0]
+        low, high = float(ranked[ranks[first]]), float(ranked[ranks[last + 1]])
+        return ((sizes == 0) | ((sizes >= low) & (sizes <= high))).to(sent)

@@ -22,6 +22,13 @@ def rounds_for_full_rank(setting: Setting) -> int:
     return (epochs + 1) * setting.epoch_rounds
 
 
+def hidden_offsets(setting: Setting, device: torch.device) -> Tensor:
+    """Projects on the offset for each worker that equal counts from each of them hide."""
+    images, groups = setting.images, setting.layout.groups
+    group = torch.arange(images, device=device) // (images // groups)
+    return ((group[:, None] == group).double() * groups - 1) / images
+
+
 def regression_bytes(setting: Setting, layers: list[FirstLinear]) -> int:
     images, layer = setting.images, layers[0].layer
     per_part = images + 3 * (layer.in_features + layer.out_features)
@@ -48,10 +55,8 @@ class FeatureRegression:
         state["bias_power"] += biases.square().sum()
         if self.setting.layout.groups > 1 and observation.round < OFFSET_ROUNDS:
             columns = factorise(self.layers[0].gradient(observation), size)[0]
-            state[f"columns{observation.round}"], state[f"batch{observation.round}"] = (
-                columns,
-                batch,
-            )
+            state[f"columns{observation.round}"] = columns
+            state[f"batch{observation.round}"] = batch
 
         if "v" in state:
             for part, layer in enumerate(self.layers):
@@ -84,8 +89,8 @@ class FeatureRegression:
         state, images, groups = self.state, self.setting.images, self.setting.layout.groups
         together = state["together"]
         group = torch.arange(images, device=together.device) // (images // groups)
-        # Equal counts from each worker hide an offset per worker. This pins those at zero for now.
-        hidden = ((group[:, None] == group).double() * groups - 1) / images
+        # This pins the hidden offsets at zero for now.
+        hidden = hidden_offsets(self.setting, together.device)
         factor, failed = torch.linalg.cholesky_ex(together + hidden)
         if failed or factor.diagonal().min() < 1e-3:
             return

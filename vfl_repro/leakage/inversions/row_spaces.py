@@ -5,6 +5,7 @@ held it. V drops out, and with it the labels, the workers' offsets and all later
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -22,17 +23,31 @@ def factorise(gradient: Tensor, batch_size: int) -> tuple[Tensor, Tensor, float]
 
     The noise is the singular value after the K-th, relative to the first.
     """
-    generator = torch.Generator().manual_seed(0)
-    sketch = torch.randn(batch_size + SKETCH_EXTRA, len(gradient), generator=generator)
-    columns = torch.linalg.qr(gradient @ (sketch.to(gradient) @ gradient).T).Q
-    rows = columns.T @ gradient
+    sketch = _sketch(batch_size + SKETCH_EXTRA, len(gradient)).to(gradient)
+    columns = torch.linalg.qr(gradient @ (sketch @ gradient).T).Q
+    turn, rows, noise = _leading(columns.T @ gradient, batch_size)
+    return columns @ turn, rows, noise
+
+
+def row_space(gradient: Tensor, batch_size: int) -> tuple[Tensor, float]:
+    """The rows and noise of `factorise` in a third of the time, from a gradient in float32."""
+    sketch = _sketch(gradient.shape[1], batch_size + SKETCH_EXTRA).to(gradient)
+    return _leading((torch.linalg.qr(gradient @ sketch).Q.T @ gradient).double(), batch_size)[1:]
+
+
+def _leading(rows: Tensor, batch_size: int) -> tuple[Tensor, Tensor, float]:
     power, turn = torch.linalg.eigh(rows @ rows.T)
     values, turn = power.flip(0).clamp(min=0).sqrt(), turn.flip(1)
     values = values / values[0].clamp(min=1e-300)
     noise = float(values[batch_size]) if len(values) > batch_size else 0.0
     turn = turn[:, : int((values[:batch_size] > ROUNDING).sum())]
     rows = turn.T @ rows
-    return columns @ turn, orthonormalise(rows / rows.norm(dim=1, keepdim=True)), noise
+    return turn, orthonormalise(rows / rows.norm(dim=1, keepdim=True)), noise
+
+
+@lru_cache(maxsize=4)
+def _sketch(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def orthonormalise(rows: Tensor) -> Tensor:

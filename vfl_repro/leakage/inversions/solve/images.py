@@ -8,33 +8,34 @@ from torch import Tensor
 
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.federation.modules import Federation
-from vfl_repro.leakage.inversion import Inversion, Recovery, State, require_finite
+from vfl_repro.leakage.distortion import Distortion
+from vfl_repro.leakage.inversion import Inversion, Recovery, State
 from vfl_repro.leakage.inversions.regression import (
     FeatureRegression,
     regression_bytes,
     rounds_for_full_rank,
 )
 from vfl_repro.leakage.inversions.solve import diagnosis
-from vfl_repro.leakage.inversions.solve.feature_fit import Encoder, FeatureFit
-from vfl_repro.leakage.inversions.solve.preimage import STEPS_PER_PASS, descend, initial_progress
-from vfl_repro.leakage.inversions.solve.window import Window, window_rounds
+from vfl_repro.leakage.inversions.solve.convolution.earlier import EarlierMaps
+from vfl_repro.leakage.inversions.solve.patience.estimate import PatientFeatures
+from vfl_repro.leakage.inversions.solve.pixels.feature_fit import Encoder, Targets
+from vfl_repro.leakage.inversions.solve.pixels.parts import Parts
+from vfl_repro.leakage.inversions.solve.window import NOISY, Window, window_rounds
 from vfl_repro.leakage.network import device_of, first_linears
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.support.randomness import torch_stream
 
-CHUNK_PIXELS = 25_600
-CHUNKS_PER_CALL = 12
+PATIENCE = 4  # times the rounds that first determine V
+KEPT_ENCODERS = 16  # a moving model has one for each worker and batch
 
 
 class ImageSolver(Inversion):
-    """Separates a short window of rounds. If that leaves gaps, it waits for the regression."""
+    """Separates a short window of rounds, and watches on only if that leaves something open."""
 
     def __init__(self, steps: int = 600) -> None:
-        self.passes = math.ceil(require_int("inversion.steps", steps, 1, 10**6) / STEPS_PER_PASS)
+        self.steps = require_int("inversion.steps", steps, 1, 10**6)
 
     def default_rounds(self, setting: Setting) -> int:
-        regression = rounds_for_full_rank(setting) + 5 * setting.epoch_rounds
-        return max(window_rounds(setting), regression)
+        return window_rounds(setting) + PATIENCE * rounds_for_full_rank(setting)
 
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
         layers = first_linears(model)
@@ -58,87 +59,95 @@ class ImageSolver(Inversion):
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
         super().start(setting, model, rounds)
         self.layers, self.device = first_linears(model), device_of(model)
-        self.window = Window(setting, self.layers, rounds)
+        self.window = Window(setting, model, self.layers, rounds)
         self.regression = FeatureRegression(setting, self.layers)
-        count = len(self.layers) * setting.images
-        fresh = initial_progress(count, setting.part_shape, torch_stream(setting.seed, "start"))
-        self.progress = {name: value.to(self.device) for name, value in fresh.items()}
+        self.patient = PatientFeatures(setting, self.layers)
+        self.earlier = EarlierMaps(setting, model, self.window)
+        self.parts = Parts(setting, self.steps, self.device, self._problem)
+        self._encoders: dict[tuple[int, int], Encoder] = {}
         self.state["calls"] = torch.tensor(0)
 
     def states(self) -> dict[str, State]:
         helpers = {"window": self.window.state, "regression": self.regression.state}
-        return super().states() | helpers | {"progress": self.progress}
+        helpers |= {"patient": self.patient.state, "progress": self.parts.progress}
+        return super().states() | helpers | self.earlier.states()
 
     def watched(self) -> Collection[str]:
-        return [name for layer in self.layers for name in layer.parameter_names]
+        first = [name for layer in self.layers for name in layer.parameter_names]
+        return [*first, *self.earlier.watched()]
 
     def observe(self, observation: Observation) -> None:
-        self.regression.observe(observation)
+        self.state["seen"] = torch.tensor(observation.round + 1)
+        # A regression that a released checkpoint has begun goes on.
+        distortion: Distortion | None = None if self.regression.state else observation.distortion
+        if distortion is None:
+            self.regression.observe(observation)
+        else:
+            self.patient.observe(observation, distortion)
+        self.earlier.observe(observation)
         self.window.observe(observation)
 
     def has_seen_enough(self) -> bool:
-        return self.window.is_closed and not self.window.needs_regression
+        if "adopted" in self.state:
+            return True
+        if not self.window.is_closed or self.earlier.watched():
+            return False
+        if not self.window.needs_regression or "complete" in self.patient.state:
+            return True
+        # Without noise, more rounds add nothing once the regression is determined.
+        determined = 1.25 * rounds_for_full_rank(self.setting) + 5 * self.setting.epoch_rounds
+        clean = bool(self.window.state["noise"] <= NOISY) and not self.patient.state
+        return clean and int(self.state.get("seen", 0)) >= determined
 
     def refine(self) -> bool:
-        if self.regression.state:
-            self._adopt_regression()
-        progress = self.progress
-        waiting = ~progress["done"] & (progress["passes"] < self.passes)
-        if not waiting.any():
-            return False
-        # All parts take a pass before any takes its next, so rough images of everyone come first.
-        due = waiting & (progress["passes"] == progress["passes"][waiting].min())
-        for chunk in self._chunks(due)[:CHUNKS_PER_CALL]:
-            self._descend(chunk)
-        return True
+        if "adopted" not in self.state:
+            self._adopt_estimates()
+            self.state["adopted"] = torch.tensor(True)
+        if self.earlier.solve_next():
+            return True
+        encoders = torch.where(self.earlier.found(), -1, self.window.state["version"])
+        return self.parts.refine(encoders, self.state["calls"])
 
     def share_refined(self) -> float:
-        progress = self.progress
-        return float(torch.where(progress["done"], 1.0, progress["passes"] / self.passes).mean())
+        return self.parts.share_done()
 
-    def _adopt_regression(self) -> None:
-        features = self.regression.features() if self.window.needs_regression else None
-        if features is not None:
-            self.window.fill_gaps(features)
+    def _adopt_estimates(self) -> None:
+        if self.window.needs_regression:
+            if (estimate := self.patient.estimate()) is not None:
+                self.window.fill_gaps(*estimate)
+            elif (features := self.regression.features()) is not None:
+                self.window.fill_gaps(features)
         self.regression.state.clear()
+        self.patient.forget()
 
-    def _chunks(self, due: Tensor) -> list[Tensor]:
-        """Runs of parts that share a worker and the weights that their features were made with."""
-        numbers = due.nonzero()[:, 0]
-        owners = numbers // self.setting.images
-        keys = self.window.state["version"].flatten()[numbers] * len(self.layers) + owners
-        size = max(1, CHUNK_PIXELS // math.prod(self.setting.part_shape[1:]))
-        groups = (numbers[keys == key] for key in keys.unique())
-        return [chunk for group in groups for chunk in group.chunk(-(-len(group) // size))]
-
-    def _descend(self, chunk: Tensor) -> None:
-        state, first = self.window.state, int(chunk[0])
-        owner, version = first // self.setting.images, int(state["version"].flatten()[first])
-        layers = self.window.encoder(owner, version)
-        encoder = Encoder(layers, self.setting.part_shape, self.device)
-        fit = FeatureFit(encoder, state["features"].flatten(0, 1)[chunk])
-        generator = torch_stream(self.setting.seed, "descend", int(self.state["calls"]))
-        before = {name: value[chunk] for name, value in self.progress.items()}
-        after = descend(fit, before, generator)
-        require_finite(after["pixels"], "Lower learning_rate, or the defence's noise.")
-        for name, value in after.items():
-            self.progress[name][chunk] = value
-        self.state["calls"] += 1
+    def _problem(self, part: int, version: int, images: Tensor) -> tuple[Encoder, Targets]:
+        """Version -1 stands for the layers before the last convolution."""
+        state = self.window.state
+        if version < 0:
+            targets = self.earlier.targets(part, images)
+        else:
+            values = state["features"][part, images]
+            known = state["known"][part, images] if "known" in state else values.isfinite()
+            targets = Targets(values, known)
+        if (part, version) not in self._encoders:
+            if len(self._encoders) >= KEPT_ENCODERS:
+                self._encoders.clear()
+            layers = self.window.encoder(part, max(version, 0))
+            layers = self.earlier.layers_before(layers) if version < 0 else layers
+            self._encoders[part, version] = Encoder(layers, self.setting.part_shape, self.device)
+        return self._encoders[part, version], targets
 
     def recovery(self) -> Recovery:
-        setting, progress = self.setting, self.progress
-        parts = progress["pixels"].view(len(self.layers), setting.images, *setting.part_shape)
-        images = setting.layout.join(parts)
+        images = self.parts.images()
         if not self.window.is_closed:
             return Recovery(images, ordered=True)
         solved = self.window.state["exact"].all(0)
-        confirmed = progress["confirmed"].view(len(self.layers), -1).all(0)
-        findings = diagnosis.findings(self.window)
+        confirmed = self.parts.progress["confirmed"].view(len(self.layers), -1).all(0)
+        findings = diagnosis.findings(self.window, self.patient, int(self.state.get("seen", 0)))
         if loose := int((solved & ~confirmed).sum()):
             findings.append(
-                f"For {loose:,} of {setting.images:,} images the features are exact, but no 8-bit "
-                "image was found that gives them. Raise inversion.steps, unless the model is "
-                "trained: then too few features may be active to fix every pixel."
+                f"For {loose:,} of {self.setting.images:,} images the features are exact, but no "
+                f"8-bit image was found that gives them. {self.earlier.advice()}"
             )
         metrics = {
             "separated_share": float(solved.double().mean()),

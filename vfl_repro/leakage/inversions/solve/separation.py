@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from vfl_repro.leakage.inversions.row_spaces import attendance, gaps, intersect
+from vfl_repro.leakage.inversions.solve.joining import LaterLayers, orders
 from vfl_repro.leakage.inversions.solve.unmixing import Anchor, unmix
 
 
@@ -16,11 +17,13 @@ class Separated:
     """`features` is (parts, K, features), and `exact` (parts, K) marks those that are verified.
 
     If `ordered`, row n was worked out for the batch's n-th index and not matched to it later.
+    Unless `joined`, which parts belong together is a guess.
     """
 
     features: Tensor
     exact: Tensor
     ordered: bool
+    joined: bool
 
 
 def separate(
@@ -31,6 +34,7 @@ def separate(
     clean: bool,
     still: bool,
     generator: torch.Generator,
+    later_layers: LaterLayers | None,
 ) -> Separated:
     """`anchors[m]` is part m's gradient in this round, and `later[m]` other rounds' row spaces.
 
@@ -38,7 +42,7 @@ def separate(
     order, but with their parts matched. Unless the gradients are `clean`, no zero can be trusted.
     Unless the model stood `still`, an intersection is only a guess, however sharp it looks.
     """
-    features, exact, ordered = [], [], held is not None
+    coordinates, exact, ordered = [], [], held is not None
     reference = None if held is None else held.double()
     for anchor, others in zip(anchors, later, strict=True):
         basis = anchor.basis
@@ -62,9 +66,18 @@ def separate(
                 slots, picks = _best_pairs(reference @ signature.T)
                 slots, picks = slots[~sure[slots]], picks[~sure[slots]]
                 rows[slots], sure[slots] = found[picks], verified[picks]
-        features.append((rows @ basis[:, :-1]).float().nan_to_num(0, 0, 0))
+        coordinates.append(rows)
         exact.append(sure)
-    return Separated(torch.stack(features), torch.stack(exact), ordered)
+    lined_up = None
+    if later_layers and len(anchors) > 1 and not ordered:
+        lined_up = orders(anchors, coordinates, exact, later_layers)
+    if lined_up:
+        coordinates = [rows[order] for rows, order in zip(coordinates, lined_up, strict=True)]
+        exact = [sure[order] for sure, order in zip(exact, lined_up, strict=True)]
+    bases = (anchor.basis[:, :-1] for anchor in anchors)
+    features = torch.stack([rows @ basis for rows, basis in zip(coordinates, bases, strict=True)])
+    joined = ordered or bool(lined_up) or len(anchors) == 1
+    return Separated(features.float().nan_to_num(0, 0, 0), torch.stack(exact), ordered, joined)
 
 
 def _best_pairs(affinity: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import State
-from vfl_repro.leakage.inversions.row_spaces import factorise
+from vfl_repro.leakage.inversions.row_spaces import factorise, row_space
+from vfl_repro.leakage.inversions.solve.joining import LaterLayers
 from vfl_repro.leakage.inversions.solve.separation import separate
 from vfl_repro.leakage.inversions.solve.unmixing import Anchor
 from vfl_repro.leakage.network import FirstLinear
@@ -16,6 +18,7 @@ from vfl_repro.support.randomness import torch_stream
 
 MAX_EPOCHS = 24
 NOISY = 1e-5  # a gradient whose singular values after the K-th exceed this is not exact
+MISPLACED = 3e-3  # relative distance from the regression's row
 MOVING = 1e-4  # relative change of the first linear layer over the window
 
 
@@ -32,8 +35,10 @@ class Window:
     """After `close`, `state` has, per part and image: `features`, whether they are `exact`, and
     the `version` of the encoder that made them."""
 
-    def __init__(self, setting: Setting, layers: list[FirstLinear], rounds: int) -> None:
-        self.setting, self.layers, self.rounds = setting, layers, rounds
+    def __init__(
+        self, setting: Setting, model: Federation, layers: list[FirstLinear], rounds: int
+    ) -> None:
+        self.setting, self.model, self.layers, self.rounds = setting, model, layers, rounds
         self.state: State = {}
 
     @property
@@ -68,16 +73,22 @@ class Window:
         else:
             state[f"round/{number}/batch"] = observation.indices
         for part, layer in enumerate(self.layers):
-            gradient = layer.gradient(observation)
-            _, rows, noise = factorise(gradient, self.setting.batch_size)
+            gradient, size = layer.gradient(observation), self.setting.batch_size
+            # Only the first epoch's rows become features. The others merely tell them apart.
+            anchors = number < self.setting.epoch_rounds
+            rows, noise = (
+                factorise(gradient, size)[1:] if anchors else row_space(gradient.float(), size)
+            )
             state[f"round/{number}/{part}"] = rows.float()
             state["noise"] = state["noise"].clamp(min=noise)
-            if number < self.setting.epoch_rounds:
+            if anchors:
                 state["narrowest"] = state["narrowest"].clamp(max=len(rows))
                 state[f"round/{number}/{part}/loadings"] = gradient @ rows.T
                 state[f"round/{number}/{part}/outputs"] = layer.parameters() @ rows.T
         if number < self.setting.epoch_rounds:
             state["versions"][number] = self._keep_encoders()
+            if len(self.layers) > 1:
+                state |= {f"round/{number}/later/{k}": v.clone() for k, v in self._later().items()}
         if number + 1 == min(self.rounds, window_rounds(self.setting)):
             self.close()
 
@@ -107,26 +118,50 @@ class Window:
                 bool(state["noise"] <= NOISY),
                 bool(state["drift"] == 0),
                 torch_stream(setting.seed, "separate", number),
+                self._later_layers(number),
             )
             features[:, batch], exact[:, batch] = found.features, found.exact
             if not found.ordered:
                 state["unordered"] = torch.tensor(True)
+            if not found.joined:
+                state["unjoined"] = torch.tensor(True)
             version[:, batch] = int(state["versions"][number])
         for name in [name for name in state if name.startswith("round/")]:
             del state[name]
         state |= {"features": features, "exact": exact, "version": version}
         state["filled"] = torch.tensor(False)
 
+    def _later(self) -> State:
+        """The parameters after the first linear layers."""
+        early = [one for first in self.layers for one in (first.encoder, first.layer)]
+        skipped = {id(parameter) for one in early for parameter in one.parameters()}
+        named = self.model.named_parameters()
+        return {name: one.detach() for name, one in named if id(one) not in skipped}
+
+    def _later_layers(self, number: int) -> LaterLayers | None:
+        prefix = f"round/{number}/later/"
+        kept = {k.removeprefix(prefix): v for k, v in self.state.items() if k.startswith(prefix)}
+        return LaterLayers(self.model, self.layers, kept, self.setting.part_shape) if kept else None
+
     def _anchor(self, key: str) -> Anchor:
         state = self.state
         return Anchor(state[key].double(), state[f"{key}/loadings"], state[f"{key}/outputs"])
 
-    def fill_gaps(self, features: Tensor) -> None:
+    def fill_gaps(self, features: Tensor, known: Tensor | None = None) -> None:
         """Take the features that are not exact from an estimate for today's model."""
-        gaps = ~self.state["exact"]
-        self.state["features"][gaps] = features[gaps]
-        self.state["version"][gaps] = self._keep_encoders()
-        self.state["filled"] = torch.tensor(True)
+        state = self.state
+        if state["noise"] <= NOISY and state["drift"] == 0:
+            # Among nearly equal parts, an exact row can have gone to the wrong image.
+            misses = (state["features"] - features).norm(dim=2)
+            state["exact"] &= misses <= MISPLACED * features.norm(dim=2)
+            state.pop("unordered", None)
+        gaps = ~state["exact"]
+        if known is not None:
+            gaps &= known.any(2)
+            state["known"] = known | ~gaps[..., None]
+        state["features"][gaps] = features[gaps]
+        state["version"][gaps] = self._keep_encoders()
+        state["filled"] = torch.tensor(True)
 
     def encoder(self, part: int, version: int) -> nn.Sequential:
         """A frozen copy of a worker's encoder as it was."""

@@ -1,0 +1,1 @@
+"""What enters a bottom's last convolution, from that layer's own gradient."""

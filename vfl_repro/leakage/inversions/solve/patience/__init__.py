@@ -1,0 +1,1 @@
+"""Features from many rounds of distorted gradients."""
