@@ -72,6 +72,7 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
     "queries_to_half": _queries_to_half,
     "regret_growth": _regret_growth,
     "psnr_by_image": lambda r: r.tables["images"]["psnr_paper"].to_numpy(),
+    "plain_psnr_by_image": lambda r: r.tables["images"]["psnr"].to_numpy(),
     "psnr_by_epoch": lambda r: _thinned(r.tables["timeline"].groupby("epoch")["psnr_paper"].last()),
 }
 
@@ -84,9 +85,10 @@ def caveats(record: Record) -> list[str]:
     notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
     notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
     notes = [note for note in notes if not note.startswith("No robust_accuracy")]
-    if record.study == "inference":  # one run's findings are not the figure's
+    solves = record.choices.get("inversion") == "solve"
+    if record.study == "inference" or solves:  # one run's findings are not the figure's
         notes = [note for note in notes if note not in record.details["findings"]]
-    if record.study == "leakage":
+    elif record.study == "leakage":
         curve = record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
         earlier = curve[curve.index <= 0.9 * curve.index[-1]]
         if len(earlier) and curve.iloc[-1] - earlier.iloc[-1] > RISING_DB:

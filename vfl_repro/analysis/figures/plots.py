@@ -43,6 +43,8 @@ def _measures(plot: Spec) -> list[str]:
 def _rows(plot: Spec, data: pd.DataFrame) -> pd.DataFrame:
     """With `steps_of`, each series less the one before it, replicate by replicate."""
     rows = data[data["measure"].isin([plot["steps_of"]] if "steps_of" in plot else _measures(plot))]
+    if "at" in plot:
+        rows = rows[rows["x"] == plot["at"]]
     if "steps_of" not in plot:
         return rows
     steps = rows.groupby(["panel", "x", "replicate"], dropna=False)["value"].diff()
@@ -78,6 +80,8 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
             axes.tick_params(labelleft=not same)
         if "xlim" in plot:
             axes.set_xlim(*plot["xlim"])
+        if plot.get("log_x"):
+            log_scale(axes, "x")
         if plot.get("log_y"):
             axes.set_ylim(rows["mean"].min() / 2, rows["mean"].max() * 3)
             log_scale(axes, "y")
