@@ -1,6 +1,5 @@
 """One call that plays a user's federation for a few epochs, and attacks its gradients."""
 
-import logging
 import math
 import time
 import uuid
@@ -15,10 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.evasion import _per_client
 from vfl_repro.auditing.identity import describe
 from vfl_repro.auditing.inference import _client, _packed, _Unpacking
+from vfl_repro.auditing.saving import save
 from vfl_repro.data.types import Client, Coding, Features, Split, VerticalData
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.federation.modules import Federation
@@ -29,16 +28,13 @@ from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
 from vfl_repro.leakage.inversions.solve.method import Solve
 from vfl_repro.leakage.rows.study import Leakage
-from vfl_repro.records.record import REPORT, Record, plain, write_record
+from vfl_repro.records.record import Record, plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.files import write_text
 from vfl_repro.support.identity.code import is_ours
 from vfl_repro.support.identity.fingerprint import identify
 from vfl_repro.support.runtime import choose_device, seeded
 
 DEFAULT_IMAGES = 128
-
-log = logging.getLogger(__name__)
 
 
 @torch.inference_mode(False)
@@ -108,11 +104,7 @@ def audit_leakage(
         record.config["defense"], record.choices["defense"] = {}, "none"
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:
-        write_record(Path(output_dir), record)
-        try:
-            write_text(Path(output_dir) / REPORT, run_report(record))
-        except Exception as error:  # the record is the result, and this only a view of it
-            log.warning("The record is saved, but its report failed: %s", error)
+        save(Path(output_dir), record)
     return record
 
 

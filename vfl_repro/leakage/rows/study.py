@@ -107,6 +107,8 @@ class Leakage:
         record.details |= {"findings": findings, "side_knowledge": side_knowledge}
         record.notes = [*findings, side_knowledge, *self._modes(start), *data.notes]
         record.notes += [*self.inversion.notes, *_model_notes(model, self.trained_rounds)]
+        if "peer_cell_accuracy" in record.metrics:
+            record.notes += [*TabLeak.notes, "As the peer, TabLeak's method is given the labels."]
         record.data_checksum, record.device = data.checksum, str(device)
         return record
 

@@ -175,8 +175,8 @@ def replayed(
     """Both, once the model has shown that it runs on fakes and has second derivatives."""
     with users_code(
         lambda cause: (
-            f"The attack cannot run this model on fake samples: {cause}. It needs ordinary torch "
-            "modules, not scripted or exported ones, whose gradients can be differentiated."
+            f"The attack cannot run this model on fake samples: {cause}. It needs torch modules "
+            "whose gradients can be differentiated again."
         )
     ):
         replay = Replay(model, setting, watched)

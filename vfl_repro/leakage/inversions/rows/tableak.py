@@ -21,8 +21,8 @@ class TabLeak(SingleBatch):
     """
 
     notes = (
-        "TabLeak's method runs with fewer steps and restarts than its paper's 1,500 and 30, with "
-        "step sizes that fade, and with the side knowledge that solve has.",
+        "By default TabLeak's method takes fewer steps and restarts than its authors' 1,500 and "
+        "30. Its step size fades, and it has the side knowledge that solve has.",
     )
 
     def __init__(
