@@ -56,7 +56,7 @@ def test_only_a_whole_and_trusted_measurement_passes(value, gaps, doubts, passed
 
 
 def test_a_budget_that_ran_out_reads_as_untested(run, tmp_path):
-    job = ["study=audit", "model.epochs=2", "minutes=1e-6", '+require={robust_accuracy:">=0"}']
+    job = ["study=audit", "model.epochs=2", "minutes=1e-6", '+require={clean_accuracy:">=0"}']
     record = run(*job, folder=tmp_path)
     assert set(record.tables["findings"]["status"]) == {"not tested"}
     assert set(record.tables["exposure"]["status"]) == {"not tested"}

@@ -63,7 +63,7 @@ def record_of(audit: Audit) -> Record:
         tables["parties"] = audit.ranking
 
     metrics, gaps, doubts = _metrics(audit)
-    verdicts = gate.judge(audit.plan.requirements, metrics, gaps, doubts)
+    verdicts = gate.judge(audit.plan.requirements, metrics, gaps, doubts, audit.out_of_time)
     metrics |= {
         "verdict": rows["findings"][0]["status"],
         "out_of_time": audit.out_of_time,

@@ -75,11 +75,13 @@ def judge(
     metrics: Mapping[str, Any],
     gaps: Mapping[str, str],
     doubts: Mapping[str, float],
+    out_of_time: bool = False,
 ) -> list[dict[str, Any]]:
     """A verdict on each requirement.
 
     `gaps` says why a metric is missing or unfinished. `doubts` has a worse value for a metric
-    whose attacks seem to have fallen short, which must meet the requirement too.
+    whose attacks seem to have fallen short, which must meet the requirement too. An audit that ran
+    out of time passes nothing.
     """
     verdicts = []
     for one in requirements:
@@ -89,6 +91,8 @@ def judge(
             found = f"{state}. {gaps.get(one.metric, 'It does not apply here.')}"
         elif one.holds(value) and not one.holds(doubts.get(one.metric, value)):
             found = f"is {value:.4g}, but there are signs that it is {doubts[one.metric]:.4g}."
+        elif one.holds(value) and out_of_time:
+            found = f"is {value:.4g}, but the time budget ran out before the audit's end."
         else:
             found, passed = f"is {value:.4g}.", one.holds(value)
         text = f"{one.metric} must be {one.sign} {one.limit:g}, and {found}"
