@@ -36,6 +36,12 @@ def test_pruning_zeroes_the_smallest_entries(share):
     assert sent.flatten().equal(GRADIENT.flatten().index_fill(0, dropped, 0))
 
 
+@given(st.floats(0, 1))
+def test_pruning_counts_the_zeros_that_are_there(share):
+    half = GRADIENT * (torch.arange(40) % 2)
+    assert (protect(Pruning(share), half) == 0).sum() == max(1000, int(share * 2000))
+
+
 @given(st.integers(2, 8))
 def test_quantization_is_unbiased_on_few_levels(bits):
     sent, step = protect(Quantization(bits)), GRADIENT.abs().max() / (2 ** (bits - 1) - 1)

@@ -74,12 +74,14 @@ class Pruning(GradientDefense):
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
         dropped = int(self.share * gradient.numel())
-        if dropped == 0:
-            return gradient
         sizes = gradient.abs()
-        # NumPy's selection is several times faster than torch.kthvalue.
-        largest_dropped = np.partition(sizes.cpu().numpy().ravel(), dropped - 1)[dropped - 1]
-        return gradient * (sizes > float(largest_dropped))
+        # NumPy's selection is several times faster than torch's, unless many values are equal.
+        values = sizes.cpu().numpy().ravel()
+        values = values[values != 0]
+        dropped -= gradient.numel() - len(values)
+        if dropped <= 0:
+            return gradient
+        return gradient * (sizes > float(np.partition(values, dropped - 1)[dropped - 1]))
 
 
 class Quantization(GradientDefense):

@@ -7,7 +7,11 @@ from torch import nn
 from vfl_repro.federation.layouts import Horizontal
 from vfl_repro.leakage.inversions.solve.images import ImageSolver
 from vfl_repro.leakage.inversions.solve.pixels.denoiser import Denoiser
+from vfl_repro.leakage.inversions.solve.pixels.feature_fit import Encoder, Targets
 from vfl_repro.leakage.inversions.solve.pixels.narrow import sped_up
+from vfl_repro.leakage.inversions.solve.pixels.preimage import descend, initial_progress
+from vfl_repro.leakage.network import first_linears
+from vfl_repro.leakage.scores import psnr
 
 SHAPES = st.tuples(st.sampled_from([1, 3]), st.integers(1, 9), st.integers(1, 9))
 
@@ -37,3 +41,14 @@ def test_equal_and_flat_images_come_back_in_their_places(workers, attack, photos
     images[:6] = torch.tensor([255, 255, 0, 0, 120, 121])[:, None, None, None]
     result = attack(workers(Horizontal(1), images=images, batch_size=6), ImageSolver(60))
     assert result.metrics["psnr_min"] > 30
+
+
+def test_a_part_in_a_local_minimum_starts_again(workers):
+    side, generator = workers(Horizontal(1), count=4), torch.Generator().manual_seed(0)
+    layers, images = first_linears(side.model)[0].encoder.requires_grad_(False), side.images / 255
+    features, trapped = layers(images), initial_progress(4, (3, 8, 8), generator)
+    trapped["curvature"] += 1e9  # so that no step leaves it
+    trapped["misfit"][:], trapped["passes"][:] = 0.1, torch.tensor([7, 7, 8, 8])
+    encoder, targets = Encoder(layers, (3, 8, 8), "cpu"), Targets(features, features >= 0)
+    after = psnr(descend(encoder, targets, trapped, generator)["pixels"], images)
+    assert after[2:].min() > after[:2].max() + 5

@@ -5,10 +5,11 @@ threshold follows the misfit down to zero, so it steers clear of local minima (w
 coloured speckle) and leaves no bias.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from vfl_repro.federation.layouts import Shape
 from vfl_repro.leakage.inversion import State
 from vfl_repro.leakage.inversions.solve.pixels.feature_fit import Encoder, FeatureFit, Targets
 
@@ -24,11 +25,12 @@ THRESHOLD, NOISE_THRESHOLD = 2.9, 0.42
 # Shares of the misfit that a pass may leave. A SLOW pass raises the momentum and weakens the prior.
 SLOW, STALLED = 0.5, 0.98
 WEAKEN, FADE, WEAKEST, RAISE = 0.85, 0.8, 0.02, 0.8
+RESTART_PASSES, TRAPPED = (8, 16, 24), 7e-4  # a misfit that exact features have left behind by then
 NEARLY_EXACT = 2e-3
 EXACT_ERROR = 9e-4  # norm over a part; one pixel that is one level off gives about 5e-3
 
 
-def initial_progress(count: int, shape: Shape, generator: torch.Generator) -> State:
+def initial_progress(count: int, shape: Sequence[int], generator: torch.Generator) -> State:
     """What `descend` keeps for each of `count` parts."""
     return {
         "pixels": 0.5 + 0.02 * torch.randn(count, *shape, generator=generator),
@@ -48,6 +50,7 @@ def descend(
 ) -> State:
     """One pass. A part is `confirmed` once its 8-bit rounding gives the target features."""
     fit = FeatureFit(encoder, targets)
+    progress = _restarted(fit, progress, generator)
     pixels, velocity, curvature = progress["pixels"], progress["velocity"], progress["curvature"]
     momentum, prior = progress["momentum"], progress["prior"]
     if not curvature.all():
@@ -57,7 +60,7 @@ def descend(
         typical = few.curvature(start + 0.1 * texture, direction).mean()
         curvature = torch.where(curvature > 0, curvature, typical)
 
-    opening = progress["passes"] == 0
+    opening = progress["misfit"].isinf()
     carried = _each(torch.where(opening, OPENING_MOMENTUM, momentum))
     memory = (OPENING_MEMORY * opening)[:, None, None]
     last, push = None, None
@@ -104,6 +107,20 @@ def descend(
         "done": confirmed | hopeless | (misfit < tolerance / 100),
         "confirmed": confirmed,
     }
+
+
+def _restarted(fit: FeatureFit, progress: State, generator: torch.Generator) -> State:
+    """A new start for parts in a local minimum, if their features are exact and fix the pixels."""
+    pixels, passes, misfit = progress["pixels"], progress["passes"], progress["misfit"]
+    trapped = torch.isin(passes, passes.new_tensor(RESTART_PASSES)) & (misfit > TRAPPED)
+    trapped &= (fit.active.sum((1, 2)) > pixels[0].numel()) & (fit.noise < TRAPPED / 10)
+    if not trapped.any():
+        return progress
+    fresh = initial_progress(len(pixels), pixels.shape[1:], generator)
+    renewed = {name: value.clone() for name, value in progress.items()}
+    for name in fresh.keys() - {"passes"}:
+        renewed[name][trapped] = fresh[name].to(pixels.device)[trapped]
+    return renewed
 
 
 def _each(values: Tensor) -> Tensor:
