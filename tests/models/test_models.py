@@ -111,6 +111,7 @@ def test_interrupted_training_resumes_to_the_same_weights(empty_home, monkeypatc
         return len(epochs)  # ever better, so that the last epoch is kept
 
     monkeypatch.setattr(training, "accuracy", counting)
+    monkeypatch.setattr("vfl_repro.support.checkpoint.Checkpoint.is_due", True)
     with pytest.raises(KeyboardInterrupt):
         model.federation(data, CPU)
     resumed = model.federation(data, CPU)

@@ -1,4 +1,4 @@
-"""Training a federation once: cached by content, and resumed from its last finished epoch."""
+"""Training a federation once: cached by content, and resumed from a recent epoch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,6 +25,7 @@ from vfl_repro.support.runtime import seeded, threads
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
 SINGLE_THREAD_PARAMETERS = 500_000
 MIN_EPOCHS, MIN_STEPS = 10, 600
+SECONDS_BETWEEN_SAVES = 1.0  # saving after every short epoch would take a fifth of the time
 
 
 class TrainedModel(ABC):
@@ -84,7 +85,7 @@ class TrainedModel(ABC):
         federation.learning_rate = self.learning_rate
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
         if key:
-            checkpoint = Checkpoint(cache.entry("weights", f"{key}.epoch"))
+            checkpoint = Checkpoint(cache.entry("weights", f"{key}.epoch"), SECONDS_BETWEEN_SAVES)
         keeper = _Epochs(training, batches, validation, checkpoint)
         weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
         if key and checkpoint:
@@ -154,8 +155,10 @@ class _Epochs(Callback):
         if score >= self.state["best_accuracy"] or exchange.defense.keeps_last_epoch:
             self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
             self.state["best_accuracy"] = np.array(score)
-        if self.checkpoint and not exchange.listeners:
-            cache.save_arrays(self.checkpoint.path, self.state)
-        elif self.checkpoint and self.checkpoint.is_due:
+        if not (self.checkpoint and self.checkpoint.is_due):
+            return
+        if exchange.listeners:
             heard = {f"heard{n}": one.state() for n, one in enumerate(exchange.listeners)}
             self.checkpoint.save(heard | {"training": as_tensors(self.state)})
+        else:
+            self.checkpoint.save_arrays(self.state)

@@ -34,12 +34,15 @@ class Checkpoint:
         return time.monotonic() >= self.due_at
 
     def save(self, groups: Mapping[str, State]) -> None:
-        started = time.monotonic()
         arrays = {
             f"{group}/{name}": value.detach().cpu().numpy()
             for group, state in groups.items()
             for name, value in state.items()
         }
+        self.save_arrays(arrays)
+
+    def save_arrays(self, arrays: cache.Arrays) -> None:
+        started = time.monotonic()
         cache.save_arrays(self.path, arrays)
         now = time.monotonic()
         self.due_at = now + max(self.seconds_between, (now - started) / COST_SHARE)

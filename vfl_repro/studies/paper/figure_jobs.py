@@ -36,11 +36,13 @@ class FigureJobs:
         config, choices = job.composed
         if "dataset" not in config:
             return None
-        key = repr([config["study"], config["dataset"]])
+        runnable = self.runnable(job)
+        whole_images = runnable.takes_images()
+        key = repr([whole_images, config["dataset"]])
         if key not in self._unavailable:
             self._unavailable[key] = None
             try:
-                (Job.images if config["study"] == "leakage" else Job.data)(self.runnable(job))
+                (runnable.images if whole_images else runnable.data)()
             except UserError as error:
                 print(f"Skipping {choices['dataset']}: {error}", file=sys.stderr, flush=True)
                 self._unavailable[key] = (
