@@ -88,7 +88,7 @@ class ImageSolver(Inversion):
         self.window.observe(observation)
 
     def has_seen_enough(self) -> bool:
-        if "adopted" in self.state:
+        if "adopted" in self.state or self.state["calls"] > 0:  # the latter in released checkpoints
             return True
         if not self.window.is_closed or self.earlier.watched():
             return False
