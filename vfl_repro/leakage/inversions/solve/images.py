@@ -40,12 +40,6 @@ class ImageSolver(Inversion):
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
         layers = first_linears(model)
         width, features = layers[0].layer.weight.shape
-        if setting.batch_size > width:
-            raise UserError(
-                f"The batch is wider than the layer: batch_size={setting.batch_size}, but the "
-                f"first linear layer has {width} units, so its gradient cannot hold that many "
-                f"images. Use a batch_size of at most {width}, or another inversion."
-            )
         if rounds < setting.epoch_rounds:
             raise UserError(
                 f"Too few rounds: rounds={rounds} does not show every image once, which takes "
