@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -18,7 +20,8 @@ SHAPES = st.tuples(st.sampled_from([1, 3]), st.integers(1, 9), st.integers(1, 9)
 
 @given(SHAPES)
 def test_the_denoiser_keeps_plain_colours_and_fades_to_nothing(shape):
-    denoise, generator = Denoiser(shape, "cpu"), torch.Generator().manual_seed(0)
+    denoise = partial(Denoiser(shape, "cpu"), colour=torch.full((2,), 2.0))
+    generator = torch.Generator().manual_seed(0)
     plain = torch.rand(2, shape[0], 1, 1, generator=generator).expand(-1, *shape).contiguous()
     noisy = plain + 0.01 * torch.randn(plain.shape, generator=generator)
     torch.testing.assert_close(denoise(plain, torch.full((2,), 0.1)), plain)

@@ -8,7 +8,6 @@ from torch import Tensor
 from vfl_repro.federation.layouts import Shape
 
 BLOCK = 4
-COLOUR_THRESHOLD = 2.0  # relative to that of brightness
 
 
 class Denoiser:
@@ -21,12 +20,12 @@ class Denoiser:
             [torch.from_numpy(one).float().to(device) for one in _transforms(size, block)]
             for size, block in zip(shape[1:], self.blocks, strict=True)
         )
-        self.colours = torch.full((shape[0], 1), COLOUR_THRESHOLD, device=device)
-        self.colours[0] = 1
 
-    def __call__(self, parts: Tensor, threshold: Tensor) -> Tensor:
-        """Removes detail smaller than each part's `threshold`."""
-        unit = threshold.clamp(min=1e-9)[:, None, None] * self.colours
+    def __call__(self, parts: Tensor, threshold: Tensor, colour: Tensor) -> Tensor:
+        """Removes detail below each part's `threshold`, and in colour below `colour` times that."""
+        unit = torch.outer(threshold * colour, threshold.new_ones(parts.shape[1]))
+        unit[:, 0] = threshold
+        unit = unit.clamp(min=1e-9)[..., None]
         mixed = (self.mix @ parts.flatten(2) / unit).view(parts.shape)
         terms = self.down @ mixed @ self.across.T
         # What is removed, rather than what is kept, so that a faint prior adds no rounding.

@@ -6,10 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vfl_repro.leakage.inversion import require_finite
+from vfl_repro.leakage.inversion import State, require_finite
 from vfl_repro.leakage.inversions.solve.pixels.feature_fit import Encoder, Targets
 from vfl_repro.leakage.inversions.solve.pixels.preimage import (
     STEPS_PER_PASS,
+    best_pixels,
     descend,
     initial_progress,
 )
@@ -29,13 +30,12 @@ class Parts:
     ) -> None:
         self.setting, self.problem = setting, problem
         self.passes = math.ceil(steps / STEPS_PER_PASS)
-        count = setting.layout.parts * setting.images
-        fresh = initial_progress(count, setting.part_shape, torch_stream(setting.seed, "start"))
-        self.progress = {name: value.to(device) for name, value in fresh.items()}
+        self.device = device
+        self.progress = self._fresh()
 
     def refine(self, encoders: Tensor, calls: Tensor) -> bool:
         """False if nothing was left. `encoders` is (workers, images), and `calls` counts up."""
-        progress = self.progress
+        progress = self._complete()
         waiting = ~progress["done"] & (progress["passes"] < self.passes)
         if not waiting.any():
             return False
@@ -59,8 +59,20 @@ class Parts:
         return float(torch.where(progress["done"], 1.0, progress["passes"] / self.passes).mean())
 
     def images(self) -> Tensor:
+        pixels = best_pixels(self._complete())
+        return self.setting.layout.join(pixels.unflatten(0, (-1, self.setting.images)))
+
+    def _fresh(self) -> State:
         setting = self.setting
-        return setting.layout.join(self.progress["pixels"].unflatten(0, (-1, setting.images)))
+        count = setting.layout.parts * setting.images
+        fresh = initial_progress(count, setting.part_shape, torch_stream(setting.seed, "start"))
+        return {name: value.to(self.device) for name, value in fresh.items()}
+
+    def _complete(self) -> State:
+        """The progress, with what a checkpoint of release 0.1.0 lacks."""
+        if "abandoned" not in self.progress:
+            self.progress.update(self._fresh() | self.progress)
+        return self.progress
 
     def _chunks(self, due: Tensor, encoders: Tensor) -> list[tuple[int, int, Tensor]]:
         """Runs of images that share a worker and an encoder."""

@@ -22,6 +22,9 @@ OPENING_MOMENTUM, OPENING_MEMORY = 0.38, 0.17
 BEND = 1.2  # margin on the curvature that the last step met
 BOUNCING = -0.3  # the cosine between two steps that shows them to be too long
 THRESHOLD, NOISE_THRESHOLD = 2.9, 0.42
+# The threshold on colour, relative to that on brightness. It traps a part with much detail in
+# colour, so every other new start has the second, under a stronger prior.
+COLOUR, COLOURFUL, COLOURFUL_PRIOR = 2.0, 0.7, 2.0
 # Shares of the misfit that a pass may leave. A SLOW pass raises the momentum and weakens the prior.
 SLOW, STALLED = 0.5, 0.98
 WEAKEN, FADE, WEAKEST, RAISE = 0.85, 0.8, 0.02, 0.8
@@ -38,7 +41,10 @@ def initial_progress(count: int, shape: Sequence[int], generator: torch.Generato
         "curvature": torch.zeros(count),
         "momentum": torch.full((count,), MOMENTUM),
         "prior": torch.ones(count),
+        "colour": torch.full((count,), COLOUR),
         "misfit": torch.full((count,), torch.inf),
+        "abandoned": torch.zeros(count, *shape),  # the best of the earlier starts
+        "abandoned_misfit": torch.full((count,), torch.inf),
         "passes": torch.zeros(count, dtype=torch.long),
         "done": torch.zeros(count, dtype=torch.bool),
         "confirmed": torch.zeros(count, dtype=torch.bool),
@@ -81,7 +87,9 @@ def descend(
         step = STEP_SIZE / curvature
         ahead = pixels + carried * velocity - _each(step) * slope / encoder.reach
         strength = torch.maximum(prior * misfit, torch.minimum(NOISE_THRESHOLD * fit.noise, misfit))
-        moved_to = encoder.denoiser(ahead, THRESHOLD * step.sqrt() * strength).clamp(0, 1)
+        moved_to = encoder.denoiser(
+            ahead, THRESHOLD * step.sqrt() * strength, progress["colour"]
+        ).clamp(0, 1)
         turn = torch.cosine_similarity((moved_to - pixels).flatten(1), velocity.flatten(1))
         curvature = torch.where(turn < BOUNCING, 1.07 * curvature, curvature)
         pixels, velocity = moved_to, moved_to - pixels
@@ -96,7 +104,7 @@ def descend(
     at_noise = prior * misfit < NOISE_THRESHOLD * fit.noise
     faster = (1 - RAISE * (1 - momentum)).clamp(max=MOST_MOMENTUM)
     hopeless = ((prior < WEAKEST) | at_noise) & (left > STALLED)
-    return {
+    return progress | {
         "pixels": torch.where(_each(confirmed), rounded, pixels),
         "velocity": velocity,
         "curvature": curvature,
@@ -117,10 +125,20 @@ def _restarted(fit: FeatureFit, progress: State, generator: torch.Generator) -> 
     if not trapped.any():
         return progress
     fresh = initial_progress(len(pixels), pixels.shape[1:], generator)
+    colourful = (passes != RESTART_PASSES[1]).cpu()
+    fresh["colour"][colourful], fresh["prior"][colourful] = COLOURFUL, COLOURFUL_PRIOR
     renewed = {name: value.clone() for name, value in progress.items()}
-    for name in fresh.keys() - {"passes"}:
+    for name in fresh.keys() - {"passes", "abandoned", "abandoned_misfit"}:
         renewed[name][trapped] = fresh[name].to(pixels.device)[trapped]
+    best = trapped & (misfit < progress["abandoned_misfit"])
+    renewed["abandoned"][best], renewed["abandoned_misfit"][best] = pixels[best], misfit[best]
     return renewed
+
+
+def best_pixels(progress: State) -> Tensor:
+    """Of all a part's starts."""
+    earlier = (progress["abandoned_misfit"] < progress["misfit"]) & ~progress["confirmed"]
+    return torch.where(_each(earlier), progress["abandoned"], progress["pixels"])
 
 
 def _each(values: Tensor) -> Tensor:
