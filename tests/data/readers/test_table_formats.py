@@ -53,7 +53,10 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_saved_form_reads_like_the_clean_file(form, loans, write, assert_same):
-    assert_same(load(write(SAVED[form](loans), "other")), load(write(csv(loans))))
+    clean = csv(loans)
+    if "parquet" in form:  # it stores a flag and not its spelling
+        clean = clean.replace("True", "true").replace("False", "false")
+    assert_same(load(write(SAVED[form](loans), "other")), load(write(clean)))
 
 
 def test_the_sheet_with_the_label_is_found(loans, write, tmp_path, assert_same):

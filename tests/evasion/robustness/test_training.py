@@ -85,6 +85,7 @@ def test_a_training_that_is_stopped_resumes_to_the_same_weights(empty_home, monk
             raise TimeoutError
         start(self, *given)
 
+    monkeypatch.setattr("vfl_repro.support.checkpoint.Checkpoint.is_due", True)
     monkeypatch.setattr(training._Epochs, "on_train_epoch_start", stop_once)
     with pytest.raises(TimeoutError):
         weights_after(empty_home, {"reach": "any"})
