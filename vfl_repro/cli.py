@@ -1,5 +1,7 @@
 """The `vfl-repro` command. A user's mistake ends in one message, never in a traceback."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -109,6 +111,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra hand its exceptions on to us
     _print_any_text()
     signal.signal(signal.SIGTERM, _terminated)
+    atexit.register(gc.freeze)  # a last collection of all that torch loaded takes over a second
     try:
         hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")(job)()
     except UnmetError:
