@@ -45,3 +45,10 @@ def test_images_are_replicates_only_in_a_figure_of_one_seed():
     for replicate, expected in ((None, [0, 1]), (4, [4, 4])):
         (rows,) = measure_rows(record, ["psnr_by_image"], place, replicate)
         assert rows["replicate"].tolist() == expected
+
+
+def test_the_terms_of_epsilon_are_one_note_for_runs_of_any_length(run):
+    job = "study=leakage", "images=4", "batch_size=2", "defense=sample_clipping", "plots=false"
+    short, long = (caveats(run(*job, f"rounds={rounds}")) for rounds in (2, 4))
+    assert any(note.startswith("ε holds") for note in short)
+    assert short == long

@@ -32,7 +32,8 @@ def test_an_offline_run_agrees_with_the_record_and_feeds_its_dashboard(study, ru
     logged, board = leet("summary", offline), DASHBOARDS[study]
     for panels in (board.curves, board.results, board.images):
         for key in (key for keys in panels.values() for key in keys):
-            assert any(name == key or name.startswith(f"{key}.") for name in logged["summary"])
+            is_logged = any(name == key or name.startswith(f"{key}.") for name in logged["summary"])
+            assert is_logged != key.endswith("cell_accuracy")  # which only a table has
     for name, value in record.metrics.items():
         if isinstance(value, int | float):
             assert logged["summary"][f"result/{name}"] == pytest.approx(value)

@@ -42,6 +42,7 @@ DASHBOARDS = {
         results={
             "PSNR (dB)": ["result/psnr", "result/psnr_min"],
             "Images identical in 8 bits": ["result/exact_share"],
+            "Cells of a table recovered": ["result/cell_accuracy", "result/baseline_cell_accuracy"],
         },
         images={"First images": ["images/first"], "Worst images": ["images/worst"]},
     ),

@@ -5,6 +5,7 @@ An infinite number is a time that was never reached. A name that is not listed h
 the record's metrics.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -85,6 +86,8 @@ def caveats(record: Record) -> list[str]:
     notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
     notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
     notes = [note for note in notes if not note.startswith("No robust_accuracy")]
+    # Without its count, the terms of ε are one note for runs of any length.
+    notes = [re.sub(r"[\d,]+ (batches that hold it) at most", r"\1", note) for note in notes]
     solves = record.choices.get("inversion") == "solve"
     if record.study == "inference" or solves:  # one run's findings are not the figure's
         notes = [note for note in notes if note not in record.details["findings"]]
