@@ -99,7 +99,8 @@ def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
     found = result.load_scales(tmp_path / "ets_fig9")
     assert {str(path): (one.protocol, one.scale) for path, one in found.items()} == {
         ".": ("authors", "quick"),
-        "paper": ("strict", "paper"),
+        "paper": ("authors", "paper"),
+        "paper_strict": ("strict", "paper"),
         "strict": ("strict", "quick"),
     }
     assert "| paper |" in (tmp_path / "claims.md").read_text()
