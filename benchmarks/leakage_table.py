@@ -24,7 +24,7 @@ def row(record: Record) -> dict[str, Any]:
     return {
         **{group: record.choices[group] for group in GROUPS},
         **{key: config[key] for key in (*KEYS, "rounds", "seed")},
-        **{name: round(value, 4) for name, value in record.metrics.items()},
+        **{name: round(value, 4) for name, value in record.metrics.items() if value is not None},
         "settings": " ".join(settings),
         "findings": " ".join(record.details["findings"]),
         "data_checksum": str(record.data_checksum)[:12],

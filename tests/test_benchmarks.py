@@ -146,6 +146,8 @@ def test_fourier(tiny):
 def test_leakage_table():
     record = leakage_table.read_record(Path(__file__).parent / "release/0.1.0/leakage")
     assert leakage_table.row(record)["psnr"] == round(record.metrics["psnr"], 4)
+    record.metrics["psnr"] = None  # as ε is in a run without per-sample clipping
+    assert "psnr" not in leakage_table.row(record)
 
 
 def test_inference(tiny):
