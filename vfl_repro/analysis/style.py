@@ -38,7 +38,7 @@ ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # inches
 
 # A series has one of these colours in every figure and report. Any other takes one that is free.
 NAMED_SERIES = (
-    ("E-TS", "bandit=ets", "CAFE", "inversion=cafe", "All terms", "none", "t0=2N"),
+    ("E-TS", "bandit=ets", "CAFE", "inversion=cafe", "All terms", "none", "No defence", "t0=2N"),
     ("TS", "bandit=ts", "DLG", "inversion=dlg", "Labels given", "targeted"),
     ("random", "bandit=random", "Inverting gradients", "Labels not given", "untargeted"),
     ("fixed", "bandit=fixed", "CAFE, cosine", "Credit"),
