@@ -61,6 +61,13 @@ def test_the_papers_figures_follow_the_authors_and_redraw_every_seed():
     assert shared == ["model.seed=0 (paper: redrawn)"]
 
 
+def test_overrides_that_make_two_sweeps_alike_give_one_panel():
+    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig1")
+    user = figure_plan.parse("dataset=fashion_mnist threat.goal=targeted bandit=ets seed=0")
+    (job,) = figure_plan.plan(spec, SCALES["paper"], user)
+    assert job.place(NAMES)["panel"] == "FashionMNIST, targeted"
+
+
 def test_the_rows_of_the_protocol_figure_add_up_to_the_authors_protocol():
     (spec,) = (spec for spec in SPECS if spec["name"] == "ets_protocol")
     jobs = figure_plan.plan(spec, SCALES["paper"], {"seed": "0"})
