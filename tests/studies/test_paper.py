@@ -68,6 +68,13 @@ def test_overrides_that_make_two_sweeps_alike_give_one_panel():
     assert job.place(NAMES)["panel"] == "FashionMNIST, targeted"
 
 
+def test_overrides_that_make_two_sweeps_overlap_take_each_measure_once():
+    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig6")
+    jobs = figure_plan.plan(spec, SCALES["paper"], {"bandit": "ets", "seed": "0"})
+    taken = [measure for job in jobs for measure in job.sweep["measures"]]
+    assert taken == spec["sweeps"][0]["measures"]
+
+
 def test_the_rows_of_the_protocol_figure_add_up_to_the_authors_protocol():
     (spec,) = (spec for spec in SPECS if spec["name"] == "ets_protocol")
     jobs = figure_plan.plan(spec, SCALES["paper"], {"seed": "0"})

@@ -101,7 +101,7 @@ def _sweeps(
 ) -> Iterator[tuple[Spec, Overrides, list[Overrides]]]:
     """Each sweep, what the scale and the user change in it, and its jobs."""
     run = ""
-    drawn = []
+    drawn: list[tuple[object, str]] = []
     for declared in spec["sweeps"]:
         run = f"{run} {declared['adds']}" if "adds" in declared else declared["run"]
         sweep = {**spec.get("every_sweep", {}), **declared, "run": run}
@@ -116,10 +116,11 @@ def _sweeps(
         swept = expand([f"{key}={value}" for key, value in (full | changes).items()])
         jobs = [dict(item.partition("=")[::2] for item in job) for job in swept]
         # Overrides can turn a sweep into an earlier one, whose verdicts would then count twice.
-        content = (jobs, sweep["measures"], sweep["series"], sweep.get("x"))
-        if content in drawn:
+        place = (jobs, sweep["series"], sweep.get("x"))
+        sweep["measures"] = [name for name in sweep["measures"] if (place, name) not in drawn]
+        if not sweep["measures"]:
             continue
-        drawn.append(content)
+        drawn += [(place, name) for name in sweep["measures"]]
         yield sweep, changes, [job | _for_dataset(scale, job, changes) for job in jobs]
 
 
