@@ -39,9 +39,9 @@ ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # inches
 # A series has one of these colours in every figure and report. Any other takes one that is free.
 NAMED_SERIES = (
     ("E-TS", "bandit=ets", "CAFE", "inversion=cafe", "All terms", "none", "No defence", "t0=2N"),
-    ("TS", "bandit=ts", "DLG", "inversion=dlg", "Labels given", "targeted"),
-    ("random", "bandit=random", "Inverting gradients", "Labels not given", "untargeted"),
-    ("fixed", "bandit=fixed", "CAFE, cosine", "Credit"),
+    ("TS", "bandit=ts", "DLG", "inversion=dlg", "Labels given", "targeted", "ξ=0"),
+    ("random", "bandit=random", "Inverting gradients", "Labels not given", "untargeted", "β=0"),
+    ("fixed", "bandit=fixed", "CAFE, cosine", "Credit", "γ=0"),
     ("Real-sim, standard", "ucb", "bandit=ucb"),
     ("Real-sim, deep",),
     ("Real-sim, dropout",),
