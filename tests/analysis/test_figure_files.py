@@ -50,6 +50,21 @@ def test_only_a_run_with_the_published_settings_meets_published_values_or_fails(
     assert replace(FIGURE, **change).verdicts(SPEC)["verdict"].tolist() == ["not seen here"]
 
 
+@pytest.mark.parametrize(
+    ("measure", "change", "said"),
+    [
+        ("final_asr", {}, True),
+        ("final_asr", {"reduced": ["asr_over=attacked"]}, False),
+        ("final_asr", {"protocol": "strict"}, False),
+        ("final_asr", {"protocol": "strict", "reduced": ["asr_over=batch"]}, True),
+        ("accuracy", {}, False),
+    ],
+)
+def test_a_caption_says_when_the_clean_accuracy_caps_the_asr(measure, change, said):
+    caption = replace(FIGURE, **change).caption(SPEC | {"plots": [{"measure": measure}]})
+    assert any("count as failures" in line for line in caption) == said
+
+
 def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
     changes = [{"scale": "quick"}, {"reduced": ["pool=8"]}, {}, {"protocol": "strict"}]
     lines = files.claims_summary([(SPEC, replace(FIGURE, **one)) for one in changes]).splitlines()

@@ -30,6 +30,10 @@ PROTOCOLS = {
     "authors": "as the authors' code runs",
     "strict": "ours, which departs from the authors' code",
 }
+ASR_OVER_BATCH = (
+    "Samples that start at the goal count as failures, so an untargeted ASR is at most the clean "
+    "accuracy on the samples drawn."
+)
 
 
 @dataclass
@@ -72,9 +76,15 @@ class FigureData:
             f"Protocol: {self.protocol}{meaning}. Scale: {scope.scale}. "
             f"Means and Student's 95% intervals are over {scope.over}.",
         ]
+        lines += [ASR_OVER_BATCH] if self._plots_asr_over_batch(spec) else []
         lines += [f"Reduced: {'; '.join(self.reduced)}."] if self.reduced else []
         lines += [" ".join(self.notes)] if self.notes else []
         return lines + [f"Missing: {line}" for line in self.missing]
+
+    def _plots_asr_over_batch(self, spec: Spec) -> bool:
+        given = re.findall(r"\basr_over=(\w+)", " ".join([spec["base"], *self.reduced]))
+        over_batch = given[-1] == "batch" if given else self.protocol == "authors"
+        return over_batch and any("asr" in plot["measure"] for plot in spec.get("plots", []))
 
     def verdicts(self, spec: Spec) -> pd.DataFrame:
         return self.renamed(claims.judge(spec.get("claims", []), self.distinct, self.scope(spec)))
