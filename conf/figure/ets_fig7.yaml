@@ -3,7 +3,7 @@ title: Queries to reach 50% attack success against C
 about: >-
   E-TS with β=0.8 and t0=2N. Our choice: untargeted, and the least budget at which half of all
   attacked samples fall. A point at which some run never gets there is marked, and left out of the
-  means and the claims.
+  means and the claims. The warm-up's rounds count too, and with many arms it may fill the whole run.
 base: >-
   study=evasion protocol=authors model=paper bandit.warmup=null threat.goal=untargeted
   threat.beta=0.8 threat.queries=2000 rounds=750 seed=range(10)
