@@ -15,24 +15,22 @@ from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.victim import Victim
 
-BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 3
+BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 5
 CLIENTS, TABLE_POOL, TABLE_ARMS = (0, 6), 256, (0, 1)
+BRIEFLY = "dataset.samples=4000 model.epochs=1"  # the weights' values do not change the speed
 # The overrides, the bare model's batch sizes and rows, and the steps of NES.
 MODELS = {
-    "small": (SMALL, (256, 512, 1024, 2048, 4096), 100_000, 95),
-    "paper": (WIDE, (128, 256, 512), 1024, 1),
+    "small": (SMALL, (256, 512, 1024, 2048, 4096), 500_000, 95),
+    "paper": (f"{WIDE} {BRIEFLY}", (128, 256, 512), 4096, 1),
 }
 
 
-def bare_rate(target: Victim, sizes: tuple[int, ...], rows: int) -> float:
-    """Forward passes a second at the best batch size, with nothing else done."""
-
-    def rate(size: int) -> float:
-        batch, calls = target.embeddings[:size], max(1, rows // size)
-        with torch.no_grad():
-            return calls * size / timed(lambda: [target.top.model(batch) for _ in range(calls)])[1]
-
-    return max(rate(size) for size in sizes)
+def bare_rate(target: Victim, size: int, rows: int) -> float:
+    """Forward passes a second in batches of `size`, with nothing else done."""
+    batch, calls = target.embeddings[:size], max(1, rows // size)
+    with torch.no_grad():
+        seconds = timed(lambda: [target.top.model(batch) for _ in range(calls)])[1]
+    return calls * len(batch) / seconds
 
 
 def straightforward_rate(target: Victim, steps: int) -> float:
@@ -80,7 +78,9 @@ def run() -> list[Row]:
 
 
 def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:
-    """They take turns, and each keeps its best of three. Nothing comes from the store."""
+    """They take turns, and each keeps its median. Nothing comes from the store."""
+    # Chosen first and then timed afresh: the best of many short timings is partly luck.
+    size = max(sizes, key=lambda size: bare_rate(target, size, rows))
     threat = Threat("targeted", beta=BETA, queries=steps * (POPULATION + 1) + 1)
     rates = []
     for _ in range(REPEATS):
@@ -88,8 +88,8 @@ def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps
         arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
         found, seconds = timed(partial(attacker.outcomes, arm, samples))
         ours = (found.queries.sum() / seconds, 1 / seconds, table_rate(target, threat))
-        rates.append((bare_rate(target, sizes, rows), straightforward_rate(target, steps), *ours))
-    bare, baseline, nes, rounds, table = np.max(rates, axis=0)
+        rates.append((bare_rate(target, size, rows), straightforward_rate(target, steps), *ours))
+    bare, baseline, nes, rounds, table = np.median(rates, axis=0)
     return {
         "model": name,
         "bare_per_second": round(bare),
