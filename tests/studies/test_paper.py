@@ -10,6 +10,7 @@ from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.analysis.pages import page_of
+from vfl_repro.studies import leakage
 from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
 from vfl_repro.studies.paper.figure_jobs import _products
 from vfl_repro.studies.runner.configs import CONF, compose
@@ -157,6 +158,24 @@ def test_a_dry_run_lists_the_jobs_and_runs_none(figure, run, tmp_path, capsys):
     assert len(listed) >= 2
     assert all(line.endswith(" s]") for line in listed)
     assert not (tmp_path / "jobs").exists()
+
+
+@pytest.mark.parametrize(("rounds", "batches"), [(1, 1), ("null", 2), (50, 2)])
+def test_a_dry_run_counts_every_step_of_a_single_batch_attack(
+    rounds, batches, run, tmp_path, capsys, monkeypatch
+):
+    def a_second_a_step(job):
+        record = real_run(job)
+        steps = job.config["inversion"]["steps"] * len(record.rounds)
+        record.tables["timeline"][["attack_seconds", "worker_seconds"]] = steps, 0
+        return record
+
+    real_run = leakage.run
+    monkeypatch.setattr(leakage, "run", a_second_a_step)
+    attack = f"inversion=inverting_gradients inversion.steps=30 rounds={rounds}"
+    figure = ["study=paper", "figure=cafe_fig8", "scale=quick", f"jobs={tmp_path / 'jobs'}"]
+    run(*figure, "dry_run=true", f"overrides='{attack} dataset=digits images=8 batch_size=4'")
+    assert f"[{30 * batches}.0 s]" in capsys.readouterr().out
 
 
 def test_the_worked_example_declares_a_figure(tmp_path):

@@ -19,6 +19,7 @@ from vfl_repro.leakage.inversions.matching import (
 from vfl_repro.leakage.inversions.priors import total_variation
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.support.progress import progress
 from vfl_repro.support.randomness import torch_stream
 
 
@@ -113,14 +114,16 @@ class Dlg(SingleBatch):
                 fake.grad = slope.contiguous()
             if not value.isfinite():
                 raise FloatingPointError
+            advance()
             return value.detach()
 
         optimizer = torch.optim.LBFGS(
             fakes, max_iter=self.steps, max_eval=self.steps, line_search_fn="strong_wolfe"
         )
         try:
-            optimizer.step(objective)
-            return float(objective()) / 1e6
+            with progress("Matching", self.steps) as advance:
+                optimizer.step(objective)
+                return float(objective()) / 1e6
         except FloatingPointError:
             return math.inf
 
@@ -142,13 +145,15 @@ class InvertingGradients(SingleBatch):
         optimizer = torch.optim.Adam(groups, self.step_size)
         drops = [self.steps * eighths // 8 for eighths in (3, 5, 7)]
         schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, drops, 0.1)
-        for _ in range(self.steps):
-            value = self.mismatch(fakes, observation, cosine_distance)
-            value = value + self.tv * total_variation(images).sum() / images.numel()
-            require_finite(value, "Lower inversion.tv or learning_rate.")
-            slopes = torch.autograd.grad(value, fakes, materialize_grads=True)
-            images.grad, labels.grad = slopes[0].sign(), slopes[1]
-            optimizer.step()
-            schedule.step()
-            images.data.clamp_(0, 1)
+        with progress("Matching", self.steps) as advance:
+            for _ in range(self.steps):
+                value = self.mismatch(fakes, observation, cosine_distance)
+                value = value + self.tv * total_variation(images).sum() / images.numel()
+                require_finite(value, "Lower inversion.tv or learning_rate.")
+                slopes = torch.autograd.grad(value, fakes, materialize_grads=True)
+                images.grad, labels.grad = slopes[0].sign(), slopes[1]
+                optimizer.step()
+                schedule.step()
+                images.data.clamp_(0, 1)
+                advance()
         return fakes

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from hydra.utils import get_object
 
 from vfl_repro.analysis.console import print_table
 from vfl_repro.errors import UserError
@@ -91,11 +92,17 @@ class _Estimator:
         return seconds * config["rounds"] / PROBE_ROUNDS
 
     def _leakage(self, job: Job) -> float:
+        from vfl_repro.leakage.inversions.single_batch import SingleBatch
         from vfl_repro.studies import leakage
 
         config, short = job.config, copy.deepcopy(job.config)
         short |= {"images": config["batch_size"], "rounds": PROBE_STEPS, "seed": 0}
-        scale = (config["rounds"] or config["images"] / config["batch_size"]) / PROBE_STEPS
+        epoch = config["images"] / config["batch_size"]
+        rounds = config["rounds"] or epoch
+        kind = get_object(config["inversion"]["_target_"])
+        # These stop after one epoch, which in the probe is one round.
+        attacks_once = isinstance(kind, type) and issubclass(kind, SingleBatch)
+        scale = min(rounds, epoch) if attacks_once else rounds / PROBE_STEPS
         if "steps" in short["inversion"]:
             scale *= short["inversion"]["steps"] / PROBE_STEPS
             short["inversion"]["steps"] = PROBE_STEPS
