@@ -130,6 +130,20 @@ def test_inverting_gradients_recovers_a_single_image_through_relus(workers, atta
     assert result.metrics["label_accuracy"] == 1
 
 
+def test_dlg_spends_its_steps_although_relus_stall_the_line_search(workers, attack, photos):
+    distances = []
+
+    class Counted(Dlg):
+        def mismatch(self, *arguments):
+            value = super().mismatch(*arguments)
+            distances.append(float(value.detach()))
+            return value
+
+    attack(workers(Horizontal(1), images=photos(4, 16, 16), batch_size=4), Counted(300, 0))
+    assert 300 <= len(distances) <= 326  # a last line search may take 25 more
+    assert min(distances[150:]) < min(distances[:150])
+
+
 def test_dlg_counts_its_restarts(workers, attack):
     assert attack(workers(count=8), Dlg(steps=2, restarts=2)).metrics["restarts"] == 4
 

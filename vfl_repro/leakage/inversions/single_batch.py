@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -106,7 +107,11 @@ class Dlg(SingleBatch):
     def _descend(
         self, fakes: tuple[Tensor, Tensor], observation: Observation, power: float
     ) -> float:
+        """Leave `fakes` at the closest point found, and return its share of `power`."""
+        spent, lowest, closest = 0, math.inf, fakes
+
         def objective() -> Tensor:
+            nonlocal spent, lowest, closest
             # L-BFGS drops curvature pairs under a fixed threshold, so keep the objective large.
             value = self.mismatch(fakes, observation, squared_distance) / power * 1e6
             slopes = torch.autograd.grad(value, fakes, materialize_grads=True)
@@ -114,18 +119,25 @@ class Dlg(SingleBatch):
                 fake.grad = slope.contiguous()
             if not value.isfinite():
                 raise FloatingPointError
+            if (left := float(value.detach()) / 1e6) < lowest:
+                lowest, closest = left, (fakes[0].detach().clone(), fakes[1].detach().clone())
+            spent += 1
             advance()
             return value.detach()
 
-        optimizer = torch.optim.LBFGS(
-            fakes, max_iter=self.steps, max_eval=self.steps, line_search_fn="strong_wolfe"
-        )
-        try:
-            with progress("Matching", self.steps) as advance:
-                optimizer.step(objective)
-                return float(objective()) / 1e6
-        except FloatingPointError:
-            return math.inf
+        with progress("Matching", self.steps) as advance, suppress(FloatingPointError):
+            torch.optim.LBFGS(
+                fakes, max_iter=self.steps, max_eval=self.steps, line_search_fn="strong_wolfe"
+            ).step(objective)
+            # ReLUs and pooling make the distance jump, which stalls a line search within about a
+            # hundred evaluations. The paper's own L-BFGS has none, and steps over the jumps.
+            plain = torch.optim.LBFGS(fakes)
+            while spent < self.steps and lowest >= self.MATCHED:
+                plain.param_groups[0]["max_iter"] = min(20, self.steps - spent)
+                plain.step(objective)
+        for fake, best in zip(fakes, closest, strict=True):
+            fake.data.copy_(best.detach())
+        return lowest
 
 
 class InvertingGradients(SingleBatch):
