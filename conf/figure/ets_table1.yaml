@@ -1,6 +1,8 @@
 name: ets_table1
 title: The six tasks and their clean accuracy
-about: Test accuracy of the paper's architectures. Real-sim has three training seeds.
+about: >-
+  Test accuracy of the paper's architectures. Real-sim has three training seeds. The authors'
+  protocol keeps the epoch that is best on the test set, so its accuracies are optimistic.
 base: study=evasion protocol=authors model=paper rounds=1 batch_size=1 threat.queries=22 bandit=random
 quick: model=paper rounds=1 pool=null threat.queries=22 seed=0
 every_sweep: {panel: Clean accuracy, measures: [clean_accuracy]}
