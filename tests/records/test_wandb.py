@@ -114,3 +114,15 @@ def test_a_run_is_named_by_what_its_sweep_varies():
     assert run_name(overrides, {"seed", "bandit"}) == "bandit=ts seed=1"
     assert run_name(overrides) == "dataset.path=b.csv bandit=ts seed=1"
     assert run_name(["logger=wandb"]) == "defaults"
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_user_s_rows_enter_a_run_only_on_request(asked, run, tmp_path):
+    rows = [f"{n % 7},{n % 5},{('Privatown', 'Elsewhere')[n % 2]},{n % 3 % 2}" for n in range(100)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,town,y", *rows]))
+    table = f"dataset.path='{tmp_path / 't.csv'}'", "dataset.label=y", "dataset.clients=2"
+    sizes = "images=8", "batch_size=4", "inversion.steps=2", "peer=false", "plots=false"
+    logger = "logger=wandb", f"logger.private_rows={asked}"
+    run("study=leakage", "dataset=table", "model=small", *table, *sizes, *logger, folder=tmp_path)
+    files = [path for path in (tmp_path / "wandb").rglob("*") if path.is_file()]
+    assert any(b"Privatown" in path.read_bytes() for path in files) == asked

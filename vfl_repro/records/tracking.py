@@ -4,14 +4,16 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vfl_repro.errors import UserError, require_choice
+from vfl_repro.errors import UserError, require_choice, require_flag
 from vfl_repro.records.record import Record, plain
 
 MAX_TABLE_ROWS = 10_000
 MAX_VALUE_LENGTH = 24
+TABLES_OF_ROWS = ("cells", "examples", "images", "rows", "samples")
 UNNAMED = ("logger", "plots", "threads", "hydra", "data_root", "device")
 
 
@@ -28,8 +30,8 @@ class Tracker:
         """The `logger` argument of a Lightning trainer."""
         return False
 
-    def log_record(self, record: Record) -> None:
-        """Log the finished run's metrics, notes, tables and images."""
+    def log_record(self, record: Record, public_data: bool = False) -> None:
+        """Log the finished run's metrics, notes and tables, and of `public_data` its rows too."""
 
     def finish(self, failed: bool) -> None:
         """End the run. Without this, the process's next job would join it."""
@@ -39,8 +41,13 @@ class WandbTracker(Tracker):
     """Only a failed start online is an error. Any other failure warns once and ends logging."""
 
     def __init__(
-        self, mode: str = "offline", project: str = "vfl-repro", entity: str | None = None
+        self,
+        mode: str = "offline",
+        project: str = "vfl-repro",
+        entity: str | None = None,
+        private_rows: bool = False,
     ) -> None:
+        self.private_rows = require_flag("logger.private_rows", private_rows)
         self.mode = require_choice("logger.mode", mode, ("offline", "online"))
         self._options: dict[str, Any] = {"project": str(project), "entity": entity}
         self._run: Any = None
@@ -60,7 +67,10 @@ class WandbTracker(Tracker):
         self._with_run(lambda run: None)  # a missing login stops the job before its rounds
         return RowLogger(self.log)
 
-    def log_record(self, record: Record) -> None:
+    def log_record(self, record: Record, public_data: bool = False) -> None:
+        if not (public_data or self.private_rows):
+            tables = {name: x for name, x in record.tables.items() if name not in TABLES_OF_ROWS}
+            record = replace(record, tables=tables, images={})
         self._with_run(lambda run: self._log_record(run, record))
 
     def finish(self, failed: bool) -> None:

@@ -14,6 +14,7 @@ from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.runner.identity import unknown
 from vfl_repro.support.cache import digest
+from vfl_repro.support.identity.code import is_ours
 
 T = TypeVar("T")
 # The dataset read last, and each one's hash. Jobs that run in a row may share one of these.
@@ -39,6 +40,19 @@ class Job:
     identity: dict[str, str] = field(default_factory=dict)
     after_record: list[Callable[[], None]] = field(default_factory=list)
     overrides: Sequence[str] = ()
+
+    @property
+    def has_built_in_model(self) -> bool:
+        model = self.config["model"]
+        return is_ours(model["_target_"]) and "network" not in model
+
+    @property
+    def has_public_data(self) -> bool:
+        """A published dataset, unless the user points to files in its place."""
+        dataset = self.config.get("dataset")
+        if dataset is None:
+            return True
+        return is_ours(dataset["_target_"]) and not (dataset.get("path") or dataset.get("files"))
 
     def data(self) -> VerticalData:
         def load() -> VerticalData:

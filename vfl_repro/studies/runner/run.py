@@ -82,7 +82,7 @@ def run_job(
         for tidy_up in job.after_record:
             tidy_up()
         _view("report", _write_report, folder, record, plots)
-        _view("wandb run", tracker.log_record, record)
+        _view("wandb run", tracker.log_record, record, job.has_public_data)
     return record
 
 
