@@ -10,7 +10,7 @@ threat:
   reach: any  # what robust_accuracy and certified_accuracy are under; or features, or bounded
   corrupt: null  # the largest coalition; null is 2, or 1 if there are only two parties
   trusted: []  # parties that never attack, by name or by number from 1
-  clip: true  # under reach=any the server clips each value to its range on training data
+  clip: null  # true: under reach=any the server clips each value to its range on training data; null: only a built-in model's does
   share: 1.0  # under reach=features, how much of its range a feature may move
   beta: 0.1  # under reach=bounded, how much of its range a value may move
   range: value  # each value's own range; sample is the paper's, which depends on units

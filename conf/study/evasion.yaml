@@ -14,7 +14,7 @@ threat:
   corrupt: 2  # C, the clients corrupted in a round
   reach: bounded  # by beta; or any embedding that the server accepts; or edited features
   trusted: []  # clients that are never corrupted, by name or by number from 1
-  clip: true  # under reach=any the server clips each value to its range on training data
+  clip: null  # true: under reach=any the server clips each value to its range on training data; null: only a built-in model's does
   share: 1.0  # under reach=features, how much of its range a feature may move
   beta: 0.3  # the bound, as a share of the range of a sample's corrupted embeddings
   queries: 2000  # Q, the budget for each sample

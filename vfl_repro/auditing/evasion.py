@@ -72,7 +72,8 @@ def audit(
     started = time.perf_counter()
     if unknown := sorted(settings.keys() - asdict(Settings()).keys()):
         raise UserError(f"Unknown settings {unknown}. Use: {', '.join(asdict(Settings()))}.")
-    threat, chosen = threat or Threat(), Settings(**settings)
+    threat = (threat or Threat()).for_model(built_in=False)
+    chosen = Settings(**settings)
     bandit, attack, defense = bandit or EmpiricalMaxTS(), attack or Nes(), defense or Server()
     parts = {"bandit": bandit, "attack": attack, "defense": defense}
     config = {name: describe(part) for name, part in parts.items()}

@@ -88,7 +88,7 @@ def audit_federation(
             f"There are {len(bottoms)} bottom models, {len(features)} feature arrays and "
             f"{len(names)} client names. Give one of each per client, also for training_features."
         )
-    scope = Scope(threat, names)
+    scope = Scope(threat, names, built_in=False)
     if folder is not None:
         folder.mkdir(parents=True, exist_ok=True)
     chosen = choose_device(device)
@@ -139,7 +139,7 @@ class _OwnModel(Subject):
         self, own: Validated, clients: tuple[Client, ...], given: Any, scope: Scope, seed: int
     ) -> None:
         self.own, self.clients, self.given, self.seed = own, clients, given, seed
-        usual = asdict(read_threat(None)[0])
+        usual = asdict(read_threat(None)[0].for_model(built_in=False))
         self.threat = {k: v for k, v in asdict(scope.threat).items() if v != usual[k]}
         self.plain = own_victim(own, clients)
         self.class_names = tuple(own.class_names or map(str, range(self.plain.classes)))

@@ -1,7 +1,7 @@
 """What the attacker wants and may do."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,8 +32,10 @@ class Threat:
     `repeats` times and its replies are averaged; every copy counts against `queries`.
     The next five fields are where the E-TS authors' code departs from that: see docs/protocols.md.
 
-    With `reach="any"` they send whatever the server accepts: if it does `clip`, each value's range
-    on training data. With "features" they move their features by a `share` of their ranges.
+    With `reach="any"` they send whatever the server accepts. `clip=True` states that it clips each
+    value to its range on training data. With None, a built-in model's server does, and a user's
+    model has only the clip that it holds. With "features" they move their features by a `share` of
+    their ranges.
     `trusted` clients, by name or number from 1, are never corrupted. See docs/robustness.md.
     """
 
@@ -50,14 +52,15 @@ class Threat:
     success: str = "any_row"
     reach: str = "bounded"
     trusted: Sequence[int | str] = ()
-    clip: bool = True
+    clip: bool | None = None
     share: float = 1.0
 
     def __post_init__(self) -> None:
         require_choice("threat.goal", self.goal, ("targeted", "untargeted"))
         require_choice("threat.range", self.range, ("sample", "value", "batch", "pool", "auto"))
         require_choice("threat.reach", self.reach, ("bounded", "any", "features"))
-        require_flag("threat.clip", self.clip)
+        if self.clip is not None:
+            require_flag("threat.clip", self.clip)
         require_choice("threat.bound_on", self.bound_on, ("rows", "offsets"))
         require_choice("threat.success", self.success, ("any_row", "steps"))
         require_flag("threat.one_target", self.one_target)
@@ -93,6 +96,10 @@ class Threat:
     def shares_a_range(self) -> bool:
         """Whether it is the paper's bound, which depends on the clients' units."""
         return self.reach == "bounded" and self.range != "value"
+
+    def for_model(self, built_in: bool) -> "Threat":
+        """With `clip` settled: no clip is assumed for a user's model."""
+        return replace(self, clip=built_in) if self.clip is None else self
 
     def corruptible(self, names: Sequence[str]) -> tuple[int, ...]:
         """The clients that are not trusted, numbered from 0."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,7 @@ def _head(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def without_clip(top: nn.Module) -> tuple[Clip | None, nn.Module]:
+def without_clip(top: Any) -> tuple[Clip | None, Any]:
     """The clip that `with_clip` put in front of a top, if any, and that top."""
     if type(top) is nn.Sequential and len(top) == 2 and type(top[0]) is Clip:
         return top[0], top[1]

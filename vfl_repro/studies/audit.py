@@ -24,7 +24,8 @@ def run(job: Job) -> Record:
     swept = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
     export = destination("export", config["export"], job.folder, swept)
     steps, data = Steps(plan.minutes), job.data()
-    scope = Scope(config["threat"], [client.name for client in data.clients])
+    names = [client.name for client in data.clients]
+    scope = Scope(config["threat"], names, job.has_built_in_model)
 
     # torch and Lightning take seconds to import, so they wait until the plain checks have passed.
     from vfl_repro.auditing.federation import examine

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 def run(job: Job) -> Record:
     config = job.config
     threat: Threat = instantiate("threat", {"_target_": "vfl_repro.Threat", **config["threat"]})
+    threat = threat.for_model(job.has_built_in_model)
     settings = Settings(**{field.name: config[field.name] for field in fields(Settings)})
     require_choice("split", config["split"], ("test", "validation"))
     require_flag("regression", config["regression"])

@@ -10,7 +10,7 @@ from vfl_repro.studies.runner.configs import compose
 from vfl_repro.studies.runner.run import reasons_to_redo
 from vfl_repro.support.progress import OutOfTimeError
 
-THREAT = {"trusted": ["bank"], "queries": 16}
+THREAT = {"clip": True, "trusted": ["bank"], "queries": 16}
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_fresh_process_and_model_own_get_the_recorded_results(run, tmp_path):
 
 @pytest.mark.parametrize("attack", [Nes, Corner, WhiteBox])
 @pytest.mark.parametrize(
-    "threat", [{"beta": 0.6}, {"reach": "any"}, {"reach": "features"}], ids=str
+    "threat", [{"beta": 0.6}, {"reach": "any", "clip": True}, {"reach": "features"}], ids=str
 )
 def test_replayed_inputs_flip_the_samples_that_the_record_says(threat, attack, tmp_path):
     record = audited(threat | {"corrupt": 2}, attack=attack(), evidence=tmp_path)
@@ -89,7 +89,7 @@ def test_evidence_of_no_success_replays_to_nothing(tmp_path):
 def test_an_export_under_any_includes_the_clip_whatever_the_top_s_form(tmp_path):
     net = copy.deepcopy(trained())
     net.top.append(nn.Softmax(1))
-    audited({"reach": "any"}, net, export=tmp_path)
+    audited({"reach": "any", "clip": True}, net, export=tmp_path)
     blank = Net()
     blank.top.append(nn.Softmax(1))
     top = load_model(tmp_path, blank).top

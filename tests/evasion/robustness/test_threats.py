@@ -14,7 +14,7 @@ from vfl_repro.evasion.reach.edits import Editor
 
 ATTACKS = [Nes, SignHunter, Square, Corner, LabelSearch, WhiteBox]
 THREATS = {
-    "any": {"reach": "any"},
+    "any": {"reach": "any", "clip": True},
     "features": {"reach": "features"},
     "value": {"range": "value", "beta": 0.6},
 }
@@ -90,7 +90,10 @@ def test_under_any_the_top_gets_only_what_the_clip_accepts():
         [b(torch.tensor(x)) for b, x in zip(net.bottoms, table(300, 0)[0], strict=True)], 1
     )
     net.top.insert(0, Seen())
-    rows, (low, high) = rows_seen({"reach": "any"}, net, Square()), known.aminmax(dim=0)
+    rows, (low, high) = (
+        rows_seen({"reach": "any", "clip": True}, net, Square()),
+        known.aminmax(dim=0),
+    )
     assert (rows >= low.numpy() - 1e-5).all()
     assert (rows <= high.numpy() + 1e-5).all()
     assert rows[:, :6].max(0) == pytest.approx(high[:6].numpy(), abs=1e-5)

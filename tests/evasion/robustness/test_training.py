@@ -14,7 +14,7 @@ SHORT = {"length": 0.15, "learning_rate": 0.03, "batch_size": 128}
 
 
 @pytest.mark.parametrize("kind", [AdversarialTraining, CertifiedTraining])
-@pytest.mark.parametrize("threat", [{"beta": 0.6}, {"reach": "any"}], ids=str)
+@pytest.mark.parametrize("threat", [{"beta": 0.6}, {"reach": "any", "clip": True}], ids=str)
 def test_training_against_a_threat_raises_what_is_proved(kind, threat):
     before = copy.deepcopy(trained().state_dict())
     plain, hardened = (audited(threat, defense=x, certify=True) for x in (None, kind(**SHORT)))

@@ -18,7 +18,7 @@ THREATS = [
     {"beta": 0.15, "corrupt": 2, "goal": "targeted"},
     {"beta": 0.2, "range": "pool"},
     {"beta": 0.3, "range": "value"},
-    {"reach": "any"},
+    {"reach": "any", "clip": True},
     {"reach": "features", "share": 0.3},
 ]
 
@@ -130,7 +130,7 @@ class Rounded(evasion.LabelOnly):
         ({}, {"net": masked}, "round in Staircase (layer 1)"),
         ({}, {"defense": evasion.ReplyNoise}, "a randomised server"),
         ({}, {"defense": Rounded}, "the defence Rounded"),
-        ({"reach": "any", "clip": False}, {}, "threat.clip=false"),
+        ({"reach": "any", "clip": False}, {}, "a server that accepts any value"),
     ],
 )
 def test_without_a_bound_a_note_says_why_and_the_run_goes_on(threat, given, reason):

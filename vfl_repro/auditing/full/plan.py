@@ -69,11 +69,14 @@ class Scope:
     `threat` is the one that the metrics are under, with the largest coalition.
     """
 
-    def __init__(self, given: Threat | Mapping[str, Any] | None, names: Sequence[str]) -> None:
+    def __init__(
+        self, given: Threat | Mapping[str, Any] | None, names: Sequence[str], built_in: bool
+    ) -> None:
         self.names, self.notes = list(names), list[str]()
         if len(set(names)) < len(names):
             raise UserError("Two parties have the same name. Give each its own.")
         threat, largest = read_threat(given)
+        threat = threat.for_model(built_in)
         self.untrusted = replace(threat, corrupt=1).corruptible(names)
         size = min(largest or min(2, max(1, len(names) - 1)), len(self.untrusted))
         if largest and size < largest:

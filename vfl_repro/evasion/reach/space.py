@@ -14,6 +14,7 @@ from vfl_repro.evasion.reach.columns import Columns
 from vfl_repro.evasion.reach.edits import Editor, Edits, coordinates
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Source, Victim
+from vfl_repro.models.hardened import without_clip
 
 # How far, in ranges, the attacks search beyond the range of a server that does not clip.
 UNCLIPPED = 1000
@@ -39,13 +40,17 @@ class Space:
         untrusted = threat.corruptible([client.name for client in victim.clients])
         self.arms = OpenArms(len(untrusted), threat.corrupt, untrusted)
         self.victim, self.threat, self.betas = victim, threat, betas
-        self.clips = threat.reach == "any" and threat.clip
+        # An export or a defence puts a clip into the top, where it needs no assuming.
+        self._own_clip = without_clip(victim.top.model)[0] if threat.reach == "any" else None
+        self.clips = threat.reach == "any" and bool(threat.clip or self._own_clip)
         if self.clips:
             self.victim = replace(victim, embeddings=victim.embeddings.clamp(*self.ranges))
 
     @cached_property
     def ranges(self) -> tuple[Tensor, Tensor]:
-        """The ends of each embedding value on training data."""
+        """The ends of each embedding value on training data, or else of the top's own clip."""
+        if self._own_clip is not None and not self.threat.clip:
+            return self._own_clip.low, self._own_clip.high
         source = self.victim.source
         low, high = self.victim.training().aminmax(dim=0) if source is None else source.ranges
         return low, high

@@ -47,7 +47,12 @@ def _sampling(attacker: Attacker) -> list[str]:
 
 def _reach(attacker: Attacker) -> list[str]:
     threat, source, notes = attacker.threat, attacker.victim.source, []
-    if attacker.space.clips:
+    if attacker.space.clips and not threat.clip:
+        notes.append(
+            "Threat: any embedding. The model's own clip limits each value. threat.beta plays no "
+            "part."
+        )
+    elif attacker.space.clips:
         notes.append(
             "Threat: any embedding that the server accepts. The server clips each value to its "
             "range on training data, honest clients' too, and these results hold only with that "

@@ -19,6 +19,7 @@ from vfl_repro.support.runtime import full_precision
 
 EXAMPLES = 16
 ENDLESS = torch.tensor(torch.inf)
+NO_CLIP = "a server that accepts any value (threat.clip=true states that yours clips)"
 
 
 class Certifier:
@@ -69,8 +70,8 @@ class Certifier:
             return Region(clean, widths, *(torch.cat(part, 1) for part in zip(*ends, strict=True)))
         if self.votes:
             return Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
-        if not threat.clip:
-            raise NoBoundError("threat.clip=false, except with defense=bounded_vote")
+        if not space.clips:
+            raise NoBoundError(NO_CLIP)
         return Region(clean, widths, *space.ranges)
 
     def _ends(self, client: int, threat: Threat) -> tuple[Tensor, Tensor]:

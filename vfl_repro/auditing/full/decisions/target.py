@@ -70,7 +70,7 @@ class Target:
 
     def attacker(self, threat: Threat) -> Attacker:
         """On all the samples, as the server receives them under this threat."""
-        clips = threat.reach == "any" and threat.clip
+        clips = threat.reach == "any"
         if clips not in self._attackers:
             settings = Settings(batch_size=1024, attack_seed=self.seed, store=False)
             self._attackers[clips] = Attacker(self.victim, Server(), Square(), threat, settings)
@@ -149,7 +149,7 @@ class Target:
             donors = box.view.new_zeros(len(rows), width) if donors is None else donors
             donors[:, columns] = box.view
         assert donors is not None
-        anything = 1.0 if threat.clip else UNCLIPPED
+        anything = 1.0 if space.clips else UNCLIPPED
         size = {"any": anything, "features": threat.share, "bounded": threat.beta}[threat.reach]
         room = donors.new_full([len(predicted)], size) if space.betas is None else space.betas
         return Borrow(donors, room, space.clips or threat.reach == "features")
@@ -157,7 +157,13 @@ class Target:
     def gives_up(self, threat: Threat) -> str | None:
         """A control: all parties together, sending anything, must be able to flip a decision."""
         everyone = len(self.victim.widths)
-        free = Threat(reach="any", corrupt=everyone, queries=threat.queries, repeats=threat.repeats)
+        free = Threat(
+            reach="any",
+            corrupt=everyone,
+            queries=threat.queries,
+            repeats=threat.repeats,
+            clip=threat.clip,
+        )
         rows = self.correct(free)[:CONTROL_SAMPLES]
 
         def flipped() -> int:
