@@ -15,7 +15,8 @@ class ArtSquare(Attack):
     """When ART asks again about the point that it holds, it is answered for free."""
 
     def __init__(self, share: float, budget: int) -> None:
-        self.share, self.budget = share, budget
+        self.share = share
+        self.budget = budget
 
     def run(self, oracle: Oracle, generator: torch.Generator) -> torch.Tensor:
         from art.attacks.evasion import SquareAttack
@@ -25,7 +26,8 @@ class ArtSquare(Attack):
         height = max(h for h in range(1, math.isqrt(width) + 1) if width % h == 0)
         # ART's squares never cover the last row or column, so those are padding.
         shape = (1, height + 1, width // height + 1)
-        held, held_loss = np.full((count, width), np.nan, np.float32), np.full(count, np.inf)
+        held = np.full((count, width), np.nan, np.float32)
+        held_loss = np.full(count, np.inf)
 
         def sample_numbers(images: np.ndarray) -> np.ndarray:
             return np.rint(images[:, 0, 0, 0] / SPACING).astype(np.int64)
@@ -46,7 +48,8 @@ class ArtSquare(Attack):
                 reply = oracle.query(torch.from_numpy(samples[new]).to(oracle.device), rows)
                 losses[new] = reply.loss[:, 0].cpu().numpy()
             better = losses < held_loss[samples]
-            held[samples[better]], held_loss[samples[better]] = points[better], losses[better]
+            held[samples[better]] = points[better]
+            held_loss[samples[better]] = losses[better]
             return losses
 
         model = BlackBoxClassifierNeuralNetwork(

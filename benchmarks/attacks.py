@@ -112,7 +112,8 @@ def _curves(plan: Plan, attack: Attack, goal: str, beta: float) -> dict[int, lis
 def draw(table: pd.DataFrame, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    models, legend = list(table["model"].unique()), {}
+    models = list(table["model"].unique())
+    legend = {}
     with styled():
         figure = Figure(figsize=(8, 0.7 + 2.5 * len(models)), layout="constrained")
         panels = figure.subplots(len(models), len(THREATS), squeeze=False)

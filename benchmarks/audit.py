@@ -7,8 +7,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.common import Row, timed
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.run import run_job
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.runner import run_job
 
 RECORDS = Path("outputs/benchmarks")
 TASKS = {
@@ -23,7 +23,8 @@ def run() -> list[Row]:
 
 
 def measure(name: str) -> Row:
-    overrides, folder = ["study=audit", *TASKS[name].split()], RECORDS.resolve() / f"audit_{name}"
+    overrides = ["study=audit", *TASKS[name].split()]
+    folder = RECORDS.resolve() / f"audit_{name}"
     config, choices = compose([*overrides, "examples=0", "logger=none"])
     # From the data's folder, so that the commands on the page name no path of this machine.
     with (

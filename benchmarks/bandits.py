@@ -16,10 +16,15 @@ from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.evasion import Server, SignHunter, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.callback import arrivals
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 
-CLIENTS, BUDGET, LATE = 16, 100, slice(275, 300)
-POOL, BATCH, ROUNDS, HALF_ROUNDS = 256, 128, 4000, 600
+CLIENTS = 16
+BUDGET = 100
+LATE = slice(275, 300)
+POOL = 256
+BATCH = 128
+ROUNDS = 4000
+HALF_ROUNDS = 600
 # The deviation's two forms are both covered, and widths down to a thirtieth of the paper's.
 WIDTHS = {"posterior": ("variance", "std"), "scale": (0.03, 0.1, 0.3, 1.0)}
 POLICIES: dict[str, tuple[Callable[..., Bandit], list[dict[str, Any]]]] = {
@@ -43,7 +48,8 @@ class Replay:
         attacker = Attacker(
             victim(model, split), Server(), SignHunter(), threat, Settings(pool=POOL)
         )
-        self.arms, self.attackable = attacker.arms, attacker.attackable
+        self.arms = attacker.arms
+        self.attackable = attacker.attackable
         samples = np.flatnonzero(self.attackable)
 
         @cache

@@ -2,12 +2,13 @@
 
 from benchmarks.common import SMALL, Row, timed, victim
 from vfl_repro.evasion import Nes, Server, Threat
+from vfl_repro.evasion.certifier import Certifier
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
-from vfl_repro.evasion.verdicts.certifier import Certifier
-from vfl_repro.evasion.verdicts.standing import Standing
+from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.worst_case import Standing
 
-BETAS, POOL = (0.05, 0.15), 1000
+BETAS = (0.05, 0.15)
+POOL = 1000
 
 
 def run() -> list[Row]:
@@ -15,14 +16,16 @@ def run() -> list[Row]:
 
 
 def _measure(beta: float) -> Row:
-    threat, settings = Threat(corrupt=2, beta=beta), Settings(pool=POOL, store=False)
+    threat = Threat(corrupt=2, beta=beta)
+    settings = Settings(pool=POOL, store=False)
     attacker = Attacker(victim(SMALL), Server(), Nes(), threat, settings)
     right = attacker.attackable
     standing, cheap = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))
     by_crown = standing.certified.mean()
     attacks = timed(lambda: standing.attack(["white_box"]))[1]
     dear = timed(standing.tighten)[1]
-    robust, certified = (right & ~standing.fallen).mean(), standing.certified.mean()
+    robust = (right & ~standing.fallen).mean()
+    certified = standing.certified.mean()
     shares = {"accuracy": right.mean(), "robust": robust, "certified": certified}
     shares |= {"undecided": robust - certified, "certified_by_crown": by_crown}
     seconds = {"crown_s": cheap, "attack_s": attacks, "alpha_and_branching_s": dear}

@@ -14,14 +14,14 @@ from scipy.stats import bootstrap
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.studies.configs import compose
 from vfl_repro.studies.evasion import load_victim
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.job import Job
-from vfl_repro.studies.runner.run import run_job
+from vfl_repro.studies.job import Job
+from vfl_repro.studies.runner import run_job
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -79,7 +79,8 @@ def attack_outer_pair(
 
 def over_seeds(values: Sequence[float], name: str = "asr") -> Row:
     """The mean with a percentile bootstrap's interval. A missing value counts as the mean."""
-    centre, ends = np.nanmean(values), (np.nan, np.nan)
+    centre = np.nanmean(values)
+    ends = (np.nan, np.nan)
     if len(values) > 1:
         filled = np.nan_to_num(values, nan=centre)
         found = bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)

@@ -7,9 +7,12 @@ from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, attack_outer_pair,
 from vfl_repro import evasion
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 
-BETA, BUDGET, POOL, TUNING_POOL = 0.15, 250, 128, 96
+BETA = 0.15
+BUDGET = 250
+POOL = 128
+TUNING_POOL = 96
 REPEATS = (1, 3, 10)
 DEFENSES: dict[str, Callable[[], Server]] = {
     "none": Server,

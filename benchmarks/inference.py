@@ -20,11 +20,11 @@ from vfl_repro.federation.batches import ShuffledBatches
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.federation.training import Training
-from vfl_repro.inference.study import Inference, as_defense
-from vfl_repro.inference.tape import Tape
+from vfl_repro.inference.run import Inference, as_defense
+from vfl_repro.inference.trial import Tape
 from vfl_repro.records.tracking import Tracker
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.job import Job
 
 TASK = "study=inference dataset=credit dataset.clients=2"
 CASES = ((1, "labels"), (10, "labels"))
@@ -43,7 +43,8 @@ def run() -> list[Row]:
 def measure(copies: int, secret: str, task: list[str]) -> Row:
     config, choices = compose(task)
     job = Job(config, Path(), Tracker(), choices)
-    data, model = job.data(), job.build("model", TrainedModel)
+    data = job.data()
+    model = job.build("model", TrainedModel)
     before = _peak_mb()
     shares = tuple(np.concatenate([share] * copies) for share in data.train.features)
     data = replace(data, train=Split(shares, np.tile(data.train.labels, copies)))
@@ -54,8 +55,9 @@ def measure(copies: int, secret: str, task: list[str]) -> Row:
     # Round by round in turn, so that a busy machine slows both alike.
     tape = Tape(0, model.epochs_for(data), len(data.train), secret == "labels")
     numbering = torch.randperm(len(data.train))
-    trainings, seconds = [], [0.0, 0.0]
-    for exchange in (Exchange(), Exchange(None, [tape], numbering=numbering)):
+    trainings = []
+    seconds = [0.0, 0.0]
+    for exchange in (Exchange(), Exchange([], [tape], numbering=numbering)):
         federation = model.build(data)
         trainings.append(Training(federation, exchange, federation.configure_optimizers()))
     batches = ShuffledBatches(data.train, model.batch_size, 0, CPU)

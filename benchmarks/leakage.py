@@ -9,21 +9,23 @@ import pandas as pd
 from benchmarks.common import Row, overrides
 from vfl_repro.analysis.style import new_axes, png_bytes, styled
 from vfl_repro.data.types import ImageDataset
-from vfl_repro.federation.layouts import Vertical
-from vfl_repro.leakage.inversions.cafe import Cafe
-from vfl_repro.leakage.inversions.regression import rounds_for_full_rank
-from vfl_repro.leakage.inversions.solve.method import Solve
+from vfl_repro.leakage.cafe import Cafe
+from vfl_repro.leakage.layouts import Vertical
 from vfl_repro.leakage.network import build_federation
+from vfl_repro.leakage.regression import rounds_for_full_rank
 from vfl_repro.leakage.sample import draw_sample
 from vfl_repro.leakage.server import Setting
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.models.cafe import Cafe as CafeModel
 from vfl_repro.records.tracking import Tracker
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.job import Job
 
-IMAGES, BATCH_SIZE, GOAL = 160, 40, 40.0
+IMAGES = 160
+BATCH_SIZE = 40
+GOAL = 40.0
 # CAFE's step size fades over the run, so a short run reaches the goal sooner than its default.
 CAFE_EPOCHS = 60
 

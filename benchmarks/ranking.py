@@ -4,18 +4,21 @@ import numpy as np
 import torch
 
 from benchmarks.common import Row
-from vfl_repro.auditing.full.decisions.ranking import rank
-from vfl_repro.auditing.full.decisions.target import Target
-from vfl_repro.auditing.full.plan import Scope
-from vfl_repro.auditing.full.steps import Steps
-from vfl_repro.data.tasks.splits import gather, split_rows
+from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.ranking import rank
+from vfl_repro.auditing.steps import Steps
+from vfl_repro.auditing.target import Target
+from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import make_victim
 from vfl_repro.models import SmallModel
 
-SEEDS, ROWS, EPOCHS = range(20), 2000, 15
-NAMES, CPU = ("trusted", "a", "b", "c"), torch.device("cpu")
+SEEDS = range(20)
+ROWS = 2000
+EPOCHS = 15
+NAMES = ("trusted", "a", "b", "c")
+CPU = torch.device("cpu")
 # How much the planted partner counts in the label. The trusted one counts 3, and the others 1.
 WEIGHTS = {"planted": 3.0, "alike": 1.0}
 
@@ -30,15 +33,19 @@ def run() -> list[Row]:
 
 
 def _ranking(weight: float, seed: int) -> tuple[bool, ...]:
-    rng, planted = np.random.default_rng(seed), 1 + seed % 3
-    shares, weights = rng.normal(size=(len(NAMES), ROWS, 4)).astype(np.float32), [3.0, 1, 1, 1]
+    rng = np.random.default_rng(seed)
+    planted = 1 + seed % 3
+    shares = rng.normal(size=(len(NAMES), ROWS, 4)).astype(np.float32)
+    weights = [3.0, 1, 1, 1]
     weights[planted] = weight
     labels = (weights @ shares.sum(2) + rng.normal(size=ROWS) > 0).astype(np.int64)
-    splits, clients = gather(list(shares), labels, split_rows(labels, seed)), map(Client, NAMES)
+    splits = gather(list(shares), labels, split_rows(labels, seed))
+    clients = map(Client, NAMES)
     data = VerticalData("made up", *splits, tuple(clients), ("no", "yes"), "")
     model = SmallModel(epochs=EPOCHS, seed=seed).federation(data, CPU)
     parts = list(model.bottoms), Top(model.top), data.test, data.train.features, data.clients
     target = Target(make_victim(*parts, CPU), Steps(None), seed)
     table = rank(target, Scope({"trusted": ["trusted"]}, NAMES))
-    names, tied = table["party"].tolist(), table["tied"]
+    names = table["party"].tolist()
+    tied = table["tied"]
     return names[0] == NAMES[planted], tied.sum() > 1, tied.all(), "trusted" in names

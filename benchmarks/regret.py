@@ -11,7 +11,8 @@ SCALES = (0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 
 
 def run() -> list[Row]:
-    problem, rows = GaussianArms(Arms(100, 1)), []
+    problem = GaussianArms(Arms(100, 1))
+    rows = []
     for posterior, warmup in product(("variance", "std"), (None, 150, 200, 300, 500, 800)):
         bandit = EmpiricalMaxTS(warmup, posterior) if warmup else ThompsonSampling(posterior)
         regrets = [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in range(20)]

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 
-REAL_SIM_ROWS, REAL_SIM_WIDTH = 72_309, 20_958
+REAL_SIM_ROWS = 72_309
+REAL_SIM_WIDTH = 20_958
 REAL_SIM_PER_ROW = 52  # a sample of 3,000 real rows has 48 values a row
 SHORT_RUN = ("rounds=5", "threat.queries=100", "model.epochs=1", "logger=none", "threads=1")
 
@@ -24,7 +25,8 @@ SHORT_RUN = ("rounds=5", "threat.queries=100", "model.epochs=1", "logger=none", 
 def write_table(path: Path, rows: int) -> None:
     """An ID, 20 numbers, a category and a label."""
     rng = np.random.default_rng(0)
-    numbers, cities = rng.normal(size=(rows, 20)).round(4), rng.integers(0, 8, rows)
+    numbers = rng.normal(size=(rows, 20)).round(4)
+    cities = rng.integers(0, 8, rows)
     with path.open("w", encoding="utf-8") as file:
         print("id", *(f"x{column}" for column in range(20)), "city", "y", sep=",", file=file)
         for row, (values, city) in enumerate(zip(numbers.tolist(), cities, strict=True)):
@@ -70,7 +72,8 @@ def measure_here(job: str, *arguments: str) -> None:
             for path in arguments
         )
         tiny.load()  # triggers the imports
-        seconds, megabytes = time.process_time(), peak_mb()
+        seconds = time.process_time()
+        megabytes = peak_mb()
         full.load()
     print(json.dumps([time.process_time() - seconds, peak_mb() - megabytes]))
 

@@ -12,11 +12,16 @@ import torch
 from benchmarks.common import SMALL, WIDE, Row, timed, victim
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.victim import Victim
 
-BATCH, BETA, POPULATION, REPEATS = 128, 0.15, 20, 5
-CLIENTS, TABLE_POOL, TABLE_ARMS = (0, 6), 256, (0, 1)
+BATCH = 128
+BETA = 0.15
+POPULATION = 20
+REPEATS = 5
+CLIENTS = (0, 6)
+TABLE_POOL = 256
+TABLE_ARMS = (0, 1)
 BRIEFLY = "dataset.samples=4000 model.epochs=1"  # the weights' values do not change the speed
 # The overrides, the bare model's batch sizes and rows, and the steps of NES.
 MODELS = {
@@ -27,7 +32,8 @@ MODELS = {
 
 def bare_rate(target: Victim, size: int, rows: int) -> float:
     """Forward passes a second in batches of `size`, with nothing else done."""
-    batch, calls = target.embeddings[:size], max(1, rows // size)
+    batch = target.embeddings[:size]
+    calls = max(1, rows // size)
     with torch.no_grad():
         seconds = timed(lambda: [target.top.model(batch) for _ in range(calls)])[1]
     return calls * len(batch) / seconds
@@ -37,7 +43,8 @@ def straightforward_rate(target: Victim, steps: int) -> float:
     """NES with one forward per probe over the whole batch, autograd on, finished samples kept."""
 
     model = copy.deepcopy(target.top.model).requires_grad_(True)
-    clean, columns = target.embeddings[:BATCH], target.columns(CLIENTS)
+    clean = target.embeddings[:BATCH]
+    columns = target.columns(CLIENTS)
     goals = torch.as_tensor((target.labels[:BATCH, None] + 1) % target.classes)
     own = clean[:, columns]
     bound = BETA * (own.amax(1, keepdim=True) - own.amin(1, keepdim=True))
@@ -85,7 +92,8 @@ def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps
     rates = []
     for _ in range(REPEATS):
         attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
-        arm, samples = attacker.arms.number(CLIENTS), np.flatnonzero(attacker.attackable)
+        arm = attacker.arms.number(CLIENTS)
+        samples = np.flatnonzero(attacker.attackable)
         found, seconds = timed(partial(attacker.outcomes, arm, samples))
         ours = (found.queries.sum() / seconds, 1 / seconds, table_rate(target, threat))
         rates.append((bare_rate(target, size, rows), straightforward_rate(target, steps), *ours))

@@ -18,10 +18,13 @@ from benchmarks.common import SMALL, WIDE, Row, overrides, victim
 from benchmarks.speed import BATCH, straightforward_rate
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.support import cache
 
-JOBS, ROUNDS, BUDGET, POOL = 30, 750, 2000, 256
+JOBS = 30
+ROUNDS = 750
+BUDGET = 2000
+POOL = 256
 SWEEP = f"{WIDE} bandit=ets,ts,random seed=range(10) threat.goal=targeted threat.beta=0.15"
 
 
@@ -49,7 +52,8 @@ def _spent() -> float:
 
 def _sweep_seconds(home: Path, name: str, pool: int) -> float:
     arguments = overrides(f"{SWEEP} pool={pool} plots=false hydra.sweep.dir={home / name}")
-    before, environment = _spent(), os.environ | {"VFL_REPRO_HOME": str(home)}
+    before = _spent()
+    environment = os.environ | {"VFL_REPRO_HOME": str(home)}
     command = [sys.executable, "-m", "vfl_repro", "-m", *arguments]
     subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
     return _spent() - before
@@ -60,7 +64,8 @@ def _pool_error() -> Row:
     attacker = Attacker(victim(SMALL), Server(), Nes(), Threat(), Settings())
     samples = np.flatnonzero(attacker.attackable)
     wins = np.array([attacker.outcomes(arm, samples).success for arm in range(attacker.arms.count)])
-    truth, rng = wins.mean(1), np.random.default_rng(0)
+    truth = wins.mean(1)
+    rng = np.random.default_rng(0)
     sizes = rng.binomial(POOL, attacker.attackable.mean(), 1000)
     pools = np.array([wins[:, rng.choice(len(samples), n, replace=False)].mean(1) for n in sizes])
     return {

@@ -51,8 +51,8 @@ def shared_data():
 @pytest.fixture
 def run(tmp_path_factory):
     """Run one job in this process, which spares the imports, and return its record."""
-    from vfl_repro.studies.runner.configs import compose
-    from vfl_repro.studies.runner.run import run_job
+    from vfl_repro.studies.configs import compose
+    from vfl_repro.studies.runner import run_job
 
     def run(*overrides, folder=None):
         overrides = ["logger=none", *map(str, overrides)]

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import common, leakage_table
 from benchmarks.__main__ import NAMES
-from vfl_repro.studies.runner import configs, sweeps
+from vfl_repro.studies import configs, sweeps
 
 REPLACED = ("dataset=", "dataset.samples", "dataset.encoder", "model=", "model.top")
 
@@ -171,6 +171,6 @@ def test_audit(tiny, tmp_path):
 
 
 def test_ranking(tiny, monkeypatch):
-    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 3)
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
     (row,) = tiny("ranking", SEEDS=[0], ROWS=600, WEIGHTS={"planted": 5.0}).run()
     assert (row["planted_first"], row["trusted_named"]) == (1, 0)

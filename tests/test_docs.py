@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from vfl_repro.analysis.grouping import flatten
-from vfl_repro.studies.runner.configs import CONF
-from vfl_repro.studies.runner.job import TASK_KEYS
+from vfl_repro.studies.configs import CONF
+from vfl_repro.studies.job import TASK_KEYS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

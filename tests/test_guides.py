@@ -27,7 +27,7 @@ class TestGuides:
 
 def test_the_audit_example(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 3)
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
     exec(*python_blocks(DOCS / "audit.md"), {})
     assert capsys.readouterr().out == "broken False\n"
 

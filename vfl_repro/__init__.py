@@ -1,24 +1,20 @@
 """Evasion and gradient-leakage attacks on simulated vertical federated learning."""
 
-import sys
 from typing import TYPE_CHECKING
 
 from vfl_repro.support.lazy import lazy_exports
-from vfl_repro.support.moved import MovedModules
 
 if TYPE_CHECKING:
     from vfl_repro.auditing.evasion import audit as audit
     from vfl_repro.auditing.federation import audit_federation as audit_federation
     from vfl_repro.auditing.inference import audit_inference as audit_inference
     from vfl_repro.auditing.leakage import audit_leakage as audit_leakage
-    from vfl_repro.auditing.replay import replay as replay
     from vfl_repro.errors import UserError as UserError
+    from vfl_repro.evasion.replay import replay as replay
     from vfl_repro.evasion.threat import Threat as Threat
     from vfl_repro.models.exported import load_model as load_model
     from vfl_repro.records.record import Record as Record
     from vfl_repro.records.record import read_record as read_record
-
-sys.meta_path.append(MovedModules())
 
 __all__, __getattr__ = lazy_exports(
     __name__,
@@ -28,7 +24,7 @@ __all__, __getattr__ = lazy_exports(
         "auditing.federation": ["audit_federation"],
         "auditing.inference": ["audit_inference"],
         "auditing.leakage": ["audit_leakage"],
-        "auditing.replay": ["replay"],
+        "evasion.replay": ["replay"],
         "models.exported": ["load_model"],
         "evasion.threat": ["Threat"],
         "records.record": ["Record", "read_record"],

@@ -15,9 +15,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from vfl_repro.studies.runner.configs import CONF, group_choices, resolve
-from vfl_repro.studies.runner.messages import explain
-from vfl_repro.studies.runner.sweeps import swept_keys
+from vfl_repro.studies.configs import CONF, group_choices, resolve
+from vfl_repro.studies.messages import explain
+from vfl_repro.studies.sweeps import swept_keys
 
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 KEPT = "Finished jobs, weights, outcomes and checkpoints are kept."
@@ -40,7 +40,7 @@ def job(config: DictConfig) -> None:
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from vfl_repro.records.record import read_record
-    from vfl_repro.studies.runner.run import keep_record, reasons_to_redo, run_job
+    from vfl_repro.studies.runner import keep_record, reasons_to_redo, run_job
 
     _print_any_text()
     settings = HydraConfig.get()
@@ -56,7 +56,8 @@ def job(config: DictConfig) -> None:
         else:
             if reasons:
                 print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
-            choices, overrides = group_choices(settings), settings.overrides.task
+            choices = group_choices(settings)
+            overrides = settings.overrides.task
             threads = _threads_per_job(settings) if sweep else None
             swept = swept_keys(Path(settings.sweep.dir)) if sweep else None
             record = run_job(resolved, folder, choices, overrides, sweep, threads, _loaded, swept)

@@ -1,5 +1,5 @@
 # Vero et al. 2023, for tables.
-_target_: vfl_repro.leakage.inversions.rows.tableak.TabLeak
+_target_: vfl_repro.leakage.tableak.TabLeak
 steps: 300
 restarts: 8  # attempts on each batch, whose median is the answer
 step_size: 0.2

@@ -8,8 +8,7 @@ import pytest
 from scipy import stats
 
 from vfl_repro import Record, UserError
-from vfl_repro.analysis.comparison.differences import differences
-from vfl_repro.analysis.comparison.means import Comparison
+from vfl_repro.analysis.comparison import Comparison, differences
 from vfl_repro.analysis.grouping import group_runs
 from vfl_repro.records.record import write_record
 

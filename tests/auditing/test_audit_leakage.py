@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from vfl_repro.leakage.solve import Solve
 
 from tests.examples import python_blocks
 from vfl_repro import UserError, audit_leakage, read_record
 from vfl_repro.leakage.defenses import HiddenIndices, Quantization
 from vfl_repro.leakage.inversion import Inversion, Recovery
-from vfl_repro.leakage.inversions.rows.tableak import TabLeak
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.leakage.tableak import TabLeak
 
 GUIDE = Path(__file__).parents[2] / "docs" / "leakage-tables.md"
 RANDOM = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
 from vfl_repro import Threat, UserError
 from vfl_repro.evasion import Attack, Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
 from vfl_repro.evasion.oracle import ThreatViolationError
-from vfl_repro.evasion.reach import Box
+from vfl_repro.evasion.threat import Box
 
 ATTACKS = [Nes, SignHunter, Square, Corner, LabelSearch, WhiteBox]
 

@@ -10,7 +10,7 @@ from vfl_repro import Threat, UserError
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.evasion import Attack, Nes, SignHunter, Square, WhiteBox
 from vfl_repro.evasion.attacks.nes import _own_signs
-from vfl_repro.studies.runner.configs import compose
+from vfl_repro.studies.configs import compose
 
 AUTHORS = {"range": "pool", "bound_on": "offsets", "clamp": True, "success": "steps"}
 ARM, COLUMNS = 0, slice(0, 8)

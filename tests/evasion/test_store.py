@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
 from vfl_repro.evasion import Corner, LabelOnly, Nes, RepeatGuard, ReplyNoise, Square
 from vfl_repro.evasion.oracle import Outcomes
-from vfl_repro.evasion.rounds.store import OutcomeStore
+from vfl_repro.evasion.rounds.attacker import OutcomeStore
 from vfl_repro.evasion.top import Top
 
 pytestmark = pytest.mark.usefixtures("empty_home")

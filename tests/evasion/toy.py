@@ -7,7 +7,7 @@ from torch import nn
 from vfl_repro.data.types import Client
 from vfl_repro.evasion import Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support.runtime import seeded

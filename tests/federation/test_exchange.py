@@ -8,9 +8,9 @@ from vfl_repro import Threat, audit
 from vfl_repro.data import Digits
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import SERVER, Batch, Exchange, Listener
-from vfl_repro.federation.layouts import Horizontal, Vertical
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.training import Training, fit
+from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import build_federation
 from vfl_repro.leakage.server import Setting
 from vfl_repro.models import SmallModel
@@ -95,7 +95,7 @@ def test_parties_learn_from_and_listeners_hear_the_defended_messages():
             return torch.zeros_like(gradient)
 
     (federation, features), client = own_network(), Recorder(0)
-    sent, loss = Exchange(Mute(), [client]).play(federation, batch_of(features))
+    sent, loss = Exchange([Mute()], [client]).play(federation, batch_of(features))
     assert client.embeddings[0].value.min() > 99
     assert loss > 2 * federation.training_step((features, batch_of(features).labels))
     assert client.gradients[0].samples is None
@@ -116,7 +116,7 @@ def test_a_listener_cannot_change_what_it_hears():
                 value.zero_()
 
     federation, features = own_network()
-    sent = [Exchange(None, some).play(federation, batch_of(features)) for some in ([], [Vandal()])]
+    sent = [Exchange([], some).play(federation, batch_of(features)) for some in ([], [Vandal()])]
     torch.testing.assert_close(sent[0][0].value, sent[1][0].value, rtol=0, atol=0)
 
 
@@ -141,7 +141,7 @@ def test_one_federation_trained_once_meets_a_listener_and_an_evasion_attack():
 def test_listeners_know_rows_only_by_the_private_numbering():
     (federation, features), client = own_network(), Recorder(0)
     numbering = torch.tensor([4, 2, 5, 0, 1, 3])
-    Exchange(None, [client], numbering=numbering).play(federation, batch_of(features))
+    Exchange([], [client], numbering=numbering).play(federation, batch_of(features))
     assert client.gradients[0].samples.equal(numbering)
 
 
@@ -161,7 +161,7 @@ def test_a_clients_own_loss_moves_its_bottom_and_stays_out_of_the_message():
 
     (federation, features), heard = own_network(), [Recorder(0), Recorder(0)]
     plain, shrunk = (
-        Exchange(defense, [client]).play(federation, batch_of(features))[0].value
+        Exchange([defense], [client]).play(federation, batch_of(features))[0].value
         for defense, client in zip([None, Shrink()], heard, strict=True)
     )
     assert heard[0].gradients[0].value.equal(heard[1].gradients[0].value)
@@ -174,7 +174,7 @@ def test_without_gradients_only_the_top_learns_from_the_labels():
         sends_gradients = False
 
     (federation, features), client = own_network(), Recorder(0)
-    sent, _ = Exchange(Silent(), [client]).play(federation, batch_of(features))
+    sent, _ = Exchange([Silent()], [client]).play(federation, batch_of(features))
     assert (len(client.embeddings), client.gradients) == (1, [])
     assert {name[:3] for name, value in sent.value.items() if value.any()} == {"top"}
 
@@ -203,7 +203,7 @@ class Rotated(TrainingDefense):
 def test_a_defence_owns_layers_labels_and_loss_and_its_training_is_cached(monkeypatch):
     data, cpu = Digits(clients=2).load(), torch.device("cpu")
     model, features = SmallModel(epochs=5), [torch.tensor(one) for one in data.test.features]
-    exchange = Exchange(Rotated())
+    exchange = Exchange([Rotated()])
     trained = model.federation(data, cpu, exchange)
     assert (trained(features).argmax(1).numpy() == (data.test.labels + 3) % 10).mean() > 0.7
 
@@ -214,10 +214,10 @@ def test_a_defence_owns_layers_labels_and_loss_and_its_training_is_cached(monkey
     assert replies[0].equal(replies[1])
     assert not replies[0].equal(replies[2])
 
-    other_noise = model.federation(data, cpu, Exchange(Rotated(), seed=1))
+    other_noise = model.federation(data, cpu, Exchange([Rotated()], seed=1))
     assert not other_noise(features).equal(trained(features))
     monkeypatch.setattr("vfl_repro.federation.trained.fit", None)
-    assert model.federation(data, cpu, Exchange(Rotated()))(features).equal(trained(features))
+    assert model.federation(data, cpu, Exchange([Rotated()]))(features).equal(trained(features))
 
 
 def test_a_training_with_listeners_resumes_with_what_they_heard(tmp_path):
@@ -236,7 +236,7 @@ def test_a_training_with_listeners_resumes_with_what_they_heard(tmp_path):
             self.total = state["total"]
 
     def train(listener, checkpoint):
-        exchange = Exchange(Rotated(), [listener])
+        exchange = Exchange([Rotated()], [listener])
         return SmallModel(epochs=2).federation(data, torch.device("cpu"), exchange, checkpoint)
 
     data, (whole, stopped, resumed) = Digits(clients=2).load(), (Total(), Total(), Total())

@@ -23,9 +23,9 @@ from vfl_repro.inference import (
     NarrowEmbedding,
     NoGradients,
 )
-from vfl_repro.inference.defenses.marvell import solve
+from vfl_repro.inference.defenses.labels import solve
 from vfl_repro.inference.defenses.penalties import distance_correlation
-from vfl_repro.inference.study import as_defense
+from vfl_repro.inference.run import as_defense
 from vfl_repro.inference.trial import Trial
 from vfl_repro.leakage.defenses import Pruning, Quantization
 from vfl_repro.models import SmallModel

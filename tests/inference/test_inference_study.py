@@ -7,17 +7,17 @@ import pytest
 import yaml
 
 from vfl_repro import UserError, read_record
-from vfl_repro.analysis.comparison.means import Comparison
-from vfl_repro.analysis.figures.trade_off import best_trade_offs
+from vfl_repro.analysis.comparison import Comparison
+from vfl_repro.analysis.figures.plots import best_trade_offs
 from vfl_repro.auditing.identity import describe
 from vfl_repro.auditing.inference import default_attacks
 from vfl_repro.inference import InferenceDefense
-from vfl_repro.inference.tape import Tape
+from vfl_repro.inference.trial import Tape
 from vfl_repro.records.dashboards import DASHBOARDS
 from vfl_repro.records.tracking import Tracker
-from vfl_repro.studies.runner.configs import CONF, compose
-from vfl_repro.studies.runner.job import instantiate
-from vfl_repro.studies.runner.run import is_finished
+from vfl_repro.studies.configs import CONF, compose
+from vfl_repro.studies.job import instantiate
+from vfl_repro.studies.runner import is_finished
 from vfl_repro.support.checkpoint import Checkpoint
 
 QUICK = ("study=inference", "model.epochs=2", "dataset.clients=2")

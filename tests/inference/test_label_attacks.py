@@ -20,7 +20,7 @@ from vfl_repro.inference import (
     SummedModel,
 )
 from vfl_repro.inference.labels import leak
-from vfl_repro.inference.labels.scores import score_guess
+from vfl_repro.inference.labels.leak import score_guess
 from vfl_repro.inference.trial import Trial
 from vfl_repro.models import SmallModel
 

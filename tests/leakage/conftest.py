@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.datasets import load_sample_images
 
-from vfl_repro.federation.layouts import Vertical
+from vfl_repro.leakage.layouts import Vertical
 from vfl_repro.leakage.network import build_federation
 from vfl_repro.leakage.scores import score_images, summarise
 from vfl_repro.leakage.server import Setting

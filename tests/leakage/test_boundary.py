@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from vfl_repro.federation.layouts import Horizontal
 from vfl_repro.leakage.defenses import ClippedNoise
 from vfl_repro.leakage.inversion import Inversion, Recovery
-from vfl_repro.leakage.inversions.solve.method import Solve
+from vfl_repro.leakage.layouts import Horizontal
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
-from vfl_repro.studies.runner.configs import CONF, compose
-from vfl_repro.studies.runner.job import instantiate
+from vfl_repro.studies.configs import CONF, compose
+from vfl_repro.studies.job import instantiate
 
 CONFIGS = {
     path.stem: compose(["study=leakage", f"inversion={path.stem}"])[0]["inversion"]

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch import nn
 
-from vfl_repro.federation.layouts import Horizontal, Vertical
+from vfl_repro.leakage.cafe import Cafe
 from vfl_repro.leakage.defenses import ClippedNoise, HiddenIndices
-from vfl_repro.leakage.inversions.cafe import Cafe
-from vfl_repro.leakage.inversions.regression import FeatureRegression, rounds_for_full_rank
-from vfl_repro.leakage.inversions.single_batch import Dlg, InvertingGradients
-from vfl_repro.leakage.inversions.solve.method import Solve
+from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import first_linears
+from vfl_repro.leakage.regression import FeatureRegression, rounds_for_full_rank
+from vfl_repro.leakage.single_batch import Dlg, InvertingGradients
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.models.cafe import Cafe as CafeModel
 from vfl_repro.models.lenet import LeNet

@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from vfl_repro.federation.layouts import Horizontal, Vertical
 from vfl_repro.leakage.defenses import ClippedNoise
-from vfl_repro.leakage.privacy.accounting import most_releases, privacy
-from vfl_repro.leakage.privacy.clipping import SampleClipping
+from vfl_repro.leakage.layouts import Horizontal, Vertical
+from vfl_repro.leakage.privacy import SampleClipping, most_releases, privacy
 from vfl_repro.models.lenet import LeNet
 
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from vfl_repro.federation.layouts import Horizontal
+from vfl_repro.leakage.cafe import Cafe
 from vfl_repro.leakage.defenses import Pruning, Quantization
-from vfl_repro.leakage.inversions.cafe import Cafe
-from vfl_repro.leakage.inversions.single_batch import Dlg
-from vfl_repro.leakage.inversions.solve.method import Solve
+from vfl_repro.leakage.layouts import Horizontal
+from vfl_repro.leakage.single_batch import Dlg
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.models.cafe import Cafe as CafeModel
 from vfl_repro.support.checkpoint import Checkpoint

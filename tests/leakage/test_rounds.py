@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from vfl_repro.federation.layouts import Horizontal, Vertical
-from vfl_repro.leakage.inversions.matching import DISTANCES, gradient_distance
+from vfl_repro.leakage.layouts import Horizontal, Vertical
+from vfl_repro.leakage.matching import DISTANCES, gradient_distance
 from vfl_repro.models.cafe import Cafe
-from vfl_repro.models.kernels.fourier import FourierConv
+from vfl_repro.models.fourier import FourierConv
 
 sizes = st.integers(1, 9)
 

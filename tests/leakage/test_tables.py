@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_model
 from torch import nn
-from vfl_repro.leakage.solve import Solve
 
 from tests.leakage.test_resume import Fatal, Killed
 from vfl_repro.analysis.report import run_report
 from vfl_repro.data import Table
 from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.leakage.rows.population import Population
-from vfl_repro.leakage.rows.scores import CellScorer
-from vfl_repro.leakage.rows.study import Leakage
+from vfl_repro.leakage.population import Population
+from vfl_repro.leakage.results import CellScorer
+from vfl_repro.leakage.run import Leakage
+from vfl_repro.leakage.solve import Solve
 from vfl_repro.models import SmallModel
 from vfl_repro.records.dashboards import DASHBOARDS
 from vfl_repro.records.record import read_record

@@ -14,7 +14,7 @@ from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.federation import trained as training
 from vfl_repro.federation.batches import accuracy, take
 from vfl_repro.models import OwnModel, PaperModel, SmallModel
-from vfl_repro.models.kernels.winograd import SmallMapConv
+from vfl_repro.models.winograd import SmallMapConv
 from vfl_repro.support.runtime import seeded
 
 CPU = torch.device("cpu")

@@ -35,8 +35,8 @@ def numbers_of(record):
 
 def run(name):
     from tests.reference.cases import CALLS, COMMANDS
-    from vfl_repro.studies.runner.configs import compose
-    from vfl_repro.studies.runner.run import run_job
+    from vfl_repro.studies.configs import compose
+    from vfl_repro.studies.runner import run_job
 
     if name in CALLS:
         return CALLS[name]()

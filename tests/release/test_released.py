@@ -21,8 +21,8 @@ from tests.examples import python_blocks, run_examples
 from vfl_repro import read_record
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.analysis.report import run_report
-from vfl_repro.studies.runner.configs import CONF
-from vfl_repro.studies.runner.run import reasons_to_redo, run_job
+from vfl_repro.studies.configs import CONF
+from vfl_repro.studies.runner import reasons_to_redo, run_job
 from vfl_repro.support import cache
 
 RELEASE = Path(__file__).parent / "0.1.0"

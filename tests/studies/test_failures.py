@@ -12,9 +12,9 @@ from safetensors import SafetensorError
 
 from vfl_repro import UserError, read_record
 from vfl_repro.records.record import FAILED, REPORT
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.messages import explain
-from vfl_repro.studies.runner.run import is_finished, reasons_to_redo
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.messages import explain
+from vfl_repro.studies.runner import is_finished, reasons_to_redo
 from vfl_repro.support.checkpoint import Checkpoint
 
 SIMULATION = ["study=simulation", "rounds=5", "plots=false"]
@@ -76,7 +76,7 @@ def test_a_checkpoint_outlives_a_record_that_cannot_be_written(run, empty_home, 
     job = ["study=leakage", "images=4", "batch_size=4", "inversion=cafe", "rounds=2", "plots=false"]
     monkeypatch.setattr(Checkpoint, "is_due", True)
     with monkeypatch.context() as patch:
-        patch.setattr("vfl_repro.studies.runner.run.write_record", failing(FULL))
+        patch.setattr("vfl_repro.studies.runner.write_record", failing(FULL))
         with pytest.raises(OSError, match="No space"):
             run(*job)
     assert list(empty_home.glob("checkpoints/*.safetensors"))

@@ -10,8 +10,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_model
 
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.run import reasons_to_redo
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.runner import reasons_to_redo
 from vfl_repro.support.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.usefixtures("empty_home")

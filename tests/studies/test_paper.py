@@ -11,9 +11,9 @@ from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.analysis.pages import page_of
 from vfl_repro.studies import leakage
+from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
 from vfl_repro.studies.paper.figure_jobs import _products
-from vfl_repro.studies.runner.configs import CONF, compose
 
 ROOT = Path(__file__).resolve().parents[2]
 SPECS = figure_specs(compose(["study=paper"])[0]["figure"])

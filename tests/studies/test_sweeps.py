@@ -14,7 +14,7 @@ from scipy import stats
 
 from vfl_repro import UserError, read_record
 from vfl_repro.cli import _threads_per_job
-from vfl_repro.studies.runner.sweeps import job_folder
+from vfl_repro.studies.sweeps import job_folder
 
 COMMON = ["-m", "logger=none", "plots=false"]
 SIMULATIONS = [*COMMON, "study=simulation", "bandit=ets,ts"]

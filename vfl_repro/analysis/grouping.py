@@ -7,7 +7,7 @@ from typing import Any
 
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
-from vfl_repro.support.identity.added_keys import with_added_keys
+from vfl_repro.records.upgrade import with_added_keys
 
 # Settings that cannot change a result. The data's checksum stands in for where it lies.
 IGNORED = (

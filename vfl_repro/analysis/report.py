@@ -23,10 +23,11 @@ def run_report(record: Record, plots: bool = True) -> str:
     facts = {"data checksum": record.data_checksum, "device": record.device, **record.versions}
     appendix = config_text(record.config) + "\n"
     appendix += "".join(f"# {name}: {value}\n" for name, value in facts.items() if value)
-    subtitle, page = " ".join(chosen), page_of(record.study)
+    subtitle = " ".join(chosen)
+    page = page_of(record.study)
     if record.study == "audit":
         content = page.content(record) | {"subtitle": subtitle, "appendix": appendix}
-        return _template("pages/audit/page.html.j2").render(content)
+        return _template("pages/audit.html.j2").render(content)
     sections = [Section("Result", table=headline(record))]
     if plots:
         with styled():

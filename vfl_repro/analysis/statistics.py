@@ -22,7 +22,8 @@ def student(values: ArrayLike) -> Interval:
     NaN entries, such as a round with nothing to attack, are left out of their column.
     """
     array = np.ma.masked_invalid(np.asarray(values, dtype=float))
-    count, mean = array.count(0), np.ma.filled(array.mean(0), np.nan)
+    count = array.count(0)
+    mean = np.ma.filled(array.mean(0), np.nan)
     with np.errstate(invalid="ignore", divide="ignore"):
         error = np.sqrt(np.ma.filled(((array - mean) ** 2).sum(0), np.nan) / count / (count - 1))
     half = scipy.stats.t.ppf(0.975, count - 1) * error
@@ -52,7 +53,8 @@ def exact_share(successes: float, trials: int, miss: float = 0.05) -> Estimate:
     """Clopper and Pearson's interval, which misses the truth with a chance of at most `miss`."""
     if not trials:
         return Estimate(np.nan, 0.0, 1.0)
-    failures, beta = trials - successes, scipy.special.betaincinv
+    failures = trials - successes
+    beta = scipy.special.betaincinv
     low = beta(successes, failures + 1, miss / 2) if successes else 0
     high = beta(successes + 1, failures, 1 - miss / 2) if failures else 1
     return Estimate(float(successes / trials), float(low), float(high))
@@ -60,7 +62,8 @@ def exact_share(successes: float, trials: int, miss: float = 0.05) -> Estimate:
 
 def auc_interval(auc: float, positives: int, negatives: int) -> Estimate:
     """Newcombe's 95% score interval (2006), which does not collapse at an AUC of 1."""
-    grid, half = np.linspace(0, 1, 10_001), (positives + negatives) / 2 - 1
+    grid = np.linspace(0, 1, 10_001)
+    half = (positives + negatives) / 2 - 1
     spread = 1 + half * ((1 - grid) / (2 - grid) + grid / (1 + grid))
     variance = grid * (1 - grid) * spread / (positives * negatives)
     fits = np.append(grid[(grid - auc) ** 2 <= 1.96**2 * variance], auc)
@@ -75,7 +78,8 @@ def thinning(length: int, most: int) -> slice:
 
 def block_means(x: ArrayLike, y: ArrayLike, size: int) -> tuple[np.ndarray, np.ndarray]:
     """The last x and the mean y of each run of `size` points, leaving NaN out."""
-    xs, ys = np.asarray(x), np.asarray(y, dtype=float)
+    xs = np.asarray(x)
+    ys = np.asarray(y, dtype=float)
     starts = np.arange(0, len(ys), size)
     with np.errstate(invalid="ignore"):
         means = np.add.reduceat(np.nan_to_num(ys), starts) / np.add.reduceat(~np.isnan(ys), starts)

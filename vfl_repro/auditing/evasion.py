@@ -18,19 +18,19 @@ from vfl_repro.data.types import Client
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.attacks.nes import Nes
-from vfl_repro.evasion.defenses.training.base import Hardening
-from vfl_repro.evasion.defenses.training.harden import hardened_own, note_on
+from vfl_repro.evasion.defenses.harden import hardened_own, note_on
+from vfl_repro.evasion.defenses.hardening import Hardening
+from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.campaign import Campaign
 from vfl_repro.evasion.rounds.metrics import plain_accuracy
-from vfl_repro.evasion.rounds.settings import Settings
 from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.verdicts.deliverables import Deliverables
 from vfl_repro.evasion.victim import own_victim
 from vfl_repro.federation.own import validate
 from vfl_repro.records.record import Record, plain
 from vfl_repro.support import cache
-from vfl_repro.support.identity.outputs import destination
+from vfl_repro.support.files import destination
 from vfl_repro.support.runtime import choose_device
 
 
@@ -74,7 +74,9 @@ def audit(
         raise UserError(f"Unknown settings {unknown}. Use: {', '.join(asdict(Settings()))}.")
     threat = (threat or Threat()).for_model(built_in=False)
     chosen = Settings(**settings)
-    bandit, attack, defense = bandit or EmpiricalMaxTS(), attack or Nes(), defense or Server()
+    bandit = bandit or EmpiricalMaxTS()
+    attack = attack or Nes()
+    defense = defense or Server()
     parts = {"bandit": bandit, "attack": attack, "defense": defense}
     config = {name: describe(part) for name, part in parts.items()}
     keys, bottoms, features, training_features = _per_client(bottoms, features, training_features)
@@ -119,7 +121,8 @@ def audit(
         record.metrics["undefended_accuracy"] = plain_accuracy(given)
     deliverables.write(record, victim, threat, server, None)
 
-    record.metrics, record.identity = plain(record.metrics), identity
+    record.metrics = plain(record.metrics)
+    record.identity = identity
     record.notes = [*own.notes, *record.notes]
     record.data_checksum = cache.digest(own.test.features, own.test.labels)
     record.config = plain({"study": "evasion", "threat": asdict(threat), **asdict(chosen)}) | config

@@ -14,31 +14,30 @@ import torch
 from torch import nn
 
 from vfl_repro.auditing.evasion import _per_client
-from vfl_repro.auditing.full.findings import record_of
-from vfl_repro.auditing.full.plan import PLAN_KEYS, Plan, Scope, read_threat
-from vfl_repro.auditing.full.run import Audit
-from vfl_repro.auditing.full.steps import Steps
-from vfl_repro.auditing.full.subject import Fix, Subject, auditable
+from vfl_repro.auditing.findings import record_of
 from vfl_repro.auditing.identity import describe, identity_of
 from vfl_repro.auditing.inference import _client, _prepared
+from vfl_repro.auditing.plan import PLAN_KEYS, Plan, Scope, read_threat
+from vfl_repro.auditing.run import Audit
 from vfl_repro.auditing.saving import save
-from vfl_repro.data.tasks.splits import stratified_order
+from vfl_repro.auditing.steps import Steps
+from vfl_repro.auditing.subject import Fix, Subject, auditable
+from vfl_repro.data.splits import stratified_order
 from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
-from vfl_repro.evasion.defenses.training.base import Hardening
-from vfl_repro.evasion.defenses.training.harden import hardened_own, note_on
+from vfl_repro.evasion.defenses.harden import hardened_own, note_on
+from vfl_repro.evasion.defenses.hardening import Hardening
+from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.verdicts.deliverables import Deliverables
 from vfl_repro.evasion.victim import Victim, own_victim
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.own import Validated, validate
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.architectures import OwnArchitecture, require_modules
-from vfl_repro.inference.defenses.base import InferenceDefense
 from vfl_repro.records.record import Record, plain
 from vfl_repro.support import cache
-from vfl_repro.support.identity.outputs import destination
+from vfl_repro.support.files import destination
 from vfl_repro.support.runtime import choose_device
 
 HELD_OUT = 0.2  # of the training rows, on which a defence is chosen and not trained
@@ -78,8 +77,10 @@ def audit_federation(
     for key in settings.keys() - PLAN_KEYS:
         hint = did_you_mean(key, PLAN_KEYS)
         raise UserError(f"{key} is not a setting. Use any of: {', '.join(PLAN_KEYS)}.{hint}")
-    plan, folder = Plan(**settings), None if output_dir is None else Path(output_dir)
-    steps, path = Steps(plan.minutes), destination("export", export, folder)
+    plan = Plan(**settings)
+    folder = None if output_dir is None else Path(output_dir)
+    steps = Steps(plan.minutes)
+    path = destination("export", export, folder)
     keys, bottoms, features, training = _per_client(bottoms, features, training_features)
     numbers = [f"client {number}" for number in range(1, len(bottoms) + 1)]
     names = list(map(str, keys or numbers if client_names is None else client_names))
@@ -100,7 +101,8 @@ def audit_federation(
     identity = identity_of({"defense": defense or Server()}, own, subject.plain, scope.threat)
 
     record = examine(subject, scope, plan, defense, steps, path)
-    record.metrics, record.identity = plain(record.metrics), identity
+    record.metrics = plain(record.metrics)
+    record.identity = identity
     record.data_checksum = cache.digest(own.test.features, own.test.labels)
     config = {key: getattr(plan, key) for key in PLAN_KEYS} | {"threat": asdict(scope.threat)}
     record.config = plain({"study": "audit", **config, "defense": defense and describe(defense)})
@@ -116,7 +118,7 @@ def examine(
 ) -> Record:
     """The command and the Python call both end up here."""
     defense = auditable(defense)
-    if export and isinstance(defense, InferenceDefense):
+    if export and defense is not None and defense.protects != "decisions":
         raise UserError(
             "export takes a defence against evasion, or none. A defence against a leak acts while "
             "the model trains, so make that change in your own training, and leave export out."
@@ -138,12 +140,16 @@ class _OwnModel(Subject):
     def __init__(
         self, own: Validated, clients: tuple[Client, ...], given: Any, scope: Scope, seed: int
     ) -> None:
-        self.own, self.clients, self.given, self.seed = own, clients, given, seed
+        self.own = own
+        self.clients = clients
+        self.given = given
+        self.seed = seed
         usual = asdict(read_threat(None)[0].for_model(built_in=False))
         self.threat = {k: v for k, v in asdict(scope.threat).items() if v != usual[k]}
         self.plain = own_victim(own, clients)
         self.class_names = tuple(own.class_names or map(str, range(self.plain.classes)))
-        self.device, self.notes = self.plain.embeddings.device, list(own.notes)
+        self.device = self.plain.embeddings.device
+        self.notes = list(own.notes)
         if own.training is None:
             self.notes.append(
                 "Stand-in: the ranges are those of the test samples, which are narrower than in "
@@ -153,7 +159,8 @@ class _OwnModel(Subject):
     @cached_property
     def _training(self) -> tuple[Split, Split]:
         """The rows that a defence trains on, and those held out."""
-        shares, labels = self.own.training, self.own.training_labels
+        shares = self.own.training
+        labels = self.own.training_labels
         if shares is None or labels is None:
             raise UserError(NO_TRAINING)
         order = stratified_order(labels, self.seed)
@@ -180,7 +187,8 @@ class _OwnModel(Subject):
         if features is None or labels is None:
             raise UserError(NO_TRAINING)
         require_modules([*bottoms, top])
-        names, outputs = [client.name for client in self.clients], self.own.outputs
+        names = [client.name for client in self.clients]
+        outputs = self.own.outputs
         nets, data = _prepared(
             list(bottoms), top, list(features), labels, names, outputs, self.seed
         )

@@ -11,11 +11,11 @@ from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.own import Validated
-from vfl_repro.federation.own.probes import spread_out
+from vfl_repro.federation.own.findings import spread_out
 from vfl_repro.records.record import plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.identity.code import is_ours
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import full_precision
 
 PROBE_ROWS = 128

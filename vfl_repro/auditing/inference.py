@@ -16,21 +16,28 @@ from torch import Tensor, nn
 from vfl_repro.auditing.evasion import _per_client
 from vfl_repro.auditing.identity import describe
 from vfl_repro.auditing.saving import save
-from vfl_repro.data.tasks.splits import gather, split_rows
+from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, Features, VerticalData
 from vfl_repro.errors import UserError, require_choice, require_int
 from vfl_repro.federation.own import validate
 from vfl_repro.inference.architectures import OwnArchitecture, require_modules, thaw
 from vfl_repro.inference.defenses.base import SECRETS
-from vfl_repro.inference.features.decoder import Decoder
-from vfl_repro.inference.features.inversion import Inversion, UnSplit
-from vfl_repro.inference.labels.embeddings import Completion, EmbeddingClusters, Embeddings
-from vfl_repro.inference.labels.gradients import Axes, Clusters, Direction, Norm, Sign
-from vfl_repro.inference.study import Inference, as_defense
+from vfl_repro.inference.features.attacks import Decoder, Inversion, UnSplit
+from vfl_repro.inference.labels.attacks import (
+    Axes,
+    Clusters,
+    Completion,
+    Direction,
+    EmbeddingClusters,
+    Embeddings,
+    Norm,
+    Sign,
+)
+from vfl_repro.inference.run import Inference, as_defense
 from vfl_repro.records.record import Record, plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.identity.code import is_ours
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import choose_device
 
 EXACT_IN_FLOAT32 = 2**24
@@ -80,7 +87,8 @@ def audit_inference(
     noise. The other arguments are the config keys of `study=inference`. With `output_dir`, the run
     record and its report are written there.
     """
-    started, seed = time.perf_counter(), require_int("seed", seed, 0, 2**32)
+    started = time.perf_counter()
+    seed = require_int("seed", seed, 0, 2**32)
     attacks = default_attacks(secret) if attacks is None else attacks
     study = Inference(
         secret, party, attacks, as_defense(defense, secret), known_rows, scored_rows, seed
@@ -108,7 +116,8 @@ def audit_inference(
     }
 
     record = study.run(model, data, chosen)
-    record.metrics, record.identity = plain(record.metrics), identity
+    record.metrics = plain(record.metrics)
+    record.identity = identity
     record.config = {
         **{"study": "inference", "secret": secret, "party": plain(party), "seed": seed},
         **{"known_rows": plain(known_rows), "scored_rows": plain(scored_rows)},
@@ -181,7 +190,8 @@ class _Unpacking(nn.Module):
 
     def __init__(self, bottom: nn.Module, inputs: tuple[Any, ...]) -> None:
         super().__init__()
-        self.net, self.shapes = bottom, [one.shape[1:] for one in inputs]
+        self.net = bottom
+        self.shapes = [one.shape[1:] for one in inputs]
         self.types = [torch.from_numpy(np.zeros(0, one.dtype)).dtype for one in inputs]
 
     def forward(self, packed: Tensor) -> Tensor:

@@ -26,12 +26,12 @@ from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.inference.architectures import OwnArchitecture, require_modules, thaw
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
-from vfl_repro.leakage.inversions.solve.method import Solve
-from vfl_repro.leakage.rows.study import Leakage
+from vfl_repro.leakage.run import Leakage
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.records.record import Record, plain
 from vfl_repro.support.cache import digest
-from vfl_repro.support.identity.code import is_ours
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import choose_device, seeded
 
 DEFAULT_IMAGES = 128
@@ -68,7 +68,8 @@ def audit_leakage(
     they have, so yours stay as they are. The other arguments are the config keys of
     `study=leakage`. With `output_dir`, the run record and its report are written there.
     """
-    started, seed = time.perf_counter(), require_int("seed", seed, 0, 2**32)
+    started = time.perf_counter()
+    seed = require_int("seed", seed, 0, 2**32)
     keys, bottoms, features = _per_client(bottoms, features)
     if len(bottoms) != len(features):
         raise UserError(
@@ -97,11 +98,13 @@ def audit_leakage(
     described = {name: describe(part) for name, part in parts.items()}
 
     record = study.run(with_own_weights(network, outputs, data), data, chosen)
-    record.metrics, record.identity = plain(record.metrics), identity
+    record.metrics = plain(record.metrics)
+    record.identity = identity
     record.config = plain({"study": "leakage", "images": count, **settings, **described})
     record.choices = {name: type(part).__name__ for name, part in parts.items()}
     if defense is None:
-        record.config["defense"], record.choices["defense"] = {}, "none"
+        record.config["defense"] = {}
+        record.choices["defense"] = "none"
     record.seconds = round(time.perf_counter() - started, 3)
     if output_dir is not None:
         save(Path(output_dir), record)
@@ -148,11 +151,15 @@ def _with_codings(client: Client, share: Features) -> Client:
     if not client.holds or not isinstance(share, np.ndarray):
         return client
     flat = share.reshape(len(share), math.prod(share.shape[1:]))
-    binary, columns, start = [np.isin(one, (0, 1)).all() for one in flat.T], [], 0
+    binary = [np.isin(one, (0, 1)).all() for one in flat.T]
+    columns = []
+    start = 0
     while start < flat.shape[1]:
-        stop, ones = start, np.zeros(len(flat))
+        stop = start
+        ones = np.zeros(len(flat))
         while stop < flat.shape[1] and binary[stop] and (ones + flat[:, stop]).max() <= 1:
-            ones, stop = ones + flat[:, stop], stop + 1
+            ones = ones + flat[:, stop]
+            stop = stop + 1
         names = client.holds[start:stop]
         if len(names) > 1 and ones.min() == 1:
             stems = (name.split("_")[:-1] for name in names)  # as pandas.get_dummies writes them

@@ -1,7 +1,6 @@
 """Policies that choose which clients to corrupt. NumPy only."""
 
-from vfl_repro.bandits.arms import Arms
-from vfl_repro.bandits.base import Bandit
+from vfl_repro.bandits.base import Arms, Bandit
 from vfl_repro.bandits.baselines import FixedArm, Greedy, RandomArm, Ucb
 from vfl_repro.bandits.linear import LinearTS
 from vfl_repro.bandits.thompson import EmpiricalMaxTS, ThompsonSampling

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vfl_repro.bandits.arms import Arms
-from vfl_repro.bandits.base import Bandit
+from vfl_repro.bandits.base import Arms, Bandit
 from vfl_repro.errors import UserError, require_int, require_number
 
 
@@ -19,7 +18,8 @@ class FixedArm(Bandit):
     """Always plays `clients`, numbered from 1, if they are given, and else `arm`."""
 
     def __init__(self, arm: int = 0, clients: Sequence[int] | None = None) -> None:
-        self.arm, self.clients = arm, clients
+        self.arm = arm
+        self.clients = clients
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
@@ -48,7 +48,8 @@ class Ucb(Bandit):
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
         self._untried = rng.permutation(arms.listed("UCB1")).tolist()
-        self._pulls, self._sums = np.zeros(arms.count), np.zeros(arms.count)
+        self._pulls = np.zeros(arms.count)
+        self._sums = np.zeros(arms.count)
 
     def choose(self) -> int:
         while self._untried and self._pulls[self._untried[-1]]:
@@ -76,7 +77,8 @@ class Greedy(Bandit):
 
     def _begin_stage(self) -> None:
         self._free = [client for client in range(self.arms.clients) if client not in self._kept]
-        self._sums, self._plays = np.zeros(len(self._free)), 0
+        self._sums = np.zeros(len(self._free))
+        self._plays = 0
 
     def choose(self) -> int:
         missing = self.arms.corrupt - len(self._kept)

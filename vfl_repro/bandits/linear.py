@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from vfl_repro.bandits.arms import Arms
-from vfl_repro.bandits.base import Bandit
+from vfl_repro.bandits.base import Arms, Bandit
 from vfl_repro.errors import UserError, require_number
 
 MAX_WEIGHTS = 2100  # the posterior is a dense square matrix; this allows 64 clients with pairs
@@ -72,11 +71,13 @@ class LinearTS(Bandit):
 def _climb(mask: np.ndarray, singles: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """Swap one client for another, the best swap first, until none helps."""
     while not mask.all():
-        inside, outside = np.flatnonzero(mask), np.flatnonzero(mask == 0)
+        inside = np.flatnonzero(mask)
+        outside = np.flatnonzero(mask == 0)
         worth = singles + pairs @ mask
         gains = worth[outside] - worth[inside, None] - pairs[inside][:, outside]
         leaver, joiner = divmod(int(gains.argmax()), len(outside))
         if gains[leaver, joiner] <= 1e-12:
             break
-        mask[inside[leaver]], mask[outside[joiner]] = 0, 1
+        mask[inside[leaver]] = 0
+        mask[outside[joiner]] = 1
     return mask

@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from vfl_repro.bandits.arms import Arms
-from vfl_repro.bandits.base import Bandit, checked_choice
+from vfl_repro.bandits.base import Arms, Bandit, checked_choice
 from vfl_repro.errors import require_int, require_number
 from vfl_repro.support.progress import progress
 

@@ -4,8 +4,7 @@ import logging
 
 import numpy as np
 
-from vfl_repro.bandits.arms import Arms
-from vfl_repro.bandits.base import Bandit
+from vfl_repro.bandits.base import Arms, Bandit
 from vfl_repro.errors import require_choice, require_int, require_number
 
 # The power of 1/(n+1) that gives the posterior's standard deviation.
@@ -87,7 +86,8 @@ class EmpiricalMaxTS(ThompsonSampling):
         return np.flatnonzero(competitive)
 
     def choose(self) -> int:
-        warming_up, authors = self.rewarded < self._warmup, self.competitive == "authors"
+        warming_up = self.rewarded < self._warmup
+        authors = self.competitive == "authors"
         if warming_up and not authors:
             return super().choose()
         competitive = self.competitive_set()

@@ -1,9 +1,15 @@
-"""Names of columns as people type them."""
+"""Names of columns as people type them.
+
+Turning a file's labels into class numbers.
+"""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
+import numpy as np
+
+from vfl_repro.data import limits
 from vfl_repro.errors import UserError, did_you_mean
 
 INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")
@@ -64,3 +70,33 @@ def require_names(setting: str, value: object) -> tuple[str, ...]:
         return ()
     names = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     return tuple(require_name(setting, name) for name in names)
+
+
+FEW_FRACTIONS = 20  # such as ratings in half stars
+
+
+def number_classes(values: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Labels from 0 in the order of their values, and each class's name."""
+    if not np.isfinite(values).all():
+        raise UserError(f"{source} has missing or infinite labels. Give every sample a class.")
+    distinct, labels = np.unique(values, return_inverse=True)
+    if len(distinct) > FEW_FRACTIONS and (distinct % 1).any():
+        raise UserError(
+            f"{source} has {len(distinct):,} different fractional labels, which look like "
+            "measurements. Only classification is supported: group them into classes."
+        )
+    names = tuple(f"{value + 0.0:.15g}" for value in distinct)  # adding 0 turns -0 into 0
+    require_classes(names, len(labels), source)
+    return labels.astype(np.int64), names
+
+
+def require_classes(names: Sequence[str], samples: int, source: str) -> None:
+    if not names:
+        raise UserError(f"{source} has no labelled samples. Check that the file is complete.")
+    if len(names) == 1:
+        raise UserError(f"{source} has only one class, {names[0]!r}. Use data with two or more.")
+    if len(names) > min(limits.MAX_CLASSES, max(10, samples // 2)):
+        raise UserError(
+            f"{source} has {len(names):,} classes for {samples:,} samples. Use labels with at "
+            f"most {limits.MAX_CLASSES:,} classes and several samples of each."
+        )

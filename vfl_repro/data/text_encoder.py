@@ -32,7 +32,8 @@ class TextEncoder:
     """A model by its Hugging Face name or its folder. Neither pickles nor its own code are run."""
 
     def __init__(self, name: str, device: str = "auto") -> None:
-        self.name, self.device = name, device
+        self.name = name
+        self.device = device
         self.folder = _find(name)
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
@@ -93,7 +94,8 @@ class TextEncoder:
         vectors = np.empty((len(texts), model.config.hidden_size), dtype=np.float32)
         while waiting:
             count = TOKENS_PER_BATCH // max(1, len(tokens[waiting[0]]))
-            places, waiting = waiting[:count], waiting[count:]
+            places = waiting[:count]
+            waiting = waiting[count:]
             batch = tokenizer.pad({"input_ids": [tokens[p] for p in places]}, return_tensors="pt")
             batch = batch.to(model.device)
             with torch.inference_mode(), full_precision():  # one entry serves every device

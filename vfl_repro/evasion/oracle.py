@@ -1,4 +1,7 @@
-"""All that an attack holds. The oracle alone counts queries, enforces the bound, judges success."""
+"""All that an attack holds. The oracle alone counts queries, enforces the bound, judges success.
+
+The oracle's books: what each sample has spent, and whether it has fallen.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +11,71 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.evasion.ledger import Ledger, ThreatViolationError
-from vfl_repro.evasion.reach import Box
+from vfl_repro.errors import UserError
 from vfl_repro.evasion.server import Server
-from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.threat import Box, Threat
 from vfl_repro.evasion.top import Inputs, Queries
+from vfl_repro.support.runtime import Alarms
+
+
+class ThreatViolationError(UserError):
+    """An attack asked for something that the threat model does not allow."""
+
+
+class Ledger:
+    """Listing the active samples waits for the device, so only every `patience`-th call does.
+
+    In between, samples that have fallen stay listed but pay nothing, which gives the same books.
+    """
+
+    def __init__(self, goals: Tensor, threat: Threat, alarms: Alarms, patience: int) -> None:
+        self.threat = threat
+        self.alarms = alarms
+        self.patience = patience
+        self.spent = torch.zeros_like(goals)
+        self._spent_at_check = torch.zeros_like(goals)
+        self.success = torch.zeros_like(goals, dtype=torch.bool)
+        self._listed = torch.arange(len(goals), device=goals.device)
+        self._paying = ~self.success
+        self._calls = 0
+        self._most_spent = 0
+
+    def active(self, cost: int) -> Tensor:
+        cost *= self.threat.repeats
+        self._calls += 1
+        self._most_spent += cost
+        if self.patience > 1:
+            self._paying = ~self.success
+            if self._calls % self.patience and self._most_spent <= self.threat.queries:
+                return self._listed
+            self.alarms.check()
+            self._most_spent = int((self.spent * self._paying).max()) + cost
+        affordable = self.spent <= self.threat.queries - cost
+        self._listed = (affordable & ~self.success).nonzero().squeeze(1)
+        return self._listed
+
+    def charge(self, samples: Tensor, rows: int) -> None:
+        # A sample named twice pays twice.
+        spent = self.spent.index_add(0, samples, self._paying[samples] * rows)
+        self.alarms.require(
+            spent.max() <= self.threat.queries,
+            ThreatViolationError,
+            f"The attack tried to spend more than threat.queries={self.threat.queries} on a "
+            "sample. Query only the samples in `oracle.active(cost)`.",
+        )
+        self.spent = spent
+
+    def allow_free_check(self, samples: Tensor) -> None:
+        checks = torch.zeros_like(self.spent).index_add_(0, samples, self._paying[samples].long())
+        self.alarms.require(
+            (checks <= (self.spent > self._spent_at_check)).all(),
+            ThreatViolationError,
+            "Only one check is free after each query. Query a sample before checking it again.",
+        )
+        self._spent_at_check = torch.where(checks > 0, self.spent, self._spent_at_check)
+
+    def mark(self, samples: Tensor, fallen: Tensor) -> None:
+        self.success.index_put_((samples,), fallen, accumulate=True)
 
 
 class Reply(NamedTuple):
@@ -76,19 +139,27 @@ class Oracle:
         inputs = Inputs(
             inputs.top, self.__allowed.received(inputs.clean), inputs.columns, inputs.fast
         )
-        self.__server, self.__inputs, self.__threat, self.__goals = server, inputs, threat, goals
-        self.__chunk, self.__alarms = chunk, inputs.top.alarms
+        self.__server = server
+        self.__inputs = inputs
+        self.__threat = threat
+        self.__goals = goals
+        self.__chunk = chunk
+        self.__alarms = inputs.top.alarms
         self.__ledger = Ledger(goals, threat, self.__alarms, patience)
         self.__alarms.deferred = patience > 1
         server.begin(inputs)
 
         # Copies: nothing that an attack does to these reaches the verdict.
-        self.goals, self.epsilon = goals.clone(), self.__allowed.epsilon.clone()
+        self.goals = goals.clone()
+        self.epsilon = self.__allowed.epsilon.clone()
         columns, self.joint_width = allowed.place or (inputs.columns, inputs.clean.shape[1])
         self.embeddings = (own if allowed.view is None else allowed.view).clone()
-        self.columns, self.__width = columns.clone(), len(columns)
+        self.columns = columns.clone()
+        self.__width = len(columns)
         self.__witnesses = torch.zeros_like(self.embeddings) if witnessed else None
-        self.targeted, self.classes, self.chunk = threat.targeted, classes, chunk
+        self.targeted = threat.targeted
+        self.classes = classes
+        self.chunk = chunk
         self.device = own.device
         self.keys = torch.arange(len(goals), device=own.device) if keys is None else keys
         self.loose_probes = self.__allowed.probe_limit > 1
@@ -104,7 +175,8 @@ class Oracle:
 
     def query(self, samples: Tensor, perturbations: Tensor) -> Reply:
         """Send (samples, copies, columns) perturbations. Each row costs its sample a query."""
-        perturbations, repeats = perturbations.detach(), self.__threat.repeats
+        perturbations = perturbations.detach()
+        repeats = self.__threat.repeats
         self.__charge(samples, perturbations, repeats)
         copies = perturbations.shape[1]
         goals = self.__goals[samples].repeat_interleave(copies)
@@ -132,7 +204,8 @@ class Oracle:
         """Scores with their autograd graph, at one query a row. For `WhiteBoxOracle` alone."""
         self.__charge(samples, perturbations.detach(), 1)
         scores = self.__server.scores(self.__queries(samples, perturbations))
-        plain, goals = scores.detach(), self.__goals[samples]
+        plain = scores.detach()
+        goals = self.__goals[samples]
         loss = margin(plain, goals, self.__threat.targeted)
         self.__judge(samples, perturbations.detach(), plain, goals, loss)
         return scores

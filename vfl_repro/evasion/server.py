@@ -22,7 +22,8 @@ class Server:
 
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
         """Called once. `training()` gives clean embeddings of training samples."""
-        self.top, self.generator = top, generator
+        self.top = top
+        self.generator = generator
 
     def begin(self, inputs: Inputs) -> None:
         """Called before new samples arrive. Forget whatever was kept about earlier ones."""

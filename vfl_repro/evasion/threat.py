@@ -1,4 +1,9 @@
-"""What the attacker wants and may do."""
+"""What the attacker wants and may do.
+
+What the corrupted clients of some samples may send. A threat builds it; the oracle asks it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +19,83 @@ from vfl_repro.errors import (
     require_int,
     require_number,
 )
-from vfl_repro.evasion.reach import Box, ClampedBox
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Box:
+    """Each value may move by its sample's `epsilon`. Perturbations are in units of that bound.
+
+    The range is each sample's own, or that of all the rows in `company` together with 0.
+    """
+
+    probe_limit = 1  # how far a row may go that is sent only to learn from
+    # If an attack is not to see the embeddings in their own units: what it sees instead. If its
+    # coordinates are not their columns: where they lie among how many of all clients.
+    view: Tensor | None = None
+    place: tuple[Tensor, int] | None = None
+
+    def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
+        self.low = own.amin(1)
+        self.high = own.amax(1)
+        if company is not None:
+            self.low = company.min().clamp(max=0).expand(len(own))
+            self.high = company.max().clamp(min=0).expand(len(own))
+        self.epsilon = beta * (self.high - self.low)
+
+    def received(self, clean: Tensor) -> Tensor:
+        """The joined embeddings that perturbations are added to."""
+        return clean
+
+    def project(self, samples: Tensor, points: Tensor) -> Tensor:
+        """The nearest (samples, columns) perturbations that are allowed."""
+        return points.clamp(-1, 1)
+
+    def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
+        """(samples, copies, columns) perturbations in the embeddings' own units."""
+        return perturbations.float() * self.epsilon[samples].view(-1, 1, 1)
+
+
+class Span(Box):
+    """Each value has its own room `down` and `up`, whose ends are the perturbations -1 and 1."""
+
+    def __init__(self, down: Tensor, up: Tensor, view: Tensor) -> None:
+        self.down = down
+        self.up = up
+        self.view = view
+        self.epsilon = view.new_ones(len(view))
+
+    def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
+        down = self.down[samples, None]
+        up = self.up[samples, None]
+        plain = perturbations.detach()
+        offsets = plain.float() * up.where(plain > 0, down)
+        if not perturbations.requires_grad:
+            return offsets
+        # A value at an end has no room on that side, which must not hide its gradient.
+        return offsets + (perturbations - plain) * (down + up) / 2
+
+
+class ClampedBox(Box):
+    """As in the E-TS authors' code, all values are clamped to the range, honest clients' too."""
+
+    def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
+        super().__init__(own, beta, company)
+        self._down = self.low[:, None] - own
+        self._up = self.high[:, None] - own
+
+    def received(self, clean: Tensor) -> Tensor:
+        return clean.clamp(self.low[:, None], self.high[:, None])
+
+    def project(self, samples: Tensor, points: Tensor) -> Tensor:
+        unit = self.epsilon[samples, None].clamp_min(1e-30)
+        return points.clamp(self._down[samples] / unit, self._up[samples] / unit).clamp_(-1, 1)
+
+    def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
+        offsets = super().offsets(samples, perturbations)
+        return offsets.clamp(self._down[samples, None], self._up[samples, None])
+
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,7 +178,7 @@ class Threat:
         """Whether it is the paper's bound, which depends on the clients' units."""
         return self.reach == "bounded" and self.range != "value"
 
-    def for_model(self, built_in: bool) -> "Threat":
+    def for_model(self, built_in: bool) -> Threat:
         """With `clip` settled: no clip is assumed for a user's model."""
         return replace(self, clip=built_in) if self.clip is None else self
 
@@ -135,7 +216,7 @@ class Threat:
             return "sample"  # no other sample under attack matters
         return self.range if self.range != "auto" else "batch" if pool is None else "pool"
 
-    def allowance(self, own: "Tensor", company: "Tensor | None" = None) -> Box:
+    def allowance(self, own: Tensor, company: Tensor | None = None) -> Box:
         """What the paper's bound lets clients send, given their (samples, columns) clean values.
 
         `company` has those of the whole batch or pool, if `own` is only a part of it.

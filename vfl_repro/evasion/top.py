@@ -14,7 +14,7 @@ from vfl_repro.errors import UserError, require_choice
 from vfl_repro.federation.modules import TopModel
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.findings import users_code
-from vfl_repro.support.alarms import Alarms
+from vfl_repro.support.runtime import Alarms
 
 LOG_FLOOR = math.log(1e-30)
 FAILED = (
@@ -36,7 +36,8 @@ class Top:
         if type(self.model) is nn.Sequential and len(self.model):
             first = self.model[0]
             if type(first) is nn.Linear and not any(map(is_patched, (self.model, first))):
-                self.first, self.rest = first, self.model[1:]
+                self.first = first
+                self.rest = self.model[1:]
 
     def __call__(self, embeddings: Tensor) -> Tensor:
         """(rows, width) to (rows, classes)."""
@@ -81,7 +82,10 @@ class Inputs:
     """The clean embeddings of the samples under attack, and the columns that may change."""
 
     def __init__(self, top: Top, clean: Tensor, columns: Tensor, fast: bool = True) -> None:
-        self.top, self.clean, self.columns, self.fast = top, clean, columns, fast
+        self.top = top
+        self.clean = clean
+        self.columns = columns
+        self.fast = fast
 
     @cached_property
     def first_layer(self) -> tuple[Tensor, Tensor]:

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.reach.columns import Columns, read_columns
+from vfl_repro.evasion.edits import Columns, read_columns
 from vfl_repro.evasion.top import Top
-from vfl_repro.federation.batches import take
-from vfl_repro.federation.embeddings import Bottom, Share, arrays_of, check_size, embed
+from vfl_repro.federation.batches import Bottom, Share, arrays_of, check_size, embed, take
 from vfl_repro.federation.own import Validated
 from vfl_repro.federation.own.copies import layer_names
 from vfl_repro.support.runtime import full_precision, seeded
@@ -31,7 +30,10 @@ class Source:
         training: Sequence[Share] | None,
         device: torch.device,
     ) -> None:
-        self.bottoms, self.test, self.training, self.device = bottoms, test, training, device
+        self.bottoms = bottoms
+        self.test = test
+        self.training = training
+        self.device = device
         self._known = test if training is None else training
         self._columns: dict[tuple[int, bool], list[Columns]] = {}
 
@@ -122,7 +124,8 @@ def _victim(
         with seeded(0), full_precision():  # a user's bottom may be random
             return torch.cat(_embed(bottoms, training, rows, embeddings.device), dim=1)
 
-    widths, classes = tuple(part.shape[1] for part in parts), top(embeddings[:2].clone()).shape[1]
+    widths = tuple(part.shape[1] for part in parts)
+    classes = top(embeddings[:2].clone()).shape[1]
     source = Source(bottoms, test.features, training, embeddings.device)
     return Victim(
         top, embeddings, test.labels, widths, tuple(clients), classes, embed_training, source

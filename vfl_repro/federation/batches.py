@@ -1,12 +1,17 @@
-"""From a split's arrays to tensors, a batch at a time, so that sparse features stay sparse."""
+"""From a split's arrays to tensors, a batch at a time, so that sparse features stay sparse.
 
-from collections.abc import Iterator, Sequence
+A bottom's embeddings of many samples, computed a batch at a time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vfl_repro.data.types import Features, Split
+from vfl_repro.errors import UserError
 from vfl_repro.federation.exchange import Batch
 from vfl_repro.federation.modules import Federation
 
@@ -53,15 +58,47 @@ class ShuffledBatches:
     """One epoch's batches. The order follows from the seed and `epoch` alone."""
 
     def __init__(self, split: Split, size: int, seed: int, device: torch.device) -> None:
-        self.split, self.size, self.seed, self.device, self.epoch = split, size, seed, device, 0
+        self.split = split
+        self.size = size
+        self.seed = seed
+        self.device = device
+        self.epoch = 0
 
     def __len__(self) -> int:
         return batch_count(len(self.split), self.size)
 
     def __iter__(self) -> Iterator[Batch]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(len(self.split))
-        first, self.epoch = self.epoch * len(self), self.epoch + 1
+        first = self.epoch * len(self)
+        self.epoch = self.epoch + 1
         for number, rows in enumerate(np.array_split(order, len(self)), first):
             features = take(self.split.features, rows, self.device)
             labels = torch.as_tensor(self.split.labels[rows], dtype=torch.int64, device=self.device)
             yield Batch(number, torch.from_numpy(rows), features, labels)
+
+
+MAX_EMBEDDING_BYTES = 4 * 2**30
+
+Bottom: TypeAlias = Callable[..., Tensor]
+# A client's features: one array, or one for each input of its bottom.
+Share: TypeAlias = Features | tuple[Features, ...]
+
+
+def arrays_of(share: Share) -> tuple[Features, ...]:
+    return share if isinstance(share, tuple) else (share,)
+
+
+@torch.no_grad()
+def embed(bottom: Bottom, share: Share, rows: np.ndarray, device: torch.device) -> Tensor:
+    """(rows, width)."""
+    batches = (take(arrays_of(share), rows[batch], device) for batch in in_order(len(rows)))
+    return torch.cat([bottom(*inputs).reshape(len(inputs[0]), -1) for inputs in batches])
+
+
+def check_size(samples: int, widths: Iterable[int]) -> None:
+    size = 4 * samples * sum(widths)
+    if size > MAX_EMBEDDING_BYTES:
+        raise UserError(
+            f"The embeddings would take {size / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_EMBEDDING_BYTES // 2**30} GiB. Use fewer test samples."
+        )

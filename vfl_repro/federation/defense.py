@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Generator, Tensor, nn
 
 from vfl_repro.data.types import VerticalData
+from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import Federation
+
+if TYPE_CHECKING:
+    from vfl_repro.federation.trained import TrainedModel
 
 Gradients = dict[str, Tensor]
 
@@ -32,17 +37,53 @@ class Received:
     labels: Tensor
 
 
-class TrainingDefense:
-    """Changes nothing. Clients are numbered from 0.
+@dataclass(frozen=True)
+class Guarantee:
+    """Differential privacy for one row's secret, over the whole training.
 
-    A subclass draws only from `generator`, which no listener can replay. What it learns from
-    round to round belongs in the federation (see `adapt`), or a resumed training would lose it.
+    Args:
+        epsilon: The privacy loss, or None if there is no guarantee.
+        terms: What it covers, or why there is none.
+        delta: The chance that the bound on the loss fails.
     """
 
+    epsilon: float | None
+    terms: str
+    delta: float = 0.0
+
+
+class TrainingDefense:
+    """The base of every defence that acts in training. It changes nothing.
+
+    Clients are numbered from 0. A subclass draws only from `generator`, which no listener can
+    replay. What it learns from round to round belongs in the federation (see `adapt`), or a
+    resumed training would lose it.
+
+    Attributes:
+        suits: What it can be measured on: "decisions", "labels", "features" or "gradients".
+        protects: Which of those it is meant for, if it is meant for one.
+        notes: Sentences for the record of each run under it.
+    """
+
+    suits: ClassVar[tuple[str, ...]] = ("decisions", "labels", "features", "gradients")
+    protects: str | None = None
+    notes: tuple[str, ...] = ()
     hides_indices = False
     sends_gradients = True
     # By default the epoch with the best validation accuracy is kept.
     keeps_last_epoch = False
+
+    def aimed_at(self, asset: str) -> Self:
+        """The defence as it acts for one of `suits`."""
+        return self
+
+    def against(self, threat: Any, names: Sequence[str]) -> Self:
+        """The defence as it acts against an evasion `Threat`, among clients with these names."""
+        return self
+
+    def scheduled(self, model: "TrainedModel", data: VerticalData) -> "TrainedModel":
+        """`model`, with the batches and the length that the defence needs."""
+        return model
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         """The federation to train. Modules added to it are trained, cached and frozen with it."""
@@ -87,3 +128,29 @@ class TrainingDefense:
     def protect(self, gradients: Gradients, generator: Generator) -> Gradients:
         """The parameters' gradients, by name."""
         return gradients
+
+    def deployed(self, top: nn.Module) -> nn.Module:
+        """The trained top, less what only training needed."""
+        return top
+
+    def guarantee(self) -> Guarantee | None:
+        """Asked after the training."""
+        return None
+
+    def overrides(self, method: str) -> bool:
+        """Whether its class has its own version of one of these methods."""
+        return getattr(type(self), method) is not getattr(TrainingDefense, method)
+
+    @property
+    def can_be_audited(self) -> bool:
+        """Whether the trained model holds all of it, and listeners can hear its training."""
+        return not (self.overrides("protect_embedding") or self.overrides("differentiate"))
+
+
+def defense_for(asset: str, defense: object, refusal: str) -> TrainingDefense:
+    """`defense` aimed at `asset`. `refusal` is the message if it does not suit that."""
+    if defense is None:
+        return TrainingDefense()
+    if not isinstance(defense, TrainingDefense) or asset not in defense.suits:
+        raise UserError(refusal)
+    return defense.aimed_at(asset)

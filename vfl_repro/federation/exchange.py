@@ -1,4 +1,4 @@
-"""The cut layer: the one place where messages cross, are defended, and are overheard."""
+"""The cut layer: the one place where messages cross, are defended, overheard and altered."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Generator, Tensor
 
+from vfl_repro.errors import UserError
 from vfl_repro.federation.defense import Gradients, Received, TrainingDefense
 from vfl_repro.federation.modules import Federation
 from vfl_repro.support.checkpoint import State
@@ -29,7 +30,14 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Message(Generic[Value]):
-    """`client` sent or received it. `samples` is None if a defence hides them."""
+    """What a party holds in one round.
+
+    Args:
+        round: The round, numbered from 0 over all epochs.
+        client: Who sent or received it, numbered from 0. None is the server.
+        samples: Which training rows it is about, or None if a defence hides that.
+        value: A tensor with a row for each sample, or the parameters' gradients by name.
+    """
 
     round: int
     client: int | None
@@ -38,7 +46,7 @@ class Message(Generic[Value]):
 
 
 class Listener:
-    """Hears copies of what its `party` sees: a client, numbered from 0, or the server."""
+    """Hears copies of what its `party` sees: a client, numbered from 0, or None for the server."""
 
     party: int | None = SERVER
 
@@ -56,7 +64,34 @@ class Listener:
         return {}
 
     def restore(self, state: State) -> None:
-        pass
+        """Take up what `state` returned."""
+
+
+class Actor(Listener):
+    """A client that cheats in training: it changes its own batch and messages, and no other's.
+
+    Each method gets a copy of the honest value, and returns what to use in its place.
+
+    Args:
+        party: The client, numbered from 0.
+    """
+
+    party: int
+
+    def __init__(self, party: int) -> None:
+        self.party = party
+
+    def change_features(self, message: Message[Tensor]) -> Tensor:
+        """What its bottom model takes."""
+        return message.value
+
+    def change_embedding(self, message: Message[Tensor]) -> Tensor:
+        """What it sends to the server."""
+        return message.value
+
+    def change_gradient(self, message: Message[Tensor]) -> Tensor:
+        """What its bottom model learns from."""
+        return message.value
 
 
 @dataclass
@@ -69,17 +104,43 @@ class _Round:
 
 
 class Exchange:
-    """`seed` is the defender's own. Listeners know sample n as `numbering[n]`, if that is given."""
+    """Plays the rounds of a training.
+
+    Args:
+        defenses: Each message passes through all of them, in this order.
+        listeners: Those that overhear their party.
+        seed: The defenders' own, from which their noise follows.
+        numbering: If given, the parties know sample n as `numbering[n]`.
+        actors: The clients that cheat. They listen too.
+    """
 
     def __init__(
         self,
-        defense: TrainingDefense | None = None,
+        defenses: Sequence[TrainingDefense] = (),
         listeners: Sequence[Listener] = (),
         seed: int = 0,
         numbering: Tensor | None = None,
+        actors: Sequence[Actor] = (),
     ) -> None:
-        self.defense, self.listeners, self.seed = defense or TrainingDefense(), listeners, seed
+        self.defenses = [defense for defense in defenses if type(defense) is not TrainingDefense]
+        self.listeners = [*listeners, *actors]
+        self.seed = seed
         self.numbering = numbering
+        self.actors = actors
+        self._loss_of = self._only_one_with("loss")
+        self._gradients_of = self._only_one_with("differentiate")
+        if self._gradients_of and (len(self.defenses) > 1 or actors):
+            raise UserError(
+                f"{type(self._gradients_of).__name__} computes the gradients in its own way, so "
+                "nothing else can act at the cut layer. Use it alone."
+            )
+
+    def _only_one_with(self, method: str) -> TrainingDefense | None:
+        found = [defense for defense in self.defenses if defense.overrides(method)]
+        if len(found) > 1:
+            names = " and ".join(type(defense).__name__ for defense in found)
+            raise UserError(f"{names} each have a `{method}` of their own. Use one of them.")
+        return found[0] if found else None
 
     def play(
         self, federation: Federation, batch: Batch, wanted: Collection[str] | None = None
@@ -90,14 +151,18 @@ class Exchange:
             for name, parameter in federation.named_parameters()
             if parameter.requires_grad and (wanted is None or name in wanted)
         }
-        if not self.listeners and type(self.defense) is TrainingDefense:
+        if not self.listeners and not self.defenses:
             # Nothing happens at the cut, and its hooks and generators would slow a small model.
             loss = federation.training_step((batch.features, batch.labels))
             return self._message(batch, SERVER, _gradients(loss, parameters)), loss.detach()
         noise = torch_stream(self.seed, "noise", batch.round)
-        own = self.defense.differentiate(federation, batch.features, batch.labels, noise)
-        gradients, loss = own or self._cross_the_cut(federation, batch, parameters)
-        gradients = self.defense.protect(gradients, noise)
+        computed = None
+        if self._gradients_of:
+            differentiate = self._gradients_of.differentiate
+            computed = differentiate(federation, batch.features, batch.labels, noise)
+        gradients, loss = computed or self._cross_the_cut(federation, batch, parameters)
+        for defense in self.defenses:
+            gradients = defense.protect(gradients, noise)
         for listener in self._hearing(SERVER):
             copies = {name: value.clone() for name, value in gradients.items()}
             listener.on_parameter_gradients(self._message(batch, SERVER, copies))
@@ -107,55 +172,77 @@ class Exchange:
     def predicting(self, federation: Federation, occasion: str) -> Iterator[None]:
         """Meanwhile the bottoms send defended embeddings. Each `occasion` has its own noise."""
         generator = torch_stream(self.seed, f"predicting {occasion}")
-
-        def send(client: int, embedding: Tensor) -> Tensor:
-            return self.defense.protect_embedding(embedding, client, generator)
-
-        with _at_the_cut(federation, send):
+        with _at_the_cut(federation, partial(self._protected, generator)):
             yield
+
+    def _protected(self, generator: Generator, client: int, embedding: Tensor) -> Tensor:
+        for defense in self.defenses:
+            embedding = defense.protect_embedding(embedding, client, generator)
+        return embedding
 
     def _cross_the_cut(
         self, federation: Federation, batch: Batch, parameters: Mapping[str, Tensor]
     ) -> tuple[Gradients, Tensor]:
+        features = [
+            self._altered("change_features", batch, client, share)
+            for client, share in enumerate(batch.features)
+        ]
+        batch = batch._replace(features=features)
         now = _Round(batch, torch_stream(self.seed, "cut", batch.round))
         with _at_the_cut(federation, partial(self._send_up, now)):
-            if type(self.defense).loss is TrainingDefense.loss:
-                loss = federation.training_step((batch.features, batch.labels))
+            if self._loss_of is None:
+                loss = federation.training_step((features, batch.labels))
             else:
-                received = Received(batch.round, federation.embed(batch.features), batch.labels)
-                loss = self.defense.loss(federation.top, received, now.generator)
+                received = Received(batch.round, federation.embed(features), batch.labels)
+                loss = self._loss_of.loss(federation.top, received, now.generator)
         return _gradients(sum(now.client_losses, loss), parameters, now.overheard), loss
 
     def _send_up(self, now: _Round, client: int, embedding: Tensor) -> Tensor:
-        own_loss = self.defense.client_loss(now.batch.features[client], embedding, client)
-        if own_loss is not None:
-            now.client_losses.append(own_loss)
-            # A node of its own, so that the gradient that comes down leaves this term out.
+        features = now.batch.features[client]
+        terms = [defense.client_loss(features, embedding, client) for defense in self.defenses]
+        if own_losses := [term for term in terms if term is not None]:
+            now.client_losses += own_losses
+            # A node of its own, so that the gradient that comes down leaves these terms out.
             embedding = embedding.clone()
-        sent = self.defense.protect_embedding(embedding, client, now.generator)
+        sent = self._protected(now.generator, client, embedding)
+        sent = self._altered("change_embedding", now.batch, client, sent)
         listeners = self._hearing(client)
         for listener in listeners:
             listener.on_embedding(self._message(now.batch, client, sent.detach().clone()))
-        if not self.defense.sends_gradients:
+        if not all(defense.sends_gradients for defense in self.defenses):
             return sent.detach()
         if listeners and not sent.requires_grad:
             sent = sent.detach().requires_grad_()
             now.overheard.append(sent)
         if sent.requires_grad:
-            sent.register_hook(partial(self._send_down, now.batch, client, now.generator))
+            sent.register_hook(partial(self._send_down, now, client))
         return sent
 
-    def _send_down(self, batch: Batch, client: int, generator: Generator, true: Tensor) -> Tensor:
-        sent = self.defense.protect_gradient(true, batch.labels, client, generator)
+    def _send_down(self, now: _Round, client: int, gradient: Tensor) -> Tensor:
+        for defense in self.defenses:
+            gradient = defense.protect_gradient(gradient, now.batch.labels, client, now.generator)
         for listener in self._hearing(client):
-            listener.on_gradient(self._message(batch, client, sent.clone()))
-        return sent
+            listener.on_gradient(self._message(now.batch, client, gradient.clone()))
+        return self._altered("change_gradient", now.batch, client, gradient)
+
+    def _altered(self, method: str, batch: Batch, client: int, value: Tensor) -> Tensor:
+        """`value`, once this client's actors have each had their turn."""
+        for actor in self.actors:
+            if actor.party == client:
+                changed = getattr(actor, method)(self._message(batch, client, value.clone()))
+                if not isinstance(changed, Tensor) or changed.shape != value.shape:
+                    raise UserError(
+                        f"{type(actor).__name__}.{method} must return a tensor of the shape that "
+                        f"it gets, {tuple(value.shape)}."
+                    )
+                value = changed.to(value)
+        return value
 
     def _hearing(self, client: int | None) -> list[Listener]:
         return [listener for listener in self.listeners if listener.party in (SERVER, client)]
 
     def _message(self, batch: Batch, client: int | None, value: Value) -> Message[Value]:
-        if self.defense.hides_indices:
+        if any(defense.hides_indices for defense in self.defenses):
             return Message(batch.round, client, None, value)
         samples = batch.samples.clone() if self.numbering is None else self.numbering[batch.samples]
         return Message(batch.round, client, samples, value)
@@ -165,7 +252,7 @@ def _gradients(
     loss: Tensor, parameters: Mapping[str, Tensor], also: Sequence[Tensor] = ()
 ) -> Gradients:
     values = torch.autograd.grad(loss, [*parameters.values(), *also], materialize_grads=True)
-    return {name: one.contiguous() for name, one in zip(parameters, values, strict=False)}
+    return {name: value.contiguous() for name, value in zip(parameters, values, strict=False)}
 
 
 @contextmanager

@@ -17,14 +17,15 @@ from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint, as_arrays, as_tensors
-from vfl_repro.support.identity.code import code_identity, is_ours
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import code_identity, is_ours
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import seeded, threads
 
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
 SINGLE_THREAD_PARAMETERS = 500_000
-MIN_EPOCHS, MIN_STEPS = 10, 600
+MIN_EPOCHS = 10
+MIN_STEPS = 600
 SECONDS_BETWEEN_SAVES = 1.0  # saving after every short epoch would take a fifth of the time
 
 
@@ -72,14 +73,16 @@ class TrainedModel(ABC):
         resumes from `checkpoint`, which also keeps what they have heard.
         """
         batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
-        epochs, validation = self.epochs_for(data), getattr(data, self.select_on)
+        epochs = self.epochs_for(data)
+        validation = getattr(data, self.select_on)
         with seeded(self.seed):
             federation = self.build(data).to(device)
             key = None if exchange and exchange.listeners else self._key(federation, data, epochs)
             if exchange:
-                key = key and identify(key, exchange.defense, exchange.seed)
+                key = key and identify(key, exchange.defenses, exchange.seed)
                 plan = Plan(data, epochs, epochs * len(batches), widths(federation, data.train))
-                federation = exchange.defense.adapt(federation, plan).to(device)
+                for defense in exchange.defenses:
+                    federation = defense.adapt(federation, plan).to(device)
                 batches.split = _relabelled(data.train, exchange, "train")
                 validation = _relabelled(validation, exchange, "validation")
         federation.learning_rate = self.learning_rate
@@ -106,7 +109,9 @@ class TrainedModel(ABC):
 
 def _relabelled(split: Split, exchange: Exchange, name: str) -> Split:
     generator = numpy_stream(exchange.seed, f"{name} labels")
-    return replace(split, labels=exchange.defense.protect_labels(split.labels, generator))
+    for defense in exchange.defenses:
+        split = replace(split, labels=defense.protect_labels(split.labels, generator))
+    return split
 
 
 class _Epochs(Callback):
@@ -119,7 +124,9 @@ class _Epochs(Callback):
         validation: Split,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self.training, self.batches, self.validation = training, batches, validation
+        self.training = training
+        self.batches = batches
+        self.validation = validation
         self.checkpoint = checkpoint
         self.state: cache.Arrays = {"best_accuracy": np.array(-1.0)}
         self.done = 0
@@ -143,7 +150,8 @@ class _Epochs(Callback):
         torch.manual_seed(self.batches.seed * 100_003 + self.done)
 
     def on_train_epoch_end(self, trainer: Trainer, loop: LightningModule) -> None:
-        federation, exchange = self.training.federation, self.training.exchange
+        federation = self.training.federation
+        exchange = self.training.exchange
         if not all(parameter.isfinite().all() for parameter in federation.parameters()):
             raise UserError("Training diverged. Lower model.learning_rate, or scale the features.")
         with exchange.predicting(federation, f"epoch {self.done}"):
@@ -152,7 +160,8 @@ class _Epochs(Callback):
         self.done += 1
         self.state |= as_arrays(self.training.state("last/", "adam/"))
         self.state["epochs"] = np.array(self.done)
-        if score >= self.state["best_accuracy"] or exchange.defense.keeps_last_epoch:
+        keeps_last = any(defense.keeps_last_epoch for defense in exchange.defenses)
+        if score >= self.state["best_accuracy"] or keeps_last:
             self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
             self.state["best_accuracy"] = np.array(score)
         if not (self.checkpoint and self.checkpoint.is_due):

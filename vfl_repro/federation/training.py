@@ -19,7 +19,9 @@ class Training:
     def __init__(
         self, federation: Federation, exchange: Exchange, optimizer: torch.optim.Optimizer | None
     ) -> None:
-        self.federation, self.exchange, self.optimizer = federation, exchange, optimizer
+        self.federation = federation
+        self.exchange = exchange
+        self.optimizer = optimizer
 
     def step(self, batch: Batch) -> None:
         self.update(self.exchange.play(self.federation, batch)[0].value)
@@ -60,7 +62,9 @@ class _Loop(LightningModule):
     # The federation is no submodule: Lightning would link it to the trainer, and so to the data.
     def __init__(self, step: Callable[[Any], bool | None], advance: Callable[[], None]) -> None:
         super().__init__()
-        self.step, self.advance, self.automatic_optimization = step, advance, False
+        self.step = step
+        self.advance = advance
+        self.automatic_optimization = False
 
     def training_step(self, batch: Any) -> None:
         self.trainer.should_stop = bool(self.step(batch))

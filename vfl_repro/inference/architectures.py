@@ -77,7 +77,8 @@ class OwnArchitecture(TrainedModel):
 
     def __init__(self, network: Any, outputs: str = "logits", **training: Any) -> None:
         super().__init__(**training)
-        bottoms, top = getattr(network, "bottoms", None), getattr(network, "top", None)
+        bottoms = getattr(network, "bottoms", None)
+        top = getattr(network, "top", None)
         require_modules(
             [*bottoms, top] if isinstance(bottoms, Sequence | nn.ModuleList) else [None]
         )

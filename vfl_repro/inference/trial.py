@@ -1,4 +1,7 @@
-"""The private side: one training with a listener on it, and what the trained parties then hold."""
+"""The private side: one training with a listener on it, and what the trained parties then hold.
+
+A listener that keeps one kind of a client's messages, from every epoch.
+"""
 
 import copy
 import time
@@ -13,15 +16,82 @@ from torch import Tensor
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.federation.batches import batch_count, in_order, take
-from vfl_repro.federation.embeddings import embed
-from vfl_repro.federation.exchange import Exchange
+from vfl_repro.federation.batches import batch_count, embed, in_order, take
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.exchange import Exchange, Listener, Message
 from vfl_repro.federation.trained import TrainedModel
-from vfl_repro.inference.defenses.base import InferenceDefense
-from vfl_repro.inference.tape import Tape
 from vfl_repro.support.cache import digest
-from vfl_repro.support.checkpoint import Checkpoint
+from vfl_repro.support.checkpoint import Checkpoint, State
 from vfl_repro.support.randomness import numpy_stream, stream_seed
+
+MAX_TAPE_BYTES = 2 * 2**30
+
+
+class Tape(Listener):
+    """`values` is (epochs, rows, width), and `rounds` says when each was sent.
+
+    It keeps the `gradients` that come down to client `party`, or else the embeddings that go up.
+    """
+
+    def __init__(self, party: int, epochs: int, rows: int, gradients: bool) -> None:
+        self.party = party
+        self.keeps_gradients = gradients
+        _require_room(epochs, rows, 1)
+        self.values = torch.zeros(epochs, rows, 0)
+        self.rounds = torch.zeros(epochs, rows, dtype=torch.int32)
+        self._times_heard = torch.zeros(rows, dtype=torch.int64)
+
+    def on_embedding(self, message: Message[Tensor]) -> None:
+        if not self.keeps_gradients:
+            self._keep(message)
+
+    def on_gradient(self, message: Message[Tensor]) -> None:
+        if self.keeps_gradients:
+            self._keep(message)
+
+    def _keep(self, message: Message[Tensor]) -> None:
+        rows = message.samples
+        if rows is None:
+            raise UserError(
+                "This defence hides which rows a batch holds, but a client must know them to embed "
+                "them, and the server to label them. Use another defence."
+            )
+        if not self.values.shape[2]:
+            self._make_room(message.value.shape[1])
+        epochs = self._times_heard[rows]
+        self.values[epochs, rows] = message.value.to("cpu", torch.float32)
+        self.rounds[epochs, rows] = message.round
+        self._times_heard[rows] = epochs + 1
+
+    def _make_room(self, width: int) -> None:
+        epochs, rows = self.rounds.shape
+        _require_room(epochs, rows, width)
+        self.values = torch.zeros(epochs, rows, width)
+
+    @property
+    def epochs_heard(self) -> int:
+        return int(self._times_heard.min())
+
+    def state(self) -> State:
+        return {"values": self.values[: self.epochs_heard], "rounds": self.rounds}
+
+    def restore(self, state: State) -> None:
+        heard, _, width = state["values"].shape
+        self._make_room(width)
+        self.values[:heard] = state["values"]
+        self.rounds = state["rounds"]
+        self._times_heard.fill_(heard)
+
+
+def _require_room(epochs: int, rows: int, width: int) -> None:
+    size = 4 * epochs * rows * (width + 1)
+    if size > MAX_TAPE_BYTES:
+        raise UserError(
+            f"Keeping the messages of {rows:,} rows for {epochs:,} epochs would take "
+            f"{size / 2**30:,.1f} GiB or more, and the limit is {MAX_TAPE_BYTES / 2**30:g} GiB. "
+            "Lower model.epochs, dataset.samples or the embedding's width."
+        )
+
 
 CURVE_POINTS = 10
 
@@ -53,7 +123,7 @@ class Trial:
         self,
         model: TrainedModel,
         data: VerticalData,
-        defense: InferenceDefense,
+        defense: TrainingDefense,
         party: int,
         gradients: bool,
         seed: int,
@@ -62,15 +132,19 @@ class Trial:
         others: Sequence[int] = (),
         curves: bool = True,
     ) -> None:
-        self.data, self.party, self.seed, self.device = data, party, seed, device
+        self.data = data
+        self.party = party
+        self.seed = seed
+        self.device = device
         self.defense = copy.deepcopy(defense)  # the training leaves its layers in it
         self.epochs = model.epochs_for(data)
         self.rounds_per_epoch = batch_count(len(data.train), model.batch_size)
         self.rows = numpy_stream(seed, "private numbering").permutation(len(data.train))
         tapes = [Tape(one, self.epochs, len(data.train), gradients) for one in (party, *others)]
-        self.tape, self._curves = tapes[0], curves
+        self.tape = tapes[0]
+        self._curves = curves
         numbering = torch.from_numpy(np.argsort(self.rows))
-        self._exchange = Exchange(self.defense, tapes, defenders_seed(seed), numbering)
+        self._exchange = Exchange([self.defense], tapes, defenders_seed(seed), numbering)
         self._tapes = {tape.party: tape for tape in tapes}
         started = time.perf_counter()
         self.federation = model.federation(data, device, self._exchange, checkpoint)
@@ -81,7 +155,8 @@ class Trial:
     def of(self, party: int) -> "Trial":
         """The same training, as another taped party had it."""
         trial = copy.copy(self)
-        trial.party, trial.tape = party, self._tapes[party]
+        trial.party = party
+        trial.tape = self._tapes[party]
         return trial
 
     @property

@@ -1,18 +1,23 @@
 """What workers can do to a gradient before the server sees it."""
 
+import copy
 import math
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vfl_repro.errors import require_int, require_number
-from vfl_repro.federation.exchange import Gradients, TrainingDefense
-from vfl_repro.leakage.distortion import Capped, Distortion, Pruned, Rounded
+from vfl_repro.federation.defense import Gradients, TrainingDefense
+from vfl_repro.leakage.server import Capped, Distortion, Pruned, Rounded
 
 
 class GradientDefense(TrainingDefense):
     """Changes nothing. Subclasses override `protect`, or `protect_tensor` to treat each apart."""
+
+    suits: ClassVar[tuple[str, ...]] = ("gradients",)
+    protects: str | None = "gradients"
 
     def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
         return {name: self.protect_tensor(value, generator) for name, value in gradients.items()}
@@ -21,8 +26,13 @@ class GradientDefense(TrainingDefense):
         return gradient
 
     @property
+    def can_be_audited(self) -> bool:
+        return False
+
+    @property
     def changes_gradients(self) -> bool:
-        own, base = type(self), GradientDefense
+        own = type(self)
+        base = GradientDefense
         return own.protect is not base.protect or own.protect_tensor is not base.protect_tensor
 
     @property
@@ -52,6 +62,10 @@ class ClippedNoise(GradientDefense):
         self.clip = require_number("defense.clip", clip, above=True)
         self.sigma = require_number("defense.sigma", sigma, high=1e6)
 
+    @property
+    def can_be_audited(self) -> bool:
+        return True
+
     def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
         norm = torch.stack([value.norm() for value in gradients.values()]).norm()
         scale = (self.clip / norm).clamp(max=1.0)
@@ -62,7 +76,39 @@ class ClippedNoise(GradientDefense):
         }
 
 
-class Pruning(GradientDefense):
+class Compression(GradientDefense):
+    """Also serves at the cut: on the gradients to protect labels, or else on the embeddings."""
+
+    suits = ("gradients", "labels", "features")
+
+    def aimed_at(self, asset: str) -> Self:
+        aimed = copy.copy(self)
+        aimed.protects = asset
+        return aimed
+
+    def protect(self, gradients: Gradients, generator: torch.Generator) -> Gradients:
+        return super().protect(gradients, generator) if self.protects == "gradients" else gradients
+
+    @property
+    def mixes_tensors(self) -> bool:
+        return type(self).protect is not Compression.protect
+
+    def protect_embedding(
+        self, embedding: Tensor, client: int, generator: torch.Generator
+    ) -> Tensor:
+        if self.protects != "features":
+            return embedding
+        plain = embedding.detach()
+        # Rounding has no slope, so the gradient passes it unchanged.
+        return self.protect_tensor(plain, generator) + (embedding - plain)
+
+    def protect_gradient(
+        self, gradient: Tensor, labels: Tensor, client: int, generator: torch.Generator
+    ) -> Tensor:
+        return self.protect_tensor(gradient, generator) if self.protects == "labels" else gradient
+
+
+class Pruning(Compression):
     """Zero the smallest `share` of each tensor's entries."""
 
     def __init__(self, share: float = 0.9) -> None:
@@ -84,7 +130,7 @@ class Pruning(GradientDefense):
         return gradient * (sizes > float(np.partition(values, dropped - 1)[dropped - 1]))
 
 
-class Quantization(GradientDefense):
+class Quantization(Compression):
     """Round each tensor to 2^bits − 1 even levels about zero, at random and without bias."""
 
     def __init__(self, bits: int = 4) -> None:
@@ -130,12 +176,14 @@ class FakeGradients(GradientDefense):
         ranked = sizes[order]
         norm = float(np.linalg.norm(ranked))
         scale = self.sigma * norm / math.sqrt(len(ranked))
-        nearest, distance = ranked, math.inf
+        nearest = ranked
+        distance = math.inf
         for _ in range(self.max_draws):
             for _ in range(self.candidates):
                 fake = scale * np.sort(torch.randn(len(ranked), generator=generator).abs().numpy())
                 if (gap := float(np.linalg.norm(fake - ranked))) < distance:
-                    nearest, distance = fake, gap
+                    nearest = fake
+                    distance = gap
             if distance <= self.tau * norm:
                 break
         limits = np.empty_like(sizes)

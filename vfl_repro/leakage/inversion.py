@@ -52,7 +52,10 @@ class Inversion(ABC):
 
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
         """`model` is the live federation: it holds each round's parameters. Do not change it."""
-        self.setting, self.model, self.rounds, self.state = setting, model, rounds, {}
+        self.setting = setting
+        self.model = model
+        self.rounds = rounds
+        self.state = {}
 
     def watched(self) -> Collection[str] | None:
         """The parameters whose gradients it reads, or None for all. Others may be left out."""

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.layouts import Shape
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
+from vfl_repro.leakage.layouts import Shape
 from vfl_repro.leakage.server import Observation, Setting
 from vfl_repro.support.randomness import stream_seed
 from vfl_repro.support.runtime import seeded

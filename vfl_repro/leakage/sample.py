@@ -45,7 +45,8 @@ def as_bytes(images: Tensor) -> Tensor:
     if images.dtype == torch.uint8:
         return images
     values = images.detach().double()
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if low >= 0 and high <= 1 and (images.is_floating_point() or images.dtype == torch.bool):
         return (values * 255).round().to(torch.uint8)
     if low >= 0 and high <= 255 and values.equal(values.round()):

@@ -41,7 +41,8 @@ def pairing(recovery: Recovery, true: Tensor) -> Tensor:
 
 def score_images(recovery: Recovery, images: Tensor, labels: Tensor) -> tuple[pd.DataFrame, Tensor]:
     """A row for each of the true `images`, and the recoveries in the same order, as uint8."""
-    images, labels = as_bytes(images).cpu(), labels.cpu()
+    images = as_bytes(images).cpu()
+    labels = labels.cpu()
     true = images / 255
     order = pairing(recovery, true)
     recovered = recovery.images.cpu()[order].clamp(0, 1)

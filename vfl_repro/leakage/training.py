@@ -5,17 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vfl_repro.federation.layouts import Layout
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import fit
 from vfl_repro.leakage.defenses import GradientDefense
+from vfl_repro.leakage.layouts import Layout
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import as_arrays, as_tensors
-from vfl_repro.support.identity.code import code_identity, modules_of
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import code_identity, modules_of
 from vfl_repro.support.randomness import stream_seed
 
 MAX_ROUNDS = 10**7
@@ -43,7 +43,8 @@ def train(
     settings: object = None,
 ) -> None:
     """Adam for `rounds` batches, in place. `settings` is the config, if all parts are built in."""
-    own, groups = training_setting(setting, len(images)), setting.layout.groups
+    own = training_setting(setting, len(images))
+    groups = setting.layout.groups
 
     def build() -> cache.Arrays:
         used = images[: own.images], labels[: own.images]
@@ -51,7 +52,8 @@ def train(
         fit(lambda number: workers.update(workers.respond(number)[0]), range(rounds))
         return as_arrays(model.state_dict())
 
-    data, weights = (images.numpy(), labels.numpy()), as_arrays(model.state_dict())
+    data = (images.numpy(), labels.numpy())
+    weights = as_arrays(model.state_dict())
     task = cache.digest(1, settings, weights, data, rounds, groups, own.seed)
     if settings is None:
         key = identify(task, train, model, setting.layout, defense)

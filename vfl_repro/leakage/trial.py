@@ -35,8 +35,12 @@ class Trial:
         on_round: Callable[[dict[str, float]], None] = lambda row: None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.workers, self.inversion, self.rounds = workers, inversion, rounds
-        self.checkpoint, self.on_round, self.clock = checkpoint, on_round, clock
+        self.workers = workers
+        self.inversion = inversion
+        self.rounds = rounds
+        self.checkpoint = checkpoint
+        self.on_round = on_round
+        self.clock = clock
         self.losses: list[float] = []
         self.points: list[list[float]] = []
         self.seconds = {"attack": 0.0, "worker": 0.0}
@@ -124,7 +128,8 @@ class Trial:
         if self.checkpoint is None or not (groups := self.checkpoint.load(device)):
             return
         own = groups["trial"]
-        self.losses, self.points = own["losses"].tolist(), own["points"].tolist()
+        self.losses = own["losses"].tolist()
+        self.points = own["points"].tolist()
         self.seconds = dict(zip(self.seconds, own["seconds"].tolist(), strict=True))
         self.workers.restore(groups.get("workers", {}))
         for name, state in self.inversion.states().items():

@@ -37,9 +37,12 @@ class Workers:
         learning_rate: float = 0.0,
         optimizer: str = "sgd",
     ) -> None:
-        self.model, self.setting, self.defense = model, setting, defense or GradientDefense()
+        self.model = model
+        self.setting = setting
+        self.defense = defense or GradientDefense()
         stored = images if setting.layout.peak == 1 else as_bytes(images)
-        self.images, self.labels = stored.to(device_of(model)), labels.to(device_of(model)).long()
+        self.images = stored.to(device_of(model))
+        self.labels = labels.to(device_of(model)).long()
         if images.shape != (setting.images, *setting.shape) or labels.shape != (setting.images,):
             raise UserError(
                 f"The setting has {setting.images} images of shape {setting.shape}, but the images "
@@ -49,7 +52,7 @@ class Workers:
         rate = require_number("learning_rate", learning_rate, high=1e6)
         kind = OPTIMIZERS[require_choice("optimizer", optimizer, OPTIMIZERS)]
         self.optimizer = kind(model.parameters(), lr=rate, fused=True) if rate else None
-        self.training = Training(model, Exchange(self.defense, seed=setting.seed), self.optimizer)
+        self.training = Training(model, Exchange([self.defense], seed=setting.seed), self.optimizer)
 
     def batch(self, number: int) -> Tensor:
         epoch, position = divmod(number, self.setting.epoch_rounds)

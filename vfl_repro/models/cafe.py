@@ -6,7 +6,7 @@ from itertools import pairwise
 from torch import nn
 
 from vfl_repro.errors import UserError, require_flag, require_int
-from vfl_repro.models.kernels.fourier import FourierConv
+from vfl_repro.models.fourier import FourierConv
 
 KERNEL = 5
 CHANNELS = (64, 128)

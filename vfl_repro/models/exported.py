@@ -17,7 +17,7 @@ from vfl_repro.federation.modules import BottomModel
 from vfl_repro.federation.own import saved
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.outputs import Key, pick
-from vfl_repro.federation.own.top.adapter import OwnTop
+from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.models.hardened import Clip, Vote, without_clip
 from vfl_repro.models.paper import PaperModel
 from vfl_repro.models.small import SmallModel
@@ -29,7 +29,8 @@ BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
     "small": (SmallModel, ("width",)),
     "paper": (PaperModel, ("task", "top", "pools")),
 }
-ADAPTER_ARGUMENTS, ADAPTER_FLAGS = ("shapes", "form", "dtype"), ("key", "pads", "unsaturates")
+ADAPTER_ARGUMENTS = ("shapes", "form", "dtype")
+ADAPTER_FLAGS = ("key", "pads", "unsaturates")
 
 
 class Network(nn.Module):
@@ -39,7 +40,10 @@ class Network(nn.Module):
         self, bottoms: Sequence[nn.Module], top: nn.Module, outputs: str, keys: Sequence[Key]
     ) -> None:
         super().__init__()
-        self.bottoms, self.top, self.outputs, self.keys = nn.ModuleList(bottoms), top, outputs, keys
+        self.bottoms = nn.ModuleList(bottoms)
+        self.top = top
+        self.outputs = outputs
+        self.keys = keys
 
     def forward(self, features: Sequence[Any]) -> Tensor:
         """From a tensor for each client, or a tuple or dict if its bottom has several inputs."""

@@ -31,7 +31,9 @@ class Vote(nn.Module):
 
     def __init__(self, widths: Sequence[int], hidden: Sequence[int], classes: int) -> None:
         super().__init__()
-        self.widths, self.hidden, self.classes = list(widths), list(hidden), classes
+        self.widths = list(widths)
+        self.hidden = list(hidden)
+        self.classes = classes
         self.heads = nn.ModuleList(_head(width, *hidden, classes) for width in widths)
 
     def logits(self, embeddings: Tensor) -> Tensor:

@@ -21,7 +21,9 @@ class LeNet:
         net = nn.Sequential()
         for stride in (2, 2, 1):
             net.extend([nn.Conv2d(inputs, CHANNELS, 5, stride, padding=2), nn.Sigmoid()])
-            inputs, height, width = CHANNELS, -(-height // stride), -(-width // stride)
+            inputs = CHANNELS
+            height = -(-height // stride)
+            width = -(-width // stride)
         net.extend([nn.Flatten(), nn.Linear(CHANNELS * height * width, classes)])
         for parameter in net.parameters():
             nn.init.uniform_(parameter, -0.5, 0.5)

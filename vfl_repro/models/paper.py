@@ -1,4 +1,7 @@
-"""The architectures of Yao et al. (ICLR 2024). Only FashionMNIST's widths are published."""
+"""The architectures of Yao et al. (ICLR 2024). Only FashionMNIST's widths are published.
+
+Layers that the paper's architectures need and torch lacks.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,16 +9,41 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError, require_choice, require_int
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.trained import MIN_EPOCHS, TrainedModel
-from vfl_repro.models.kernels.winograd import SmallMapConv
-from vfl_repro.models.layers import JoinStrips, SigmoidLogits
 from vfl_repro.models.small import hidden_layers, linear_bottom
+from vfl_repro.models.winograd import SmallMapConv
+from vfl_repro.records.notes import TRAINING, Note
+
+
+class JoinStrips(nn.Module):
+    """Puts the clients' flattened feature maps, each (channels, height, width), side by side."""
+
+    def __init__(self, shapes: Sequence[Sequence[int]], axis: int) -> None:
+        super().__init__()
+        self.shapes = [tuple(shape) for shape in shapes]
+        self.axis = axis
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        parts = embeddings.split([math.prod(shape) for shape in self.shapes], dim=1)
+        strips = [part.unflatten(1, s) for part, s in zip(parts, self.shapes, strict=True)]
+        return torch.cat(strips, dim=self.axis).contiguous(memory_format=torch.channels_last)
+
+    def extra_repr(self) -> str:
+        return f"{self.shapes}, axis={self.axis}"
+
+
+class SigmoidLogits(nn.Module):
+    """One logit as two, whose softmax is its sigmoid."""
+
+    def forward(self, logit: Tensor) -> Tensor:
+        return torch.cat([torch.zeros_like(logit), logit], dim=1)
+
 
 Parts = tuple[list[BottomModel], list[nn.Module]]
 
@@ -142,11 +170,13 @@ class PaperModel(TrainedModel):
         return Federation(bottoms, TopModel(nn.Sequential(*top)))
 
     def notes(self) -> list[str]:
-        notes = []
+        notes: list[str] = []
         if self.task != "fashion_mnist":
             notes.append(
                 "The paper gives this model's layers but not their widths, which are ours."
             )
         if self.epochs is not None and self.epochs < MIN_EPOCHS:
-            notes.append(f"Reduced training: {self.epochs} epochs instead of {MIN_EPOCHS}.")
+            notes.append(
+                Note(f"Reduced training: {self.epochs} epochs instead of {MIN_EPOCHS}.", TRAINING)
+            )
         return notes

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from vfl_repro.data.types import Features, Split, VerticalData
 from vfl_repro.support import cache
-from vfl_repro.support.identity.code import code_identity
+from vfl_repro.support.identity import code_identity
 
 PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 

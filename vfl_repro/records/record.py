@@ -19,7 +19,8 @@ from vfl_repro.records.tables import read_table, text_columns, write_table
 from vfl_repro.support.files import write_text
 
 FORMAT_VERSION = 1
-SUMMARY, REPORT = "summary.json", "report.html"
+SUMMARY = "summary.json"
+REPORT = "report.html"
 FAILED = "failed.txt"  # says why the folder's last job did not finish; a record beside it is older
 UNLISTED_TEXT_COLUMNS = ("clients", "name", "holds")  # release 0.1.0 did not list them
 PACKAGES = ("vfl-repro", "torch", "pytorch-lightning", "numpy", "hydra-core", "transformers")

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
-STAGING, INCOMING = ".staging", ".incoming"
+STAGING = ".staging"
+INCOMING = ".incoming"
 SUFFIX = ".new"  # keeps a search for finished runs out of those two folders
 
 

@@ -26,9 +26,8 @@ class Tracker:
     def log(self, row: Mapping[str, Any]) -> None:
         """Log one round. `row["round"]` is the x-axis."""
 
-    def lightning_logger(self) -> Any:
-        """The `logger` argument of a Lightning trainer."""
-        return False
+    def start(self) -> None:
+        """Call before long work, so that a missing login stops the job first."""
 
     def log_record(self, record: Record, public_data: bool = False) -> None:
         """Log the finished run's metrics, notes and tables, and of `public_data` its rows too."""
@@ -61,11 +60,8 @@ class WandbTracker(Tracker):
     def log(self, row: Mapping[str, Any]) -> None:
         self._with_run(lambda run: run.log(dict(row)))
 
-    def lightning_logger(self) -> Any:
-        from vfl_repro.records.lightning_logger import RowLogger
-
-        self._with_run(lambda run: None)  # a missing login stops the job before its rounds
-        return RowLogger(self.log)
+    def start(self) -> None:
+        self._with_run(lambda run: None)
 
     def log_record(self, record: Record, public_data: bool = False) -> None:
         if not (public_data or self.private_rows):
@@ -74,7 +70,8 @@ class WandbTracker(Tracker):
         self._with_run(lambda run: self._log_record(run, record))
 
     def finish(self, failed: bool) -> None:
-        run, self._run = self._run, None
+        run = self._run
+        self._run = None
         with self._cleanup, self._warning_on_failure():
             if run is not None:
                 run.finish(exit_code=int(failed))

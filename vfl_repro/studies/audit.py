@@ -3,19 +3,20 @@
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from vfl_repro.auditing.full.plan import PLAN_KEYS, Plan, Scope, read_threat
-from vfl_repro.auditing.full.steps import Steps
+from vfl_repro.auditing.plan import PLAN_KEYS, Plan, Scope, read_threat
+from vfl_repro.auditing.steps import Steps
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.record import Record
-from vfl_repro.studies.runner.job import Job, instantiate
-from vfl_repro.support.identity.outputs import destination
+from vfl_repro.studies.job import Job, instantiate
+from vfl_repro.support.files import destination
 
 OTHER_KEYS = ("study", "dataset", "model", "defense", "threat", "export", "experiment")
 COMMON_KEYS = ("device", "threads", "plots", "data_root", "logger")
 
 
 def run(job: Job) -> Record:
-    config, known = job.config, (*PLAN_KEYS, *OTHER_KEYS, *COMMON_KEYS)
+    config = job.config
+    known = (*PLAN_KEYS, *OTHER_KEYS, *COMMON_KEYS)
     # A misspelt +require would otherwise pass every model.
     for key in config.keys() - known:
         raise UserError(f"{key} is not a setting of study=audit.{did_you_mean(key, known)}")
@@ -23,7 +24,8 @@ def run(job: Job) -> Record:
     read_threat(config["threat"])
     swept = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
     export = destination("export", config["export"], job.folder, swept)
-    steps, data = Steps(plan.minutes), job.data()
+    steps = Steps(plan.minutes)
+    data = job.data()
     names = [client.name for client in data.clients]
     scope = Scope(config["threat"], names, job.has_built_in_model)
 
@@ -33,7 +35,7 @@ def run(job: Job) -> Record:
 
     subject = AuditedJob(job, data)
     defense = instantiate("defense", config["defense"]) if config["defense"] else None
-    job.tracker.lightning_logger()  # a missing wandb login stops the job before its work
+    job.tracker.start()  # a missing wandb login stops the job before its work
     record = examine(subject, scope, plan, defense, steps, export)
     record.data_checksum = data.checksum
     return record

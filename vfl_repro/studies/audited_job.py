@@ -9,19 +9,19 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from vfl_repro.auditing.full.subject import Fix, Subject
+from vfl_repro.auditing.subject import Fix, Subject
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.defenses.training.base import Hardening
-from vfl_repro.evasion.defenses.training.harden import hardened_own, hardened_victim, note_on
+from vfl_repro.evasion.defenses.harden import hardened_own, hardened_victim, note_on
+from vfl_repro.evasion.defenses.hardening import Hardening
 from vfl_repro.evasion.victim import Victim
-from vfl_repro.federation.embeddings import arrays_of
+from vfl_repro.federation.batches import arrays_of
 from vfl_repro.federation.own import EvasionModel, Validated
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.exported import architecture
 from vfl_repro.studies.evasion import plain_victim
 from vfl_repro.studies.inference import trainable_model
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.job import Job
 from vfl_repro.support.runtime import choose_device
 
 # Overrides that a recommended command leaves out.
@@ -31,9 +31,12 @@ VOTES_WIDTH = 96  # what defense=bounded_vote makes of model.width
 
 class AuditedJob(Subject):
     def __init__(self, job: Job, data: VerticalData) -> None:
-        self.job, self.data = replace(job, config=job.config | {"split": "test"}), data
-        self.clients, self.class_names = data.clients, data.class_names
-        self.device, self.notes = choose_device(job.config["device"]), list(data.notes)
+        self.job = replace(job, config=job.config | {"split": "test"})
+        self.data = data
+        self.clients = data.clients
+        self.class_names = data.class_names
+        self.device = choose_device(job.config["device"])
+        self.notes = list(data.notes)
         self.model = job.build("model", EvasionModel)
         self.architecture = architecture(self.model, job.config["model"], data)
 
@@ -65,7 +68,8 @@ class AuditedJob(Subject):
         return replace(self.job, config=config).build("model", EvasionModel)
 
     def validation(self) -> Split:
-        split, own = self.data.validation, self._plain[1]
+        split = self.data.validation
+        own = self._plain[1]
         if own is None:
             return split
         pairs = zip(split.features, own.test.features, strict=True)

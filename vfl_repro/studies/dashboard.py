@@ -3,12 +3,13 @@
 from vfl_repro.errors import UserError, require_flag
 from vfl_repro.records import dashboards
 from vfl_repro.records.tracking import wandb_environment
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.job import Job
 from vfl_repro.support.files import write_text
 
 
 def run(job: Job) -> None:
-    entity, project = job.config["entity"], str(job.config["project"])
+    entity = job.config["entity"]
+    project = str(job.config["project"])
     save = require_flag("save", job.config["save"])
     if save and entity is None:
         raise UserError(

@@ -9,14 +9,14 @@ from hydra.types import RunMode
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import require_choice, require_flag
-from vfl_repro.evasion.rounds.settings import Settings
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.record import Record
-from vfl_repro.studies.runner.job import Job, instantiate
-from vfl_repro.support.identity.outputs import FILES, destination
+from vfl_repro.studies.job import Job, instantiate
+from vfl_repro.support.files import FILES, destination
 
 if TYPE_CHECKING:
-    from vfl_repro.evasion.defenses.training.base import Hardening
+    from vfl_repro.evasion.defenses.hardening import Hardening
     from vfl_repro.evasion.victim import Victim
     from vfl_repro.federation.own import EvasionModel, Validated
 
@@ -38,10 +38,10 @@ def run(job: Job) -> Record:
 
     # torch and Lightning take seconds to import, so they wait until the plain checks have passed.
     from vfl_repro.evasion import Attack, Server
-    from vfl_repro.evasion.defenses.training.base import Hardening
+    from vfl_repro.evasion.defenses.hardening import Hardening
+    from vfl_repro.evasion.deliverables import Deliverables
     from vfl_repro.evasion.rounds.campaign import Campaign
     from vfl_repro.evasion.rounds.metrics import plain_accuracy
-    from vfl_repro.evasion.verdicts.deliverables import Deliverables
     from vfl_repro.federation.own import EvasionModel
     from vfl_repro.models.exported import architecture
     from vfl_repro.models.reference import regression_accuracy
@@ -59,8 +59,7 @@ def run(job: Job) -> Record:
         victim, note = _hardened_victim(job, data, model, hardening, plain, own)
         model_notes.append(note)
     deliverables.check(victim)
-    logger = job.tracker.lightning_logger
-    record = campaign.run(victim, logger, data.class_names, deliverables.witnesses)
+    record = campaign.run(victim, job.tracker, data.class_names, deliverables.witnesses)
     if victim is not plain or threat.reach == "any":
         record.metrics["undefended_accuracy"] = plain_accuracy(plain)
     deliverables.write(record, victim, threat, server, architecture(model, config["model"], data))
@@ -95,7 +94,8 @@ def plain_victim(
 
     device = choose_device(job.config["device"])
     federation = model.federation(data, device)
-    bottoms, split = list(federation.bottoms), getattr(data, job.config["split"])
+    bottoms = list(federation.bottoms)
+    split = getattr(data, job.config["split"])
     training = data.train.features
     # Ours need no probes, which would slow a warm sweep. A plug-in is checked like any user's.
     if type(model).__module__.startswith("vfl_repro.models.") and not isinstance(model, OwnModel):
@@ -126,11 +126,12 @@ def _hardened_victim(
     plain: "Victim",
     own: "Validated | None",
 ) -> tuple["Victim", str]:
-    from vfl_repro.evasion.defenses.training.harden import hardened_own, hardened_victim, note_on
+    from vfl_repro.evasion.defenses.harden import hardened_own, hardened_victim, note_on
     from vfl_repro.federation.trained import TrainedModel
 
     if isinstance(model, TrainedModel):
-        split, device = getattr(data, job.config["split"]), plain.embeddings.device
+        split = getattr(data, job.config["split"])
+        device = plain.embeddings.device
         return hardened_victim(model, defense, data, split, device), note_on(defense, False)
     assert own is not None
     return hardened_own(own, plain, defense), note_on(defense, True)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from vfl_repro.errors import require_choice
 from vfl_repro.records.record import Record, package_versions
-from vfl_repro.studies.runner.job import Job, instantiate
+from vfl_repro.studies.job import Job, instantiate
 from vfl_repro.support import cache
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ def run(job: Job) -> Record:
     data = job.data()
 
     # torch and Lightning take seconds to import, so they wait until the plain checks have passed.
-    from vfl_repro.inference.study import Inference, as_defense
+    from vfl_repro.inference.run import Inference, as_defense
     from vfl_repro.support.checkpoint import Checkpoint
     from vfl_repro.support.runtime import choose_device
 
@@ -31,7 +31,7 @@ def run(job: Job) -> Record:
     key = cache.digest(job.identity, job.data_identity(), package_versions())
     checkpoint = Checkpoint(cache.entry("checkpoints", key))
     job.after_record.append(checkpoint.remove)
-    job.tracker.lightning_logger()  # a missing wandb login stops the job before its training
+    job.tracker.start()  # a missing wandb login stops the job before its training
     record = study.run(trainable_model(job), data, choose_device(config["device"]), checkpoint)
     for row in record.rounds.to_dict("records"):
         job.tracker.log(row)

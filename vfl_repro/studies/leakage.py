@@ -6,16 +6,16 @@ from typing import Any
 from vfl_repro.auditing.leakage import with_own_weights
 from vfl_repro.data.types import ImageDataset
 from vfl_repro.errors import UserError, require_int
-from vfl_repro.federation.layouts import Horizontal, Layout
 from vfl_repro.federation.own import OwnModel
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
+from vfl_repro.leakage.layouts import Horizontal, Layout
 from vfl_repro.leakage.memory import check_run
 from vfl_repro.leakage.network import ImageArchitecture, build_federation
-from vfl_repro.leakage.privacy.accounting import privacy
-from vfl_repro.leakage.rows.study import Leakage
-from vfl_repro.leakage.rows.verdict import withhold
+from vfl_repro.leakage.privacy import privacy
+from vfl_repro.leakage.results import withhold
+from vfl_repro.leakage.run import Leakage
 from vfl_repro.leakage.sample import draw_sample
 from vfl_repro.leakage.scores import SHOWN, pictures, score_images, summarise
 from vfl_repro.leakage.server import Setting
@@ -23,27 +23,30 @@ from vfl_repro.leakage.training import MAX_ROUNDS, accuracy, train, training_set
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record, package_versions
-from vfl_repro.studies.runner.identity import REASONS, essential
-from vfl_repro.studies.runner.job import Job, instantiate
+from vfl_repro.records.upgrade import without_added_keys
+from vfl_repro.studies.identity import REASONS, essential
+from vfl_repro.studies.job import Job, instantiate
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint
-from vfl_repro.support.identity.added_keys import without_added_keys
-from vfl_repro.support.identity.code import is_ours
+from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import choose_device, full_precision, seeded
 
 
 def run(job: Job) -> Record:
-    layout, inversion = job.build("federation", Layout), job.build("inversion", Inversion)
+    layout = job.build("federation", Layout)
+    inversion = job.build("inversion", Inversion)
     defense = job.build("defense", GradientDefense) if job.config["defense"] else GradientDefense()
     return (_on_tiles if job.takes_images() else _on_shares)(job, layout, inversion, defense)
 
 
 def _on_shares(job: Job, layout: Layout, inversion: Inversion, defense: GradientDefense) -> Record:
     """Each bottom takes a client's share, as the dataset cuts it."""
-    config, device = job.config, choose_device(job.config["device"])
+    config = job.config
+    device = choose_device(job.config["device"])
     keys = {key.name: config[key.name] for key in fields(Leakage) if key.name in config}
     keys |= {"rows": config["images"], "inversion": inversion, "defense": defense}
-    study, data = Leakage(**keys, workers=layout.groups), job.data()
+    study = Leakage(**keys, workers=layout.groups)
+    data = job.data()
     if isinstance(layout, Horizontal) and len(data.clients) > 1:
         raise UserError(
             f"federation=horizontal needs one model of whole samples, and the data has "
@@ -62,7 +65,8 @@ def _on_shares(job: Job, layout: Layout, inversion: Inversion, defense: Gradient
 
 def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientDefense) -> Record:
     """The model is built for the tiles that the layout cuts from whole images."""
-    config, architecture = job.config, job.build("model", ImageArchitecture)
+    config = job.config
+    architecture = job.build("model", ImageArchitecture)
     if not isinstance(job.build("dataset", object), ImageDataset):
         raise UserError(
             f"dataset={job.choices.get('dataset')} does not work with study=leakage and "
@@ -74,7 +78,8 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
         require_int(name, config[name], 0, MAX_ROUNDS)
         for name in ("trained_rounds", "accuracy_rounds")
     )
-    device, seed = choose_device(config["device"]), int(config["seed"])
+    device = choose_device(config["device"])
+    seed = int(config["seed"])
 
     data = job.images()
     sample = draw_sample(data, count, seed)
@@ -83,7 +88,8 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
             f"accuracy_rounds needs test images, and {data.name} has none. "
             "Split the folder into train/ and test/, or use accuracy_rounds=0."
         )
-    shape, classes = data.images.shape[1:], len(data.class_names)
+    shape = data.images.shape[1:]
+    classes = len(data.class_names)
     if classes < 2:
         raise UserError("With one class every gradient is zero. Use images of two or more classes.")
     setting = Setting(layout, count, batch_size, shape, classes, config["labels_given"], seed)

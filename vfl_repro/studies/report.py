@@ -6,28 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from vfl_repro.analysis import text_tables
-from vfl_repro.analysis.comparison.differences import differences, differences_section
-from vfl_repro.analysis.comparison.means import Comparison
-from vfl_repro.analysis.comparison.pivot import pivots
+from vfl_repro.analysis.comparison import Comparison, differences, differences_section, pivots
 from vfl_repro.analysis.console import print_table
 from vfl_repro.analysis.grouping import flatten, setting_text
 from vfl_repro.analysis.pages import Section
-from vfl_repro.analysis.pages.audit.changes import Changes
+from vfl_repro.analysis.pages.audit import Changes
 from vfl_repro.analysis.report import render
 from vfl_repro.analysis.style import PAPER_STYLE, save_figure
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, read_record
 from vfl_repro.records.tables import write_table
-from vfl_repro.studies.runner.job import Job
-from vfl_repro.studies.runner.sweeps import unfinished_jobs
+from vfl_repro.studies.job import Job
+from vfl_repro.studies.sweeps import unfinished_jobs
 from vfl_repro.support.files import write_text
 
 MAX_CAUSE_LENGTH = 300
 
 
 def run(job: Job) -> None:
-    given, metric = job.config["runs"], job.config.get("metric")
-    keys, baseline = _pivot_keys(job.config.get("pivot")), _baseline(job.config.get("baseline"))
+    given = job.config["runs"]
+    metric = job.config.get("metric")
+    keys = _pivot_keys(job.config.get("pivot"))
+    baseline = _baseline(job.config.get("baseline"))
     roots = [
         Path(str(root)).expanduser() for root in (given if isinstance(given, list) else [given])
     ]
@@ -38,7 +38,8 @@ def run(job: Job) -> None:
             f"pivot, baseline and metric need runs of one study, and these are of {len(studies)}: "
             f"{', '.join(studies)}. Give runs the folders of one."
         )
-    sections, notes = [], []
+    sections = []
+    notes = []
     for study in studies:
         comparison = Comparison([record for record in records if record.study == study], metric)
         problems += comparison.warnings()
@@ -78,7 +79,8 @@ def _before_and_after(folder: Path, audits: list[Record], problems: list[str]) -
 
 
 def _write_pivots(folder: Path, comparison: Comparison, keys: list[str]) -> list[Section]:
-    found, sections = pivots(comparison.groups, keys, comparison.main_metric), []
+    found = pivots(comparison.groups, keys, comparison.main_metric)
+    sections = []
     for number, pivot in enumerate(found, 1):
         name = "pivot" if len(found) == 1 else f"pivot_{number}"
         save_figure(pivot.figure, folder / name, PAPER_STYLE)

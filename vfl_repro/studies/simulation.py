@@ -5,7 +5,7 @@ from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.records.record import Record
-from vfl_repro.studies.runner.job import Job
+from vfl_repro.studies.job import Job
 
 # wandb takes longer over a row than the simulation does.
 MAX_LOGGED_ROUNDS = 1000
@@ -16,7 +16,8 @@ def run(job: Job) -> Record:
     if (config["clients"] is None) != (config["corrupt"] is None):
         raise UserError("Give clients and corrupt together, or only arms.")
     if config["clients"] is None:
-        arms, shuffle_seed = Arms(require_int("arms", config["arms"], 1), 1), None
+        arms = Arms(require_int("arms", config["arms"], 1), 1)
+        shuffle_seed = None
     else:
         clients = require_int("clients", config["clients"], 1, 1000)
         arms = Arms(clients, require_int("corrupt", config["corrupt"], 1, clients))

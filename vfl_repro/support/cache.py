@@ -85,7 +85,8 @@ _unwritable: set[Path] = set()
 
 def _warn_unwritable(error: Exception) -> None:
     """The result is in memory, so a cache that fails costs later runs time, and this one none."""
-    root, cause = home(), getattr(error, "strerror", None) or error
+    root = home()
+    cause = getattr(error, "strerror", None) or error
     if root not in _unwritable:
         _unwritable.add(root)
         log.warning(

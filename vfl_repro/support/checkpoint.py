@@ -26,7 +26,8 @@ class Checkpoint:
     """One file of tensors named GROUP/NAME, in the cache's format."""
 
     def __init__(self, path: Path, seconds_between: float = SECONDS_BETWEEN) -> None:
-        self.path, self.seconds_between = path, seconds_between
+        self.path = path
+        self.seconds_between = seconds_between
         self.due_at = time.monotonic() + seconds_between
 
     @property

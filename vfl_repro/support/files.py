@@ -1,11 +1,17 @@
-"""Writing a file so that readers see all of it or none, and a file's checksum."""
+"""Writing a file so that readers see all of it or none, and a file's checksum.
+
+Files that a run writes beside its record, on request: where they go, and if they are there.
+"""
 
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from vfl_repro.errors import UserError
 
 
 @contextmanager
@@ -28,3 +34,30 @@ def write_text(path: Path, text: str) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+# The config key that asks for each. It names a folder, and plays no part in any result.
+FILES = {"export": "model.safetensors", "evidence": "evidence.safetensors"}
+
+
+def destination(key: str, setting: Any, own: Path | None, swept: bool = False) -> Path | None:
+    """True stands for the run's `own` folder. A job of a sweep gets a subfolder of its name."""
+    if setting is None or setting is False:
+        return None
+    if setting is True and own is not None:
+        return own / FILES[key]
+    if isinstance(setting, bool) or not isinstance(setting, str | int | Path) or setting == "":
+        raise UserError(f"{key}={setting} is not valid. Give a folder.")
+    folder = Path(os.path.expanduser(str(setting)))  # noqa: PTH111
+    return (folder / own.name if swept and own else folder) / FILES[key]
+
+
+def missing_outputs(config: Mapping[str, Any], details: Mapping[str, Any], own: Path) -> list[str]:
+    """Why a finished job has to run again all the same. `details` are its record's."""
+    reasons = []
+    for key in FILES:
+        paths = {destination(key, config.get(key), own, swept) for swept in (False, True)}
+        found = {sha256(path) if path.is_file() else None for path in paths if path}
+        if found and details.get("outputs", {}).get(key, "") not in found:
+            reasons.append(f"its {key} is missing or has changed")
+    return reasons

@@ -60,7 +60,9 @@ def progress(description: str, total: int) -> Iterator[Advance]:
 
 class _Lines:
     def __init__(self, description: str, total: int) -> None:
-        self.description, self.total, self.done = description, total, 0
+        self.description = description
+        self.total = total
+        self.done = 0
         self.started = self.printed = time.monotonic()
 
     def __call__(self, steps: int = 1, /) -> None:

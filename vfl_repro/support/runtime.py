@@ -1,16 +1,23 @@
-"""Where and how torch and Lightning run: the device, seeded randomness, a quiet trainer."""
+"""Where and how torch and Lightning run: the device, seeded randomness, a quiet trainer.
+
+Checks on tensors that can wait, since reading a GPU's tensor stalls its queue of work.
+
+A Lightning logger that hands each row on, whatever the process's rank.
+"""
 
 import logging
 import signal
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import SIGTERMException
+from torch import Tensor
 
 from vfl_repro.errors import UserError
 
@@ -49,7 +56,8 @@ def threads(count: int) -> Iterator[None]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Turn off TF32 and autocast, whose rounding would swamp finite differences."""
-    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    cudnn = torch.backends.cudnn
+    mkldnn = torch.backends.mkldnn
     kernels: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     kernels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
     older = {"allow_tf32": False, "deterministic": True, "benchmark": False}
@@ -106,3 +114,46 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+class Alarms:
+    """While `deferred`, a failed requirement raises at the next `check` and not at once."""
+
+    def __init__(self) -> None:
+        self.deferred = False
+        self._pending: dict[tuple[type[Exception], str], Tensor] = {}
+
+    def require(self, holds: Tensor, kind: type[Exception], message: str) -> None:
+        if self.deferred:
+            self._pending[kind, message] = self._pending.get((kind, message), holds) & holds
+        elif not holds:
+            raise kind(message)
+
+    def check(self) -> None:
+        pending = self._pending
+        self._pending = {}
+        for (kind, message), holds in pending.items():
+            if not holds:
+                raise kind(message)
+
+
+class RowLogger(Logger):
+    """Lightning's own loggers are silent where SLURM_PROCID is above 0, also in a lone job."""
+
+    def __init__(self, log: Callable[[Mapping[str, Any]], None]) -> None:
+        super().__init__()
+        self._log = log
+
+    @property
+    def name(self) -> str:
+        return "vfl-repro"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        self._log(metrics)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """The tracker has the whole config already."""

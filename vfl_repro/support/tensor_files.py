@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vfl_repro.errors import UserError
-from vfl_repro.support.files import atomic_path
-from vfl_repro.support.identity.outputs import FILES
+from vfl_repro.support.files import FILES, atomic_path
 
 FORMAT_VERSION = 1
 KEY = "vfl_repro"

@@ -17,7 +17,7 @@ from vfl_repro.data import (
     Linnaeus5,
     limits,
 )
-from vfl_repro.data.datasets import fashion_mnist
+from vfl_repro.data.datasets import images as fashion_mnist
 from vfl_repro.errors import UserError
 
 RNG = np.random.default_rng(0)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vfl_repro.data import Table, limits
-from vfl_repro.data.tasks.splits import split_rows
+from vfl_repro.data.splits import split_rows
 from vfl_repro.errors import UserError
 
 

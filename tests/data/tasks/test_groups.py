@@ -10,8 +10,7 @@ from scipy.io import savemat
 from sklearn.datasets import dump_svmlight_file
 
 from vfl_repro.data import ImageFolder, Libsvm, Multiview, Table
-from vfl_repro.data.tasks.groups import find_groups
-from vfl_repro.data.tasks.splits import split_rows
+from vfl_repro.data.splits import find_groups, split_rows
 
 
 def shared_between_splits(data, width=None):

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from vfl_repro.data.tasks.layouts import even_shares
-from vfl_repro.data.tasks.scaling import scale_sparse, standardise
-from vfl_repro.data.tasks.splits import split_rows
+from vfl_repro.data.shares import even_shares, scale_sparse, standardise
+from vfl_repro.data.splits import split_rows
 from vfl_repro.errors import UserError
 
 

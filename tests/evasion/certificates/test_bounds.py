@@ -12,8 +12,8 @@ from vfl_repro.evasion.certificates.branching import Branching
 from vfl_repro.evasion.certificates.provers import SLACK, checked_chain, prover_for
 from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
 from vfl_repro.models.hardened import Clip
-from vfl_repro.models.kernels.winograd import SmallMapConv
-from vfl_repro.models.layers import JoinStrips, SigmoidLogits
+from vfl_repro.models.paper import JoinStrips, SigmoidLogits
+from vfl_repro.models.winograd import SmallMapConv
 from vfl_repro.support.runtime import seeded
 
 METHODS = (bounds.interval, bounds.crown, bounds.alpha_crown)

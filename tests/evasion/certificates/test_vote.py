@@ -6,9 +6,8 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from vfl_repro.evasion.certificates.proofs import Proofs
+from vfl_repro.evasion.certificates.proofs import Proofs, Region
 from vfl_repro.evasion.certificates.provers import prover_for
-from vfl_repro.evasion.certificates.regions import Region
 from vfl_repro.models.hardened import Vote
 from vfl_repro.support.runtime import seeded
 

@@ -11,7 +11,7 @@ from tests.evasion.robustness.models import Net, audited, table, trained
 from vfl_repro import UserError, load_model, read_record, replay
 from vfl_repro.analysis.grouping import group_runs
 from vfl_repro.evasion import Corner, Nes, WhiteBox
-from vfl_repro.studies.runner.run import reasons_to_redo
+from vfl_repro.studies.runner import reasons_to_redo
 
 JOB = [
     "model.epochs=8",

@@ -9,8 +9,7 @@ from torch import nn
 from tests.evasion.robustness.models import NAMES, audited, table, trained
 from vfl_repro import Threat, UserError, audit, bandits
 from vfl_repro.evasion import Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
-from vfl_repro.evasion.reach.columns import read_columns
-from vfl_repro.evasion.reach.edits import Editor
+from vfl_repro.evasion.edits import Editor, read_columns
 
 ATTACKS = [Nes, SignHunter, Square, Corner, LabelSearch, WhiteBox]
 THREATS = {

@@ -10,7 +10,7 @@ from tests.evasion.robustness.models import QUICK, Net, audited, table, trained
 from vfl_repro import Threat, UserError, audit, evasion
 from vfl_repro.analysis.report import run_report
 from vfl_repro.evasion.certificates import bounds
-from vfl_repro.evasion.verdicts.standing import UnsoundError
+from vfl_repro.evasion.worst_case import UnsoundError
 from vfl_repro.support.runtime import seeded
 
 THREATS = [

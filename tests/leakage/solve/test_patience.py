@@ -3,12 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vfl_repro.federation.layouts import Horizontal, Vertical
 from vfl_repro.leakage.defenses import ClippedNoise, FakeGradients, Pruning, Quantization
-from vfl_repro.leakage.inversions.solve.images import ImageSolver
-from vfl_repro.leakage.inversions.solve.patience import estimate
-from vfl_repro.leakage.inversions.solve.patience.least_squares import Systems
+from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import first_linears
+from vfl_repro.leakage.solve import distorted as estimate
+from vfl_repro.leakage.solve.distorted import Systems
+from vfl_repro.leakage.solve.images import ImageSolver
 from vfl_repro.models.cafe import Cafe
 
 NARROW = Cafe((8, 32), (64, 16), (64, 16))

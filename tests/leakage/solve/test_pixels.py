@@ -6,14 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from vfl_repro.federation.layouts import Horizontal
-from vfl_repro.leakage.inversions.solve.images import ImageSolver
-from vfl_repro.leakage.inversions.solve.pixels.denoiser import Denoiser
-from vfl_repro.leakage.inversions.solve.pixels.feature_fit import Encoder, Targets
-from vfl_repro.leakage.inversions.solve.pixels.narrow import sped_up
-from vfl_repro.leakage.inversions.solve.pixels.preimage import descend, initial_progress
+from vfl_repro.leakage.layouts import Horizontal
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
+from vfl_repro.leakage.solve.feature_fit import Denoiser, Encoder, Targets, sped_up
+from vfl_repro.leakage.solve.images import ImageSolver
+from vfl_repro.leakage.solve.pixels import descend, initial_progress
 
 SHAPES = st.tuples(st.sampled_from([1, 3]), st.integers(1, 9), st.integers(1, 9))
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from vfl_repro.data import Digits
-from vfl_repro.federation.layouts import Vertical
-from vfl_repro.leakage.inversions.solve.method import Solve
+from vfl_repro.leakage.layouts import Vertical
 from vfl_repro.leakage.network import build_federation
 from vfl_repro.leakage.sample import draw_sample
 from vfl_repro.leakage.scores import score_images
 from vfl_repro.leakage.server import Setting
+from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.models.cafe import Cafe

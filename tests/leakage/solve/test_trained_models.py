@@ -1,10 +1,10 @@
 import pytest
 from torch import nn
 
-from vfl_repro.federation.layouts import Horizontal, Vertical
 from vfl_repro.leakage.defenses import HiddenIndices
-from vfl_repro.leakage.inversions.solve.convolution.inputs import last_convolution
-from vfl_repro.leakage.inversions.solve.images import ImageSolver
+from vfl_repro.leakage.layouts import Horizontal, Vertical
+from vfl_repro.leakage.solve.convolution import last_convolution
+from vfl_repro.leakage.solve.images import ImageSolver
 from vfl_repro.models.cafe import Cafe
 
 # Like a trained model, it has far fewer active features than pixels.

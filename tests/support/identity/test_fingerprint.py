@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from vfl_repro.models.kernels.winograd import SmallMapConv
-from vfl_repro.support.identity import code
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.models.winograd import SmallMapConv
+from vfl_repro.support import identity as code
+from vfl_repro.support.fingerprint import identify
 
 
 @dataclass(slots=True)

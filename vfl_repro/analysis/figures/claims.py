@@ -15,8 +15,11 @@ from scipy import stats
 
 from vfl_repro.analysis.statistics import student, wilson
 
-HOLDS, FAILS, NOT_SEEN = "holds", "does not hold", "not seen here"
-INCONCLUSIVE, NOT_TESTED = "inconclusive", "not tested"
+HOLDS = "holds"
+FAILS = "does not hold"
+NOT_SEEN = "not seen here"
+INCONCLUSIVE = "inconclusive"
+NOT_TESTED = "not tested"
 MIN_REPLICATES = 3
 COLUMNS = [
     *("claim", "panel", "verdict", "scale", "protocol", "over", "rule"),
@@ -119,7 +122,8 @@ def _difference(
     pairs = first if second is None else (first - second).dropna()
     if second is None or (paired and len(pairs) >= MIN_REPLICATES):
         return len(pairs), student(pairs.astype(float).round(12)) if len(pairs) else ()
-    count, effect = min(len(first), len(second)), first.mean() - second.mean()
+    count = min(len(first), len(second))
+    effect = first.mean() - second.mean()
     if count < MIN_REPLICATES or first.nunique() == second.nunique() == 1:
         return count, [effect] * 3
     with warnings.catch_warnings(action="ignore"):  # SciPy warns if one side is constant
@@ -145,7 +149,8 @@ def _tally(claim: Claim, rows: pd.DataFrame, scope: Scope) -> tuple[int, Sequenc
 def _gains(rows: pd.DataFrame, series: str, reference: str) -> pd.DataFrame:
     """One series less another, replicate by replicate."""
     means = rows.groupby(["series", "panel", "x", "replicate"], dropna=False, as_index=False)
-    keys, values = ["panel", "x", "replicate"], means["value"].mean()
+    keys = ["panel", "x", "replicate"]
+    values = means["value"].mean()
     paired = _select(values, {"series": series}).merge(
         _select(values, {"series": reference})[[*keys, "value"]], on=keys, suffixes=("", "_before")
     )

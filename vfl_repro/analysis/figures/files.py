@@ -22,8 +22,11 @@ OTHER_DATA = ("Not the complete", "stand-in")
 def write(folder: Path, spec: Spec, figure: FigureData) -> list[Section]:
     """Write every file of one figure, and return its part of the report."""
     result.save(folder, figure)
-    verdicts, caption = figure.verdicts(spec), figure.caption(spec)
-    title, table, text = figure.heading(spec), readable_verdicts(verdicts), " ".join(caption)
+    verdicts = figure.verdicts(spec)
+    caption = figure.caption(spec)
+    title = figure.heading(spec)
+    table = readable_verdicts(verdicts)
+    text = " ".join(caption)
     write_table(folder / "claims.csv", verdicts.round(7))
     lines = "".join(f"- {text_tables.markdown_text(line)}\n" for line in caption)
     rows = f"\n{text_tables.markdown(table)}" if len(table) else ""

@@ -106,7 +106,8 @@ def measure_rows(
 
     In a figure of one seed `replicate` is None, and a run's images stand in for replicates.
     """
-    seed, frames = replicate or 0, []
+    seed = replicate or 0
+    frames = []
     for name in names:
         value = MEASURES[name](record) if name in MEASURES else record.metrics.get(name)
         if isinstance(value, pd.Series):

@@ -1,4 +1,7 @@
-"""Drawing a figure from its numbers, one or two columns wide, with no caption in the picture."""
+"""Drawing a figure from its numbers, one or two columns wide, with no caption in the picture.
+
+A leak against the model's utility, for each defence over its strengths.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,13 +12,71 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
-from vfl_repro.analysis.figures import trade_off
 from vfl_repro.analysis.statistics import Interval, student
 from vfl_repro.analysis.style import COLOURS, ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
 
+MARKERS = "osD^vP<>X*"
+NOTABLE = 0.03
+
+
+def best_trade_offs(leak: ArrayLike, utility: ArrayLike) -> np.ndarray:
+    """Marks each point that no other beats in one of the two while matching it in the other."""
+    costs = np.column_stack([leak, np.negative(utility)])
+    no_worse = (costs[:, None] <= costs).all(2)
+    better = (costs[:, None] < costs).any(2)
+    return np.asarray(~(no_worse & better).any(0))
+
+
+def draw_trade_off(
+    axes: Axes, rows: pd.DataFrame, look: Mapping[str, Mapping[str, Any]], plot: Mapping[str, Any]
+) -> None:
+    """`plot["with"]` names the utility, then optionally a baseline, then a check on the attacks.
+
+    The baseline drawn is the first series's. The check is drawn where it is well above the leak.
+    """
+
+    def points(measure: str) -> pd.DataFrame:
+        return rows[rows["measure"] == measure].dropna(subset="mean")
+
+    utility, *others = plot["with"]
+    both = points(plot["measure"]).merge(points(utility), on=["series", "x"], suffixes=("", "_x"))
+    if both.empty:
+        return
+    for number, (series, line) in enumerate(both.groupby("series", sort=False)):
+        line = line.sort_values("x")
+        colour = look[series]["color"]
+        style: dict[str, Any] = {"marker": MARKERS[number % len(MARKERS)], "ms": 3.5, "lw": 0.9}
+        dashes = look[series]["linestyle"] if len(line) > 1 else "none"
+        axes.plot(line["mean_x"], line["mean"], ls=dashes, color=colour, label=series, **style)
+    limits = axes.get_xlim(), axes.get_ylim()
+    for series, line in both.groupby("series", sort=False):
+        faint: dict[str, Any] = {"color": look[series]["color"], "alpha": 0.3, "linewidth": 0.6}
+        axes.vlines(line["mean_x"], line["low"], line["high"], **faint)
+        axes.hlines(line["mean"], line["low_x"], line["high_x"], **faint)
+    # A wide interval must not squeeze the means together.
+    axes.set(xlim=limits[0], ylim=limits[1])
+    best = both[best_trade_offs(both["mean"], both["mean_x"])]
+    ring: dict[str, Any] = {"s": 60, "facecolors": "none", "edgecolors": "black", "linewidths": 0.6}
+    axes.scatter(best["mean_x"], best["mean"], label="Best trade-offs", zorder=3, **ring)
+    if others and len(levels := points(others[0])["mean"]):
+        level = levels.iloc[0]
+        low, high = limits[1]
+        axes.axhline(level, color="black", linewidth=0.6, linestyle=":", label="Baseline")
+        axes.set_ylim(min(low, level - 0.05 * (high - level)), high)
+    if len(others) > 1:
+        checked = both.merge(points(others[1]), on=["series", "x"], suffixes=("", "_check"))
+        higher = checked[checked["mean_check"] > checked["mean"] + NOTABLE]
+        axes.vlines(higher["mean_x"], higher["mean"], higher["mean_check"], "black", lw=0.6)
+        if len(higher):
+            axes.scatter(higher["mean_x"], higher["mean_check"], 30, "k", marker="_", label="Probe")
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+
+
 PANEL_HEIGHT, BAR_HEIGHT, BAR_MARGINS, LEGEND_LINE = 1.9, 0.17, 0.7, 0.18  # inches
-LEGEND_HANDLE_INCHES, LEGEND_CHARACTERS_PER_INCH = 0.45, 18
+LEGEND_HANDLE_INCHES = 0.45
+LEGEND_CHARACTERS_PER_INCH = 18
 KEYS = ["measure", "panel", "series", "x"]
 Spec = Mapping[str, Any]
 Looks = Mapping[str, Mapping[str, Any]]
@@ -29,7 +90,8 @@ def plotted_numbers(spec: Spec, data: pd.DataFrame, published: Spec) -> pd.DataF
     point = plotted.groupby(KEYS, sort=False, dropna=False).ngroup()
     values = plotted.groupby([point, "replicate"])["value"].mean().unstack(0)
     numbers = plotted.drop_duplicates(KEYS)[KEYS].reset_index(drop=True)
-    numbers["n"], numbers["censored"] = values.count().to_numpy(), np.isinf(values).sum().to_numpy()
+    numbers["n"] = values.count().to_numpy()
+    numbers["censored"] = np.isinf(values).sum().to_numpy()
     for name, part in student(values)._asdict().items():
         numbers[name] = np.where(numbers["censored"], np.nan, part).round(5)
     places = zip(numbers["panel"], numbers["series"], strict=True)
@@ -60,7 +122,8 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
         )
     ]
     columns = min(len(panels), spec.get("columns", 3))
-    lines, width = math.ceil(len(panels) / columns), ONE_COLUMN if columns == 1 else TWO_COLUMNS
+    lines = math.ceil(len(panels) / columns)
+    width = ONE_COLUMN if columns == 1 else TWO_COLUMNS
     height = lines * max(
         BAR_MARGINS + BAR_HEIGHT * len(rows) if plot["kind"] == "bars" else PANEL_HEIGHT
         for plot, _, rows in panels
@@ -104,7 +167,8 @@ def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
         plot_band(axes, line["x"], band, series, marker=marker, markersize=3, **look[series])
         if len(never := line["x"][line["censored"] > 0]):
             top = np.full(len(never), 0.97 - 0.04 * number)
-            colour, edge = look[series]["color"], axes.get_xaxis_transform()
+            colour = look[series]["color"]
+            edge = axes.get_xaxis_transform()
             axes.scatter(never, top, color=colour, transform=edge, marker="^", s=12)
             axes.scatter([], [], color="black", label="not reached", marker="^", s=12)
     whole = bool((rows["x"] % 1 == 0).all())
@@ -144,5 +208,5 @@ KINDS: dict[str, Callable[[Axes, pd.DataFrame, Looks, Spec], None]] = {
     "curves": _curves,
     "points": _points,
     "bars": _bars,
-    "trade_off": trade_off.draw,
+    "trade_off": draw_trade_off,
 }

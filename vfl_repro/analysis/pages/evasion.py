@@ -7,7 +7,7 @@ import pandas as pd
 
 from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.pages import Curve, Section
-from vfl_repro.analysis.pages.bandit_plots import COMPETITIVE, REGRET, arms_played, round_curves
+from vfl_repro.analysis.pages.simulation import COMPETITIVE, REGRET, arms_played, round_curves
 from vfl_repro.analysis.statistics import Interval, block_means
 from vfl_repro.analysis.style import COLOURS, log_scale, new_axes
 from vfl_repro.records.record import Record
@@ -42,7 +42,8 @@ BY_ROUND = Curve("asr", "Attack success rate", averaged=True)
 BY_BUDGET = Curve("asr", "Attack success rate", "budget", "Query budget", "budget", log_x=True)
 CURVES = (BY_ROUND, REGRET, COMPETITIVE, BY_BUDGET)
 EPOCH = 25  # the paper's "test epoch"
-SHOWN_ARMS, SHOWN_CLASSES = 10, 20
+SHOWN_ARMS = 10
+SHOWN_CLASSES = 20
 VERDICTS = {  # from the bottom up
     "proved": ("proved safe", COLOURS[0]),
     "undecided": ("undecided", "#DDDDDD"),
@@ -74,7 +75,8 @@ def _numbers(clients: object) -> str:
 
 
 def _exposure(record: Record) -> Section:
-    arms, names = record.tables["arms"].head(SHOWN_ARMS), record.details["client_names"]
+    arms = record.tables["arms"].head(SHOWN_ARMS)
+    names = record.details["client_names"]
     members = [[names[int(number) - 1] for number in str(text).split()] for text in arms["clients"]]
     table = pd.DataFrame(
         {
@@ -149,7 +151,8 @@ def by_class(record: Record, most: int = SHOWN_CLASSES) -> Section:
 
 
 def _bracket(record: Record) -> Section:
-    table, threat = record.tables["bracket"], record.config["threat"]
+    table = record.tables["bracket"]
+    threat = record.config["threat"]
     key = {"bounded": "beta", "features": "share"}.get(threat["reach"])
     name = {"beta": "Bound β", "share": "Share of each feature's range", None: "Threat"}[key]
     sizes = [f"{size:.3g}" if key else "any embedding" for size in table["size"]]

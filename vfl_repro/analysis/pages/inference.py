@@ -65,7 +65,8 @@ def _labels(record: Record) -> list[Section]:
 
 
 def _features(record: Record) -> list[Section]:
-    details, found = record.details, []
+    details = record.details
+    found = []
     if "reconstructions" in record.images:
         order = ", ".join(["the original", *record.tables["attacks"]["attack"], "the baseline"])
         text = f"Each block is one of the first scored rows. In order: {order}."

@@ -31,7 +31,8 @@ HEADLINE = {
 CELLS = ("cell_accuracy", "baseline_cell_accuracy", "peer_cell_accuracy")
 COMPARED = ("psnr", "psnr_min", *CELLS, "exact_share", "defended_accuracy")
 CURVES = (Curve("psnr", "Mean PSNR (dB)", table="timeline"),)
-SHOWN_ROWS, SHOWN_COLUMNS = 6, 60
+SHOWN_ROWS = 6
+SHOWN_COLUMNS = 60
 TITLES = dict(zip(CELLS, ("Recovered", "By guessing", "By TabLeak's method"), strict=True))
 
 
@@ -40,7 +41,8 @@ def sections(record: Record) -> list[Section]:
 
 
 def _table(record: Record) -> list[Section]:
-    rows, columns = record.tables["rows"], record.tables["columns"]
+    rows = record.tables["rows"]
+    columns = record.tables["columns"]
     chosen = {"first": rows.head(SHOWN_ROWS), "worst": rows.nsmallest(SHOWN_ROWS, "cell_accuracy")}
     cut = f" Only {SHOWN_COLUMNS} columns are shown." * (len(columns) > SHOWN_COLUMNS)
     text = f"Each true row is above its recovery.{cut} cells.csv has them all."

@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from vfl_repro.data import limits
+from vfl_repro.data.datasets.base import PublishedTask
 from vfl_repro.data.downloads import Remote
+from vfl_repro.data.names import require_classes
 from vfl_repro.data.readers.reviews import read_reviews
-from vfl_repro.data.tasks.base import PublishedTask
-from vfl_repro.data.tasks.labels import require_classes
-from vfl_repro.data.tasks.scaling import standardise
-from vfl_repro.data.tasks.splits import gather, split_rows
+from vfl_repro.data.shares import standardise
+from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_int
+from vfl_repro.records.notes import PARTIAL_DATA, STAND_IN, Note
 from vfl_repro.support.cache import digest
 
 REVIEWS = 50_000
@@ -63,14 +64,19 @@ class Imdb(PublishedTask):
         labels = np.array([review.label for review in reviews], dtype=np.int64)
         is_train = np.array([review.is_train for review in reviews], dtype=bool)
         require_classes([CLASSES[label] for label in np.unique(labels)], len(labels), str(path))
-        notes = []
+        notes: list[str] = []
         if len(reviews) != REVIEWS:
             notes.append(
-                f"Not the complete IMDB: a sample of {len(reviews):,} of its {REVIEWS:,} reviews."
+                Note(
+                    f"Not the complete IMDB: a sample of {len(reviews):,} of its "
+                    f"{REVIEWS:,} reviews.",
+                    PARTIAL_DATA,
+                )
             )
         kept, sampled = self.subsample(labels, is_train)
         texts = np.array([review.text for review in reviews], dtype=object)[kept]
-        labels, is_train = labels[kept], is_train[kept]
+        labels = labels[kept]
+        is_train = is_train[kept]
         rows = split_rows(labels, self.split_seed, is_train)
         notes += sampled
         if repeated := set(texts[is_train]) & set(texts[~is_train]):
@@ -86,8 +92,11 @@ class Imdb(PublishedTask):
                 Path(self.encoder).resolve().name if Path(self.encoder).is_dir() else self.encoder
             )
             notes.append(
-                f"The encoder is {name}, {embeddings.shape[2]} wide: a stand-in for the paper's "
-                "512-wide BERT."
+                Note(
+                    f"The encoder is {name}, {embeddings.shape[2]} wide: a stand-in for the "
+                    "paper's 512-wide BERT.",
+                    STAND_IN,
+                )
             )
         clients = tuple(
             Client(f"part {number}", (f"part {number} of {self.clients} of a review's sentences",))

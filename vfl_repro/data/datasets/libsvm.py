@@ -7,18 +7,19 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 
+from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
+from vfl_repro.data.names import number_classes
 from vfl_repro.data.readers.libsvm import read_libsvm
-from vfl_repro.data.tasks.base import OwnTask, PublishedTask, Task
-from vfl_repro.data.tasks.labels import number_classes
-from vfl_repro.data.tasks.layouts import even_shares, run_client
-from vfl_repro.data.tasks.scaling import scale_sparse
-from vfl_repro.data.tasks.splits import gather, split_rows
+from vfl_repro.data.shares import even_shares, run_client, scale_sparse
+from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import require_flag, require_int
+from vfl_repro.records.notes import PARTIAL_DATA, Note
 from vfl_repro.support.cache import cached_arrays, digest
 
-REAL_SIM_ROWS, REAL_SIM_WIDTH = 72_309, 20_958
+REAL_SIM_ROWS = 72_309
+REAL_SIM_WIDTH = 20_958
 
 
 @dataclass(kw_only=True)
@@ -42,7 +43,8 @@ class _SparseTask(Task):
         labels, class_names = number_classes(values, str(path))
         runs = even_shares(features.shape[1], self.clients)
         kept, sampled = self.subsample(labels)
-        features, labels = features[kept], labels[kept]
+        features = features[kept]
+        labels = labels[kept]
         features.eliminate_zeros()
         checksum = digest(features, labels)
         groups = self.groups(features)
@@ -98,8 +100,10 @@ class RealSim(_SparseTask, PublishedTask):
     def load(self) -> VerticalData:
         path = self.locate()
         features, values = read_libsvm(path, REAL_SIM_WIDTH)
-        note = (
-            f"Not the complete Real-sim: a sample of {len(values):,} of its {REAL_SIM_ROWS:,} rows."
+        note = Note(
+            f"Not the complete Real-sim: a sample of {len(values):,} of its "
+            f"{REAL_SIM_ROWS:,} rows.",
+            PARTIAL_DATA,
         )
         notes = () if len(values) == REAL_SIM_ROWS else (note,)
         # Its rows are published with length 1.

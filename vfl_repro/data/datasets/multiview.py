@@ -8,16 +8,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote
-from vfl_repro.data.names import require_names
+from vfl_repro.data.names import number_classes, require_names
 from vfl_repro.data.readers.matlab import read_views
-from vfl_repro.data.tasks.base import OwnTask, PublishedTask, Task
-from vfl_repro.data.tasks.labels import number_classes
-from vfl_repro.data.tasks.layouts import even_shares, run_client
-from vfl_repro.data.tasks.scaling import standardise
-from vfl_repro.data.tasks.splits import gather, split_rows
+from vfl_repro.data.shares import even_shares, run_client, standardise
+from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, require_flag, require_int
+from vfl_repro.records.notes import STAND_IN, Note
 from vfl_repro.support.cache import digest
 
 CALTECH_SAMPLES = 1_474
@@ -54,7 +53,8 @@ class _ViewTask(Task):
     ) -> VerticalData:
         labels, class_names = number_classes(values, str(path))
         kept, sampled = self.subsample(labels)
-        views, labels = [view[kept] for view in views], labels[kept]
+        views = [view[kept] for view in views]
+        labels = labels[kept]
         if missing := sum(int(np.isnan(view).sum()) for view in views):
             notes += (f"{missing:,} missing values were given their feature's training mean.",)
         groups = self.groups(np.hstack(views))
@@ -76,7 +76,8 @@ class _ViewTask(Task):
                 for run, holds in zip(runs, held, strict=True)
             ]
             notes += (f"The features of {len(views)} views are shared evenly among the clients.",)
-        splits, checksum = gather(shares, labels, rows), digest(views, labels)
+        splits = gather(shares, labels, rows)
+        checksum = digest(views, labels)
         return VerticalData(
             self.name,
             *splits,
@@ -137,8 +138,11 @@ class Caltech7(_ViewTask, PublishedTask):
         widths = [view.shape[1] for view in views]
         if sorted(widths) == sorted(CALTECH_VIEWS) and len(values) == CALTECH_SAMPLES:
             return self.share(views, values, path, [CALTECH_VIEWS[width] for width in widths])
-        note = (
+        note = Note(
             f"A stand-in, not Caltech-7: {path.name} has {len(values):,} samples of "
-            f"{len(np.unique(values))} classes in {len(views)} views."
+            f"{len(np.unique(values))} classes in {len(views)} views.",
+            STAND_IN,
+            replaces="Caltech-7",
+            name=path.name,
         )
         return self.share(views, values, path, notes=(note,))

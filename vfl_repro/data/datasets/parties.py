@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vfl_repro.data.names import find_column, listing, match_column, require_name
-from vfl_repro.data.tasks.base import as_path, existing
-from vfl_repro.data.tasks.columns import OwnColumns
-from vfl_repro.data.tasks.labels import require_classes
+from vfl_repro.data.datasets.base import as_path, existing
+from vfl_repro.data.datasets.columns import OwnColumns
+from vfl_repro.data.names import find_column, listing, match_column, require_classes, require_name
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 
@@ -50,7 +49,7 @@ class Parties(OwnColumns):
     def load(self) -> VerticalData:
         from vfl_repro.data.tables.columns import ColumnReader
         from vfl_repro.data.tables.features import read_features, read_labels
-        from vfl_repro.data.tables.join import join, read_ids
+        from vfl_repro.data.tables.ids import join, read_ids
 
         grids, id_names = self._read()
         ids = {party: read_ids(grid, id_names[party], grid.notes) for party, grid in grids.items()}
@@ -91,7 +90,8 @@ class Parties(OwnColumns):
         """Each party's table, and its own spelling of the ID column."""
         from vfl_repro.data.readers.table import read_table
 
-        grids, id_names = {}, {}
+        grids = {}
+        id_names = {}
         for party, path in (self.files or {}).items():
             file = existing(f"dataset.files.{party}", path)
             grid = read_table(file, self._ids[party], self.encoding, self.sheet)

@@ -11,14 +11,14 @@ import numpy as np
 from scipy import sparse
 
 from vfl_repro.data import limits
-from vfl_repro.data.readers.archives import read_document
-from vfl_repro.data.readers.streams import reading
+from vfl_repro.data.readers.archives import read_document, reading
 from vfl_repro.errors import UserError
 
 VIEW_NAMES = ("x", "data", "fea", "features", "views")
 LABEL_NAMES = ("y", "gt", "gnd", "labels", "label", "truth", "truelabel")
 FORM = "Save a cell array X with one matrix for each view, and a vector Y of class numbers."
-HEADER_BYTES, COMPRESSED = 128, 15
+HEADER_BYTES = 128
+COMPRESSED = 15
 
 Variables = dict[str, Any]  # a cell array is a list
 
@@ -99,7 +99,8 @@ def _read_v5(content: bytes, path: Path) -> Variables:
 def _require_inflated_size(content: bytes, path: Path) -> None:
     """Each compressed variable starts with its own length, which SciPy allocates on trust."""
     order = "<" if content[HEADER_BYTES - 2 : HEADER_BYTES] == b"IM" else ">"
-    position, total = HEADER_BYTES, 0
+    position = HEADER_BYTES
+    total = 0
     while position + 8 <= len(content):
         kind, length = struct.unpack_from(f"{order}II", content, position)
         position += 8

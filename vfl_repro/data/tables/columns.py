@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.data.names import listing
-from vfl_repro.data.tables.dates import is_date, parse_dates
-from vfl_repro.data.tables.grid import TEXT, Grid
+from vfl_repro.data.tables.grid import TEXT, Grid, matching
 from vfl_repro.data.tables.numbers import (
     decimal_marks,
+    is_date,
     is_number,
+    parse_dates,
     parse_numbers,
     plain_numbers,
     spell_numbers,
 )
-from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
 
 MISSING = r"(?i:|na|n/a|n\.a\.|nan|nat|<na>|null|\\n|\?|-+|–|—|\.|#[a-z/0]+[!?]|#n/a)"
@@ -58,7 +58,8 @@ class ColumnReader:
             return Column(plain)
         absent = MISSING if as_categories else f"{MISSING}|{NO_NUMBER}"
         present = ~matching(cells, absent)
-        known, values = cells if present.all() else cells[present], np.full(len(cells), np.nan)
+        known = cells if present.all() else cells[present]
+        values = np.full(len(cells), np.nan)
         spelled = spell_numbers(known)
         numeric = is_number(spelled)
         if numeric.all():

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from vfl_repro.data import limits
-from vfl_repro.data.names import listing, loosely
+from vfl_repro.data.names import listing, loosely, number_classes, require_classes
+from vfl_repro.data.shares import moments, standardise
 from vfl_repro.data.tables import ids
 from vfl_repro.data.tables.columns import Column, ColumnReader
 from vfl_repro.data.tables.grid import NO_HEADER, UNNAMED, Grid
-from vfl_repro.data.tasks.labels import number_classes, require_classes
-from vfl_repro.data.tasks.scaling import moments, standardise
 from vfl_repro.data.types import Coding
 from vfl_repro.errors import UserError
 
@@ -80,10 +79,12 @@ def read_features(
 
     One that the user `asked` for is never left out. An `unused` column can still be an ID.
     """
-    grid, found = reader.grid, TableFeatures({}, {})
+    grid = reader.grid
+    found = TableFeatures({}, {})
     left_out: dict[str, list[str]] = {}
     for name in (*names, *sorted(unused)):
-        cells, wanted = grid.cells[name].iloc[rows], name in asked or name in categorical
+        cells = grid.cells[name].iloc[rows]
+        wanted = name in asked or name in categorical
         if name not in categorical and ids.is_named_as_id(name, cells, labels):
             found.ids[name] = ids.number_ids(cells)
         if name in unused:

@@ -1,4 +1,7 @@
-"""Finding the table among a file's rows: below titles, above totals, without empty rows."""
+"""Finding the table among a file's rows: below titles, above totals, without empty rows.
+
+Regular expressions over a column of text.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,11 +11,22 @@ from itertools import chain, islice
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow import compute
 
 from vfl_repro.data import limits
 from vfl_repro.data.names import has_name, listing, tidy
-from vfl_repro.data.tables.patterns import matching
 from vfl_repro.errors import UserError
+
+
+def matching(cells: pd.Series, pattern: str) -> np.ndarray:
+    """Which cells match as a whole.
+
+    Always by Arrow's engine, which takes linear time and knows only ASCII digits. Pandas would
+    switch to Python's for some patterns.
+    """
+    found = compute.match_substring_regex(pa.array(cells.array), f"^(?:{pattern})$")
+    return found.to_numpy(zero_copy_only=False)
+
 
 TOP_ROWS = 50
 CHUNK_CELLS = 200_000
@@ -66,7 +80,8 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
 
     In a text file every row must be as wide as the header.
     """
-    rows, unit = filled(rows), "line" if is_text else "row"
+    rows = filled(rows)
+    unit = "line" if is_text else "row"
     top = list(islice(rows, TOP_ROWS))
     if not top:
         raise UserError(f"{source} is empty. Save or download it again.")
@@ -74,13 +89,15 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
         place = next((place for place, (_, cells) in enumerate(top) if _count(cells) > 1), 0)
         usual = sorted(len(cells) for _, cells in top[place:])[len(top[place:]) // 2]
         header = [f"{NUMBERED} {number}" for number in range(1, usual + 1)]
-        above, below = f"the first row of data in {unit} {top[place][0]}", top[place:]
+        above = f"the first row of data in {unit} {top[place][0]}"
+        below = top[place:]
     else:
         place = find_header(top, label)
         header_line, header = top[place]
         while not is_text and not header[-1]:  # so that a cell beside the table is no column
             header.pop()
-        above, below = f"the header in {unit} {header_line}", top[place + 1 :]
+        above = f"the header in {unit} {header_line}"
+        below = top[place + 1 :]
         if not has_name(header, label):
             rows, below = iter(()), []  # only the names are needed, for the message
         elif label.isdecimal() and place > 1 and _count(top[place - 2][1]) >= _count(header):

@@ -21,14 +21,17 @@ class Borrow(Attack):
     independent = True
 
     def __init__(self, donors: Tensor, room: Tensor, within_range: bool) -> None:
-        self.donors, self.room, self.within_range = donors, room, within_range
+        self.donors = donors
+        self.room = room
+        self.within_range = within_range
 
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         for donors in self.donors[:, oracle.columns].split(TOGETHER):
             if not len(samples := oracle.active(len(donors))):
                 break
             own = oracle.embeddings[samples].unsqueeze(1)
-            gaps, room = donors - own, self.room[oracle.keys[samples]].view(-1, 1, 1)
+            gaps = donors - own
+            room = self.room[oracle.keys[samples]].view(-1, 1, 1)
             if self.within_range:
                 room = room.minimum(torch.where(gaps > 0, 1 - own, own))
             oracle.query(samples, (gaps / room.clamp_min(1e-6)).clamp(-1, 1))

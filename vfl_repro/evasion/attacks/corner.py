@@ -1,12 +1,44 @@
-"""Corner search with a prior learned from counted queries."""
+"""Corner search with a prior learned from counted queries.
+
+What counted queries have taught about how each column moves each class's score.
+"""
 
 import torch
 from torch import Tensor
 
 from vfl_repro.errors import require_int, require_number
 from vfl_repro.evasion.attacks.base import Attack, Incumbents, corner_of, unit_rms
-from vfl_repro.evasion.attacks.prior import SAMPLE_SPREAD, SlopePrior
 from vfl_repro.evasion.oracle import Oracle
+
+# How far one sample's slopes stray from the shared ones, as a ratio of variances.
+SAMPLE_SPREAD = 1.0
+MAX_OBSERVATIONS = 256  # a batch's update solves a system of this size
+
+
+class SlopePrior:
+    """A Kalman filter, with diagonal covariance, over the top model's mean Jacobian.
+
+    It covers all clients' columns, so what one arm teaches serves every arm that shares a client.
+    Variances are in units of the prior's, which spares knowing the model's scale.
+    """
+
+    def __init__(self, classes: int, width: int, device: torch.device) -> None:
+        self.slopes = torch.zeros(classes, width, device=device)
+        self.variance = torch.ones(width, device=device)
+
+    def update(self, columns: Tensor, moves: Tensor, changes: Tensor) -> None:
+        """Learn from (rows, columns) moves and the (rows, classes) changes in score they caused."""
+        lengths = moves.norm(dim=1, keepdim=True)
+        usable = (lengths.squeeze(1) > 0).nonzero().squeeze(1)[:MAX_OBSERVATIONS]
+        moves = moves[usable] / lengths[usable]
+        changes = changes[usable] / lengths[usable]
+        weighted = moves * self.variance[columns]
+        innovation = weighted @ moves.T
+        innovation.diagonal().add_(SAMPLE_SPREAD)
+        gain = torch.cholesky_solve(weighted, torch.linalg.cholesky(innovation))
+        self.slopes[:, columns] += (changes - moves @ self.slopes[:, columns].T).T @ gain
+        self.variance[columns] -= (gain * weighted).sum(0)
+
 
 TEACHING_STEPS = 48  # later steps crowd around one corner, and would only slow the attack
 AIMING_STEPS = (2, 4, 8, 16, 32)  # at these the search jumps to the model's best corner
@@ -41,7 +73,8 @@ class Corner(Attack):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         if self._prior is None:
             self._prior = SlopePrior(oracle.classes, oracle.joint_width, oracle.device)
-        best, search = Incumbents(oracle), _Search(oracle, self._prior, generator)
+        best = Incumbents(oracle)
+        search = _Search(oracle, self._prior, generator)
         width = len(oracle.columns)
         period = self.restart or max(HALVING_STEPS, 2 * width)
         step = 0
@@ -69,7 +102,9 @@ class _Search:
     """Per sample: the current corner, its scores, and how its slopes differ from the prior's."""
 
     def __init__(self, oracle: Oracle, prior: SlopePrior, generator: torch.Generator) -> None:
-        self.oracle, self.prior, self.generator = oracle, prior, generator
+        self.oracle = oracle
+        self.prior = prior
+        self.generator = generator
         count, width = oracle.embeddings.shape
         self.points = torch.zeros_like(oracle.embeddings)
         self.scores = self.points.new_zeros(count, oracle.classes)
@@ -89,7 +124,8 @@ class _Search:
                 self.ranked_rivals = reach.argsort(dim=1, descending=True, stable=True)
             rival = self.ranked_rivals[samples, attempt % (self.oracle.classes - 1)]
             self.rivals[samples] = self.classes == rival.unsqueeze(1)
-        self.own[samples], self.variance[samples] = 0.0, SAMPLE_SPREAD
+        self.own[samples] = 0.0
+        self.variance[samples] = SAMPLE_SPREAD
         gradient = unit_rms(self._gradient(samples, self.scores[samples]))
         noise = torch.randn(gradient.shape, generator=self.generator).to(gradient.device)
         return corner_of(noise - gradient)
@@ -110,21 +146,26 @@ class _Search:
         self, samples: Tensor, points: Tensor, scores: Tensor, fresh: bool, teach: bool
     ) -> None:
         """Learn from the replies, and move where they are better, or anyway if `fresh`."""
-        answered, before = ~scores[:, :1].isnan(), self.scores[samples]
+        answered = ~scores[:, :1].isnan()
+        before = self.scores[samples]
         # Centred log-probabilities are centred logits, which are nearly linear in the embeddings.
         scores = torch.where(answered, scores - scores.mean(1, keepdim=True), before)
         if not fresh:
             moves = (points - self.points[samples]) * self.oracle.epsilon[samples, None] * answered
             self._learn(samples, moves, scores - before, teach)
             better = self._loss(samples, scores) < self._loss(samples, before)
-            samples, points, scores = samples[better], points[better], scores[better]
-        self.points[samples], self.scores[samples] = points, scores
+            samples = samples[better]
+            points = points[better]
+            scores = scores[better]
+        self.points[samples] = points
+        self.scores[samples] = scores
 
     def _learn(self, samples: Tensor, moves: Tensor, changes: Tensor, teach: bool) -> None:
         if teach:
             self.prior.update(self.oracle.columns, moves, changes)
             self.shared = self.prior.slopes[:, self.oracle.columns]
-        own, variance = self.own[samples], self.variance[samples]
+        own = self.own[samples]
+        variance = self.variance[samples]
         surprise = changes - moves @ self.shared.T - (own @ moves.unsqueeze(2)).squeeze(2)
         weighted = moves * variance
         gain = weighted / (1.01 * (weighted * moves).sum(1, keepdim=True) + 1e-20)

@@ -24,16 +24,19 @@ class Square(Attack):
         self.share = require_number("attack.share", share, 0, 1, above=True)
 
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
-        best, width = Incumbents(oracle), len(oracle.columns)
+        best = Incumbents(oracle)
+        width = len(oracle.columns)
         samples = oracle.active()
         best.offer(samples, random_signs(generator, oracle.device, width).expand(len(samples), -1))
-        step, untried = 0, torch.arange(0)
+        step = 0
+        untried = torch.arange(0)
         while len(samples := oracle.active()):
             step += 1
             size = max(1, round(width * self.share / 2 ** sum(step > n for n in HALVED_AFTER)))
             if len(untried) < size:
                 untried = torch.randperm(width, generator=generator)
-            columns, untried = untried[:size].to(oracle.device, non_blocking=True), untried[size:]
+            columns = untried[:size].to(oracle.device, non_blocking=True)
+            untried = untried[size:]
             points = best.points[samples]
             points[:, columns] *= -1
             best.offer(samples, points)

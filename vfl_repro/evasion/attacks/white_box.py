@@ -54,7 +54,8 @@ class WhiteBox(Attack):
                 return
             size = 1 + math.cos(math.pi * step / self.steps)
             for samples in active.split(oracle.chunk):
-                current, goals = points[samples].requires_grad_(), oracle.goals[samples]
+                current = points[samples].requires_grad_()
+                goals = oracle.goals[samples]
                 with torch.enable_grad():
                     scores = oracle.traced_scores(samples, current)
                     loss = _loss(scores, goals, oracle.targeted, restart, step / self.steps)

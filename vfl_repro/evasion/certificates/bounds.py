@@ -15,7 +15,10 @@ from vfl_repro.evasion.certificates.tracing import Chain
 # A hidden layer keeps its intervals if CROWN would hold more weights than this for one sample.
 MAX_WEIGHTS = 2**20
 BATCH_WEIGHTS = 2**19  # keeps a CPU's caches warm
-STEPS, FIRST_STEP, STEP_DECAY, MOMENTUM = 20, 0.5, 0.85, 0.5
+STEPS = 20
+FIRST_STEP = 0.5
+STEP_DECAY = 0.85
+MOMENTUM = 0.5
 
 # By the layer that is bounded and the ReLU that is relaxed: (samples, rows, values).
 Slopes = dict[tuple[int, int], Tensor]
@@ -43,18 +46,24 @@ class _Pass:
         slopes: Slopes | None = None,
     ) -> None:
         if chain.clip is not None:
-            low, high = low.clamp(*chain.clip), high.clamp(*chain.clip)
-        self.layers, self.slopes = chain.layers, slopes
+            low = low.clamp(*chain.clip)
+            high = high.clamp(*chain.clip)
+        self.layers = chain.layers
+        self.slopes = slopes
         self.stages: list[Stage] = []
-        mixed, widest = 0, low.shape[1]
+        mixed = 0
+        widest = low.shape[1]
         for place, layer in enumerate(self.layers):
             if isinstance(layer, Affine):
-                centre, radius = (high + low) / 2, (high - low) / 2
+                centre = (high + low) / 2
+                radius = (high - low) / 2
                 error = layer.error((centre.abs() + radius).detach()) if rounding else None
                 self.stages.append(Stage(low, high, error))
-                centre, radius = layer.apply(centre) + layer.bias, layer.spread(radius)
+                centre = layer.apply(centre) + layer.bias
+                radius = layer.spread(radius)
                 radius = radius if error is None else radius + error
-                low, high = centre - radius, centre + radius
+                low = centre - radius
+                high = centre + radius
                 mixed += layer.terms > 0 and not isinstance(layer, Scale)
             else:
                 size = low.shape[1]
@@ -62,9 +71,11 @@ class _Pass:
                 if tighten and mixed > 1 and 2 * size * widest <= MAX_WEIGHTS:
                     each = torch.eye(size, dtype=low.dtype, device=low.device)
                     found = self.backward(torch.cat([each, -each]).unsqueeze(0), place)
-                    low, high = low.maximum(found[:, :size]), high.minimum(-found[:, size:])
+                    low = low.maximum(found[:, :size])
+                    high = high.minimum(-found[:, size:])
                 self.stages.append(Stage(low, high, None, layer.lines(low, high)))
-                low, high = layer.apply(low), layer.apply(high)
+                low = layer.apply(low)
+                high = layer.apply(high)
             widest = max(widest, layer.size)
         self.stages.append(Stage(low, high))
 
@@ -79,10 +90,12 @@ class _Pass:
     def backward(self, weights: Tensor, end: int, start: int = 0) -> Tensor:
         """Substitute the layers from `end` back to `start`, and take the worst corner there."""
         low, high = self.stages[start][:2]
-        centre, radius = (high + low) / 2, (high - low) / 2
+        centre = (high + low) / 2
+        radius = (high - low) / 2
         bound = low.new_zeros(())
         for place in reversed(range(start, end)):
-            layer, stage = self.layers[place], self.stages[place]
+            layer = self.layers[place]
+            stage = self.stages[place]
             if not isinstance(layer, Affine):
                 weights, shift = self._relax(weights, stage, (end, place))
                 bound = bound + shift
@@ -94,7 +107,8 @@ class _Pass:
                 moving = radius.any(0).nonzero().squeeze(1)
                 swing = _dot((weights @ layer.weight[:, moving]).abs(), radius[:, moving])
                 return bound + _dot(weights, layer.apply(centre) + layer.bias) - swing
-            bound, weights = bound + weights @ layer.bias, layer.pull(weights)
+            bound = bound + weights @ layer.bias
+            weights = layer.pull(weights)
         return bound + _dot(weights, centre) - _dot(weights.abs(), radius)
 
     def _relax(self, weights: Tensor, stage: Stage, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -155,7 +169,8 @@ def tuned_stages(
 ) -> tuple[Tensor, list[Stage]]:
     """α-CROWN for one sample, and the tightest ends that it found for each layer's inputs."""
     passes: list[list[Stage]] = []
-    bound, stages = _tune(chain, low, high, weights, enough, passes), []
+    bound = _tune(chain, low, high, weights, enough, passes)
+    stages = []
     for same in zip(*passes, strict=True):
         floor = torch.stack([stage.low.detach() for stage in same]).amax(0)
         ceiling = torch.stack([stage.high.detach() for stage in same]).amin(0)
@@ -173,7 +188,8 @@ def _tune(
 ) -> Tensor:
     slopes: Slopes = {}
     velocities: Slopes = {}
-    best, rows = torch.full_like(enough, -torch.inf), torch.arange(len(low), device=low.device)
+    best = torch.full_like(enough, -torch.inf)
+    rows = torch.arange(len(low), device=low.device)
     gaps = []
     for step in range(STEPS):
         with torch.enable_grad():

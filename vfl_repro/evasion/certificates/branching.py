@@ -15,7 +15,10 @@ from vfl_repro.evasion.certificates.layers import Affine, Dense, Layer, Relu
 
 MAX_OPEN, MAX_SPLITS = 256, 60  # parts at a time, and in a row
 MAX_WIDTH = 4096  # of a layer
-STEPS, SLOPE_STEP, MULTIPLIER_STEP, STEP_DECAY = 5, 0.3, 0.3, 0.7
+STEPS = 5
+SLOPE_STEP = 0.3
+MULTIPLIER_STEP = 0.3
+STEP_DECAY = 0.7
 
 
 class _Parts(NamedTuple):
@@ -30,7 +33,8 @@ class Branching:
     """For one sample. `stages` are those of a pass over its box alone."""
 
     def __init__(self, layers: Sequence[Layer], stages: Sequence[Stage]) -> None:
-        self.layers, self.stages = layers, stages
+        self.layers = layers
+        self.stages = stages
         self.units = {
             place: ((stage.low[0] < 0) & (stage.high[0] > 0)).nonzero().squeeze(1)
             for place, (layer, stage) in enumerate(zip(layers, stages, strict=False))
@@ -42,8 +46,10 @@ class Branching:
             if not isinstance(layer, Affine)
         }
         self.counts = [len(units) for units in self.units.values()]
-        low, high = stages[0].low[0], stages[0].high[0]
-        self.centre, self.radius = (low + high) / 2, (high - low) / 2
+        low = stages[0].low[0]
+        high = stages[0].high[0]
+        self.centre = (low + high) / 2
+        self.radius = (high - low) / 2
         self.moving = self.radius.nonzero().squeeze(1)
 
     def proves(self, weights: Tensor, enough: float) -> bool:
@@ -57,7 +63,8 @@ class Branching:
             left = ~(bound > enough)
             if not left.any():
                 return True
-            parts, slack = _Parts(*(each[left] for each in parts)), slack[left]
+            parts = _Parts(*(each[left] for each in parts))
+            slack = slack[left]
             if len(slack) > MAX_OPEN or not (parts.signs == 0).any(1).all():
                 return False
             loosest = slack.masked_fill(parts.signs != 0, -1).argmax(1, keepdim=True)
@@ -68,7 +75,8 @@ class Branching:
     def _tuned(self, weights: Tensor, parts: _Parts) -> tuple[Tensor, _Parts, Tensor]:
         """Each part's best bound, its settings then, and what each relaxation costs it."""
         signs, slopes, multipliers = parts
-        best, kept = torch.full_like(signs[:, :1], -torch.inf), [slopes, multipliers, signs * 0]
+        best = torch.full_like(signs[:, :1], -torch.inf)
+        kept = [slopes, multipliers, signs * 0]
         for step in range(STEPS):
             tuned = slopes.detach().requires_grad_(), multipliers.detach().requires_grad_()
             with torch.enable_grad():
@@ -94,18 +102,22 @@ class Branching:
                 self.units, zip(*(x.split(self.counts, 1) for x in parts), strict=True), strict=True
             )
         )
-        rows, bound = weights.expand(len(parts.signs), -1), weights.new_zeros(())
+        rows = weights.expand(len(parts.signs), -1)
+        bound = weights.new_zeros(())
         pulls: list[Tensor] = []
         gaps: list[Tensor] = []
-        centre, radius = self.centre, self.radius
+        centre = self.centre
+        radius = self.radius
         for place in reversed(range(len(self.layers))):
-            layer, stage = self.layers[place], self.stages[place]
+            layer = self.layers[place]
+            stage = self.stages[place]
             if isinstance(layer, Affine):
                 assert stage.error is not None
                 bound = bound + rows @ layer.bias - rows.abs() @ stage.error[0]
                 if place == 0 and isinstance(layer, Dense):
                     bound = bound + rows @ layer.apply(centre)
-                    rows, radius = rows @ layer.weight[:, self.moving], radius[self.moving]
+                    rows = rows @ layer.weight[:, self.moving]
+                    radius = radius[self.moving]
                     centre = torch.zeros_like(radius)
                 else:
                     rows = layer.pull(rows.unsqueeze(0))[0]
@@ -117,8 +129,11 @@ class Branching:
                 rows = rows.new_zeros(len(rows), stage.low.shape[1])
                 rows = rows.index_add(1, lines.sources[0], pulled)
                 continue
-            units, (signs, slopes, multipliers) = self.units[place], own[place]
-            pull, shift, whole = rows[:, units], lines.shift[0, units], signs == 0
+            units = self.units[place]
+            signs, slopes, multipliers = own[place]
+            pull = rows[:, units]
+            shift = lines.shift[0, units]
+            whole = signs == 0
             relaxed = torch.where(pull < 0, lines.upper[0, units], slopes)
             pulled = pull * torch.where(whole, relaxed, signs.relu()) - multipliers * signs
             bound = bound + (pull.clamp(max=0) * whole) @ shift

@@ -14,7 +14,9 @@ class Affine(ABC):
     """`apply(x) + bias`, where an output is a sum of `terms` products."""
 
     def __init__(self, bias: Tensor, terms: int, bias_size: Tensor | None = None) -> None:
-        self.bias, self.terms, self.size = bias, terms, len(bias)
+        self.bias = bias
+        self.terms = terms
+        self.size = len(bias)
         self.bias_size = bias.abs() if bias_size is None else bias_size
 
     @abstractmethod
@@ -36,7 +38,8 @@ class Affine(ABC):
 class Dense(Affine):
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__(bias, weight.shape[1])
-        self.weight, self._magnitudes = weight, weight.abs()
+        self.weight = weight
+        self._magnitudes = weight.abs()
 
     def apply(self, values: Tensor) -> Tensor:
         return values @ self.weight.T
@@ -77,7 +80,9 @@ class LinearMap(Affine):
         terms: int,
     ) -> None:
         super().__init__(bias, terms)
-        self.function, self.shape, self.weight = function, shape, weight
+        self.function = function
+        self.shape = shape
+        self.weight = weight
 
     def apply(self, values: Tensor) -> Tensor:
         return self.function(values.reshape(-1, *self.shape), self.weight).flatten(1)
@@ -128,7 +133,8 @@ class MaxPool:
     """`windows` is (outputs, places): the inputs of which each output is the largest."""
 
     def __init__(self, windows: Tensor) -> None:
-        self.windows, self.size = windows, len(windows)
+        self.windows = windows
+        self.size = len(windows)
 
     def apply(self, values: Tensor) -> Tensor:
         return values[:, self.windows].amax(2)
@@ -137,7 +143,8 @@ class MaxPool:
         """In the input x with the highest floor: x <= max <= r + relu(x - r), r the others' top."""
         outputs = torch.arange(self.size, device=low.device)
         sources = self.windows[outputs, low[:, self.windows].argmax(2)]
-        floor, ceiling = low.gather(1, sources), high.gather(1, sources)
+        floor = low.gather(1, sources)
+        ceiling = high.gather(1, sources)
         others = self.windows != sources.unsqueeze(2)
         rival = torch.where(others, high[:, self.windows], floor.unsqueeze(2)).amax(2)
         slope, shift = _chord(floor - rival, ceiling - rival)

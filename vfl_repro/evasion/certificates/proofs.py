@@ -1,4 +1,7 @@
-"""Which samples are proved through which arms, by the cheapest bound that does it."""
+"""Which samples are proved through which arms, by the cheapest bound that does it.
+
+The boxes that hold all that corrupted clients can send, worked out apart from the attacks'.
+"""
 
 from collections.abc import Sequence
 
@@ -6,8 +9,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.evasion.certificates.provers import SLACK, Prover, VoteProver
-from vfl_repro.evasion.certificates.regions import Region
+from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.certificates.layers import ROUNDING
+from vfl_repro.evasion.certificates.provers import SLACK, Box, Prover, VoteProver, checked_chain
+
+
+class Region:
+    """Each value of the (samples, width) `clean` ones has its own ends, whatever the arm."""
+
+    def __init__(self, clean: Tensor, widths: Sequence[int], low: Tensor, high: Tensor) -> None:
+        self.clean = clean
+        self.low = low.expand_as(clean)
+        self.high = high.expand_as(clean)
+        owners = torch.arange(len(widths)).repeat_interleave(torch.tensor(widths))
+        self.owners = owners.to(clean.device)
+
+    def ends(self, samples: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
+        return self.low[samples].double(), self.high[samples].double()
+
+    def box(self, samples: Tensor, clients: Sequence[int]) -> Box:
+        """With these clients corrupted. It holds the box of any fewer."""
+        moving = torch.isin(self.owners, self.owners.new_tensor(clients))
+        clean = self.clean[samples].double()
+        low, high = self.ends(samples, moving)
+        # What a client computes in float32 can land just outside.
+        pad = 4 * ROUNDING * (low.abs() + high.abs() + clean.abs())
+        low = (low - pad).minimum(clean)
+        high = (high + pad).maximum(clean)
+        return Box(clean, torch.where(moving, low, clean), torch.where(moving, high, clean))
+
+
+class SharedRange(Region):
+    """The paper's bound: `beta` times the range of the corrupted values.
+
+    With `pooled`, that is the range of all the samples together with 0, which holds any batch's.
+    """
+
+    def __init__(self, clean: Tensor, widths: Sequence[int], beta: float, pooled: bool) -> None:
+        low, high = clean.aminmax(dim=0)
+        ends = (low.clamp(max=0), high.clamp(min=0)) if pooled else (clean, clean)
+        super().__init__(clean, widths, *ends)
+        self.beta = beta
+
+    def ends(self, samples: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = super().ends(samples, moving)
+        radius = self.beta * (high[:, moving].amax(1) - low[:, moving].amin(1)).unsqueeze(1)
+        return self.clean[samples] - radius, self.clean[samples] + radius
+
+
+def embedding_ends(
+    bottom: torch.nn.Module, features: Tensor, low: Tensor, high: Tensor, step: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Of a bottom's output, when each feature moves by up to `step` within `low` and `high`."""
+    chain = checked_chain(bottom, features[:8], last=False)
+    flat = features.flatten(1).double()
+    pad = 4 * ROUNDING * (low.abs() + high.abs() + flat.abs())
+    lowest = (flat - step).maximum(low).minimum(flat) - pad
+    return bounds.output_box(chain, lowest, (flat + step).minimum(high).maximum(flat) + pad)
+
 
 BATCH_VALUES = 2**20
 
@@ -26,7 +85,9 @@ class Proofs:
         classes: np.ndarray,
         rivals: np.ndarray,
     ) -> None:
-        self.prover, self.region, self.arms = prover, region, arms
+        self.prover = prover
+        self.region = region
+        self.arms = arms
         self.classes = torch.as_tensor(classes, dtype=torch.int64, device=region.clean.device)
         self.rivals = torch.as_tensor(rivals, device=region.clean.device)
         self.proved = np.zeros((len(arms), len(classes)), bool)
@@ -38,10 +99,12 @@ class Proofs:
     def try_cheaply(self, samples: np.ndarray) -> None:
         """A box that covers every arm, then each arm's own. In both, intervals and then CROWN."""
         methods = ("interval",) if self._exact else ("interval", "crown")
-        clients, corrupt = sorted({c for arm in self.arms for c in arm}), len(self.arms[0])
+        clients = sorted({c for arm in self.arms for c in arm})
+        corrupt = len(self.arms[0])
         for method in methods if len(self.arms) > 1 else ():
             for batch in self._batches(samples[~self.proved[0, samples]]):
-                box, classes = self.region.box(batch, clients), self.classes[batch]
+                box = self.region.box(batch, clients)
+                classes = self.classes[batch]
                 leads = self.prover.leads_for_any(box, classes, method, clients, corrupt)
                 self.proved[:, self._safe(batch, leads)] = True
         for arm in range(len(self.arms)):

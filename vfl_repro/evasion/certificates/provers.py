@@ -94,7 +94,8 @@ class VoteProver:
     def __init__(self, top: nn.Module, examples: Tensor) -> None:
         self.clip, vote = without_clip(top)
         assert isinstance(vote, Vote)
-        self.widths, self.classes = vote.widths, vote.classes
+        self.widths = vote.widths
+        self.classes = vote.classes
         parts = examples.split(self.widths, dim=1)
         self.heads = [checked_chain(*pair) for pair in zip(vote.heads, parts, strict=True)]
 
@@ -113,7 +114,8 @@ class VoteProver:
         if self.clip is not None:
             low, high = (torch.where(x.isinf(), x, self.clip(x)) for x in (low, high))
         weights = bounds.leads(classes, self.classes, low)
-        both, found = torch.cat([weights, -weights], dim=1), []
+        both = torch.cat([weights, -weights], dim=1)
+        found = []
         parts = zip(self.heads, low.split(self.widths, 1), high.split(self.widths, 1), strict=True)
         for head, floor, ceiling in parts:
             if not (floor.isfinite().all() and ceiling.isfinite().all()):

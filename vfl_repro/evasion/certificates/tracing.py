@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vfl_repro.evasion.certificates.layers import Dense, Layer, LinearMap, MaxPool, Relu, Scale
-from vfl_repro.models.kernels.winograd import SmallMapConv
+from vfl_repro.models.winograd import SmallMapConv
 
 ROWS = 3
 SHUFFLES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute"}
@@ -97,7 +97,8 @@ class _Tracer:
         self.first, self.size = 1, 0  # the numbers of the latest layer's values
 
     def fresh(self, shape: tuple[int, ...]) -> Tensor:
-        self.first, self.size = self.first + ROWS * self.size, math.prod(shape)
+        self.first = self.first + ROWS * self.size
+        self.size = math.prod(shape)
         numbers = torch.arange(self.first, self.first + ROWS * self.size, dtype=torch.float64)
         return self._wrap(numbers.view(ROWS, *shape))
 
@@ -239,7 +240,8 @@ class _Tracer:
     def _arithmetic(
         self, name: str, run: Callable[[Tensor], Tensor], shape: tuple[int, ...], kwargs: Any
     ) -> None:
-        zero, one = run(self.like.new_zeros(1, *shape)), run(self.like.new_ones(1, *shape))
+        zero = run(self.like.new_zeros(1, *shape))
+        one = run(self.like.new_ones(1, *shape))
         if zero.shape != (1, *shape) or "rounding_mode" in kwargs:
             raise NoBoundError(name)
         self.layers.append(Scale((one - zero).flatten(), zero.flatten()))

@@ -9,12 +9,14 @@ from vfl_repro.errors import require_int
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.top import Queries, Top
 from vfl_repro.support import cache
-from vfl_repro.support.identity.code import code_identity
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.identity import code_identity
 from vfl_repro.support.progress import progress
 from vfl_repro.support.runtime import seeded, threads
 
-HIDDEN, BATCH, LEARNING_RATE = 256, 128, 2e-3
+HIDDEN = 256
+BATCH = 128
+LEARNING_RATE = 2e-3
 
 
 class ManifoldProjection(Server):
@@ -28,7 +30,8 @@ class ManifoldProjection(Server):
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
         super().deploy(top, training, generator)
         clean = training()
-        self._centre, self._scale = clean.mean(0), clean.std().clamp_min(1e-12)
+        self._centre = clean.mean(0)
+        self._scale = clean.std().clamp_min(1e-12)
         with seeded(self.seed):
             self._net = nn.Sequential(
                 *(nn.Linear(clean.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, self.width)),
@@ -76,7 +79,8 @@ class ManifoldProjection(Server):
 class _Projected(nn.Module):
     def __init__(self, server: ManifoldProjection) -> None:
         super().__init__()
-        self.project, self.top = server._project, server.top.model
+        self.project = server._project
+        self.top = server.top.model
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.top(self.project(rows))

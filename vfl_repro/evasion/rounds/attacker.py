@@ -1,6 +1,10 @@
-"""Runs an attack on any samples of a pool with any arm, through the oracle and the store."""
+"""Runs an attack on any samples of a pool with any arm, through the oracle and the store.
+
+The outcome store: what an attack without memory does to a sample, shared among runs.
+"""
 
 import copy
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
@@ -8,18 +12,65 @@ import torch
 
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
+from vfl_repro.evasion.deliverables import Witnesses
 from vfl_repro.evasion.oracle import Oracle, Outcomes, WhiteBoxOracle
-from vfl_repro.evasion.reach.space import Space
-from vfl_repro.evasion.rounds.evidence import Witnesses
-from vfl_repro.evasion.rounds.settings import Settings
-from vfl_repro.evasion.rounds.store import UNKNOWN, OutcomeStore
+from vfl_repro.evasion.reach import Space
 from vfl_repro.evasion.server import Server, decisions
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support import cache
-from vfl_repro.support.identity.fingerprint import identify
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
+
+UNKNOWN = -1
+
+
+class OutcomeStore:
+    """A file per arm with a slot per sample. `key` must name everything else that matters."""
+
+    def __init__(self, key: str, samples: int) -> None:
+        self.folder = cache.home() / "outcomes" / key
+        self.samples = samples
+
+    def get(
+        self,
+        arm: int,
+        samples: np.ndarray,
+        attack: Callable[[np.ndarray], Outcomes],
+        ahead: np.ndarray | None = None,
+        batch: int = 0,
+    ) -> Outcomes:
+        """The outcomes for distinct samples; `attack` is called for those not stored yet.
+
+        If these are fewer than `batch`, unknown samples from `ahead` fill up the call.
+        """
+        path = self.folder / f"{arm}.safetensors"
+        # Held while attacking, so that two jobs never do the same work.
+        with cache.locked(path):
+            known = cache.load_arrays(path) or {
+                "success": np.zeros(self.samples, dtype=bool),
+                "queries": np.full(self.samples, UNKNOWN, dtype=np.int32),
+            }
+            missing = np.sort(samples[known["queries"][samples] == UNKNOWN])
+            if ahead is not None and 0 < len(missing) < batch:
+                others = np.setdiff1d(ahead[known["queries"][ahead] == UNKNOWN], missing)
+                missing = np.union1d(missing, others[: batch - len(missing)])
+            if len(missing):
+                fresh = attack(missing)
+                known["success"][missing] = fresh.success
+                known["queries"][missing] = fresh.queries
+                cache.save_arrays(path, known)
+        return Outcomes(known["success"][samples], known["queries"][samples].astype(np.int64))
+
+    def get_batch(
+        self, arm: int, samples: np.ndarray, attack: Callable[[np.ndarray], Outcomes]
+    ) -> Outcomes:
+        """For an attack whose outcomes may depend on the batch: only this very batch is reused."""
+        name = f"{self.folder.name}/{arm}-{cache.digest(samples)[:32]}"
+        return Outcomes(**cache.cached_arrays("outcomes", name, lambda: vars(attack(samples))))
+
 
 # An automatic chunk holds about this many embedding values, which keeps a CPU's caches warm.
 CHUNK_VALUES = 2**20
@@ -65,8 +116,11 @@ class Attacker:
         if attack.white_box and not victim.top.differentiable:
             raise UserError("The white-box attack needs a top model that is a torch module.")
         space = Space(victim, threat)
-        self.victim, self.server, self.settings = space.victim, server, settings
-        self.witnesses, self._works_ahead = witnesses, True
+        self.victim = space.victim
+        self.server = server
+        self.settings = settings
+        self.witnesses = witnesses
+        self._works_ahead = True
         self.chunk = settings.chunk or _automatic_chunk(victim.embeddings)
         count = len(victim.labels)
         self.pool = np.arange(count)
@@ -82,8 +136,13 @@ class Attacker:
         self._aim(attack, space)
 
     def _aim(self, attack: Attack, space: Space) -> None:
-        victim, settings, threat = self.victim, self.settings, space.threat
-        self.attack, self.threat, self.space, self.arms = attack, threat, space, space.arms
+        victim = self.victim
+        settings = self.settings
+        threat = space.threat
+        self.attack = attack
+        self.threat = threat
+        self.space = space
+        self.arms = space.arms
         self.range = threat.range_over(settings.pool)
         self.shareable = has_fixed_outcomes(attack, self.server, threat, settings)
         self.independent = vars(type(attack)).get("independent", False)
@@ -101,14 +160,16 @@ class Attacker:
         """Another attack on the same pool and server, under a threat of the same reach."""
         check_budget(attack, threat)
         other = copy.copy(self)
-        other.witnesses, other._works_ahead = self.witnesses if witnessed else None, False
+        other.witnesses = self.witnesses if witnessed else None
+        other._works_ahead = False
         other._aim(attack, Space(self.victim, threat, self.space.betas))
         return other
 
     def on(self, pool: np.ndarray, threat: Threat, betas: torch.Tensor | None = None) -> "Attacker":
         """The same attack on these test samples, under a threat with the same clip."""
         other = copy.copy(self)
-        other.pool, other._clean = pool, self.victim.embeddings[pool]
+        other.pool = pool
+        other._clean = self.victim.embeddings[pool]
         other._aim(self.attack, Space(self.victim, threat, betas))
         return other
 
@@ -147,7 +208,8 @@ class Attacker:
                 found = self._attack(arm, part, samples if batch is None else batch)
             else:
                 found = self._find(arm, part)
-            known.success[part], known.queries[part] = found.success, found.queries
+            known.success[part] = found.success
+            known.queries[part] = found.queries
         return Outcomes(known.success[samples], known.queries[samples])
 
     def _no_outcomes(self, arm: int) -> Outcomes:
@@ -168,7 +230,8 @@ class Attacker:
         columns = self.victim.columns(self.arms.members(arm))
         inputs = Inputs(self.server.top, self._clean[samples], columns, self.settings.fast)
         kind = WhiteBoxOracle if self.attack.white_box else Oracle
-        goals, classes = self._goals[samples], self.victim.classes
+        goals = self._goals[samples]
+        classes = self.victim.classes
         company = None
         if self.range != "sample":
             company = self._clean if batch is None else self._clean[batch]
@@ -192,7 +255,8 @@ class Attacker:
         with full_precision():
             outcomes = oracle._verdict(self.attack.run(oracle, self._generator))
             if self.witnesses is not None:
-                members, points = self.arms.members(arm), oracle._witnesses()
+                members = self.arms.members(arm)
+                points = oracle._witnesses()
                 self.witnesses.keep(self.victim, members, rows, outcomes.success, allowed, points)
         return outcomes
 

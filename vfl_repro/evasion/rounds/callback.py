@@ -9,7 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.bandits.base import Bandit, checked_choice
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.tally import Tally, client_numbers
+from vfl_repro.evasion.rounds.metrics import Tally, client_numbers
 from vfl_repro.support.progress import Advance, progress
 from vfl_repro.support.runtime import quiet_trainer
 
@@ -28,8 +28,11 @@ class AttackRound(Callback):
         true_asr: np.ndarray | None,
         advance: Advance,
     ) -> None:
-        self.attacker, self.bandit, self.tally = attacker, bandit, tally
-        self.true_asr, self.advance = true_asr, advance
+        self.attacker = attacker
+        self.bandit = bandit
+        self.tally = tally
+        self.true_asr = true_asr
+        self.advance = advance
         self.regret = 0.0
         self.rows: list[dict[str, Any]] = []
 

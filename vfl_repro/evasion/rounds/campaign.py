@@ -1,6 +1,10 @@
-"""A whole evasion run, from a victim to its record. The command line and `audit` both end here."""
+"""A whole evasion run, from a victim to its record. The command line and `audit` both end here.
 
-from collections.abc import Callable, Sequence
+Ranking the arms fairly after an attack with memory, which was weaker in its first rounds.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,19 +13,59 @@ import pandas as pd
 from vfl_repro.bandits import Arms, Bandit, FixedArm
 from vfl_repro.errors import UserError, require_int
 from vfl_repro.evasion.attacks.base import Attack
+from vfl_repro.evasion.deliverables import Witnesses
 from vfl_repro.evasion.rounds import cautions, metrics
 from vfl_repro.evasion.rounds.attacker import Attacker, check_budget, has_fixed_outcomes
 from vfl_repro.evasion.rounds.callback import play_rounds
-from vfl_repro.evasion.rounds.evidence import Witnesses
-from vfl_repro.evasion.rounds.play_off import play_off
-from vfl_repro.evasion.rounds.settings import Settings
-from vfl_repro.evasion.rounds.tally import Tally
+from vfl_repro.evasion.rounds.metrics import Tally
+from vfl_repro.evasion.rounds.robustness import add_worst_case, check_size
 from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.verdicts.summary import add_worst_case, check_size
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.records.record import Record
+from vfl_repro.records.tracking import Tracker
 from vfl_repro.support.progress import progress
+from vfl_repro.support.runtime import RowLogger
+
+# It attacks a quarter as many samples as the rounds did, or as many after a short run.
+SHARE_OF_ROUNDS = 0.25
+SHORT_RUN = 2000
+FEWEST_SAMPLES = 8  # for each arm and stage
+
+
+def play_off(attacker: Attacker, tally: Tally) -> int:
+    """Successive halving: the played arms face the same samples, and the better half goes on.
+
+    The outcomes replace the arms' own in `tally`. Returns how many attacks that took.
+    """
+    arms = sorted(tally.pulls)
+    if len(arms) < 2 or not tally.attacks.any():
+        return 0
+    played = int(tally.attacks.sum())
+    stages = math.ceil(math.log2(len(arms)))
+    each_stage = max(SHARE_OF_ROUNDS * played, min(played, SHORT_RUN)) / stages
+    rng = np.random.default_rng([attacker.settings.seed, 2])
+    left = rng.permutation(np.flatnonzero(attacker.attackable))
+    attacks = 0
+    for arm in arms:
+        tally.forget(arm)
+    with progress("Play-off", stages) as advance:
+        for _ in range(stages):
+            count = max(FEWEST_SAMPLES, int(each_stage / len(arms)))
+            # Round and round a small pool: a later outcome replaces an earlier one.
+            samples = left[:count]
+            left = np.roll(left, -count)
+            # In turns, so that what the attack still learns helps all alike.
+            for start in range(0, len(samples), attacker.settings.batch_size):
+                batch = samples[start : start + attacker.settings.batch_size]
+                for arm in arms:
+                    tally.measure(arm, batch, attacker.outcomes(arm, batch))
+            attacks += len(samples) * len(arms)
+            ranked = tally.arm_table(attacker.arms)["arm"]
+            arms = ranked[ranked.isin(arms)].tolist()[: math.ceil(len(arms) / 2)]
+            advance()
+    return attacks
 
 
 class Campaign:
@@ -36,8 +80,11 @@ class Campaign:
         threat: Threat,
         settings: Settings,
     ) -> None:
-        self.bandit, self.attack, self.server = bandit, attack, server
-        self.threat, self.settings = threat, settings
+        self.bandit = bandit
+        self.attack = attack
+        self.server = server
+        self.threat = threat
+        self.settings = settings
         untrusted = threat.corruptible(names)
         self.arms = Arms(len(untrusted), threat.corrupt)
         if settings.certify or settings.cross_check:
@@ -59,18 +106,21 @@ class Campaign:
     def run(
         self,
         victim: Victim,
-        logger: Callable[[], Any] = lambda: False,
+        tracker: Tracker | None = None,
         class_names: Sequence[str] = (),
         witnesses: Witnesses | None = None,
     ) -> Record:
-        """`logger()` gives a Lightning logger, once the run is sure to start."""
+        """`tracker` gets each round, once the run is sure to start."""
         attacker = Attacker(victim, self.server, self.attack, self.threat, self.settings, witnesses)
         check_size(attacker)
         notes = cautions.before_rounds(attacker)
         tally = Tally(len(attacker.pool))
         true_asr = self._measure(attacker, tally) if self._should_measure(attacker) else None
+        tracker = tracker or Tracker()
+        tracker.start()
+        logger = False if type(tracker) is Tracker else RowLogger(tracker.log)
         rounds = pd.DataFrame(
-            play_rounds(attacker, self.bandit, tally, true_asr, self._order_rng, logger())
+            play_rounds(attacker, self.bandit, tally, true_asr, self._order_rng, logger)
         )
         # These two come last, since they use up random draws that the rounds would have had.
         floor = metrics.floor_by_sample(attacker, tally)

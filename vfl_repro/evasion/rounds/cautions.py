@@ -5,11 +5,14 @@ import torch
 
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.reach.space import UNCLIPPED
+from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.tally import client_numbers
+from vfl_repro.evasion.rounds.metrics import client_numbers
+from vfl_repro.records.notes import PROTOCOL, Note
 
-PROBED_ARMS, PROBED_SAMPLES, NAMED_ARMS = 128, 128, 5
+PROBED_ARMS = 128
+PROBED_SAMPLES = 128
+NAMED_ARMS = 5
 STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
 
 
@@ -31,12 +34,13 @@ def after_rounds(attacker: Attacker, floor: np.ndarray) -> list[str]:
 
 
 def _sampling(attacker: Attacker) -> list[str]:
-    notes, pool, settings = [], len(attacker.pool), attacker.settings
+    notes: list[str] = []
+    pool = len(attacker.pool)
+    settings = attacker.settings
     if pool < len(attacker.victim.labels):
-        notes.append(
-            f"Sample: rounds draw from a pool of {pool:,} samples. Intervals over "
-            "seeds leave out the choice of pool and the attack's noise."
-        )
+        sample = f"Sample: rounds draw from a pool of {pool:,} samples."
+        limit = "Intervals over seeds leave out the choice of pool and the attack's noise."
+        notes.append(Note(f"{sample} {limit}", caption=sample))
     if pool <= settings.batch_size and not settings.resample:
         notes.append(
             f"Every round has the same {pool} samples, so rewards vary less than usual. "
@@ -46,7 +50,9 @@ def _sampling(attacker: Attacker) -> list[str]:
 
 
 def _reach(attacker: Attacker) -> list[str]:
-    threat, source, notes = attacker.threat, attacker.victim.source, []
+    threat = attacker.threat
+    source = attacker.victim.source
+    notes = []
     if attacker.space.clips and not threat.clip:
         notes.append(
             "Threat: any embedding. The model's own clip limits each value. threat.beta plays no "
@@ -86,7 +92,8 @@ def _authors_threat(attacker: Attacker) -> list[str]:
         "samples that start at the goal count as failures": attacker.settings.asr_over == "batch",
     }
     named = [text for text, holds in departures.items() if holds]
-    notes = [f"As in the E-TS authors' code: {'; '.join(named)}."] if named else []
+    text = f"As in the E-TS authors' code: {'; '.join(named)}."
+    notes: list[str] = [Note(text, PROTOCOL)] if named else []
     if attacker.range == "pool":
         notes.append("The pool's range stands in for each batch's, so that outcomes can be stored.")
     return notes
@@ -139,7 +146,9 @@ def _white_box(attacker: Attacker) -> list[str]:
 
 
 def _movement(attacker: Attacker) -> list[str]:
-    threat, victim, arms = attacker.threat, attacker.victim, attacker.arms
+    threat = attacker.threat
+    victim = attacker.victim
+    arms = attacker.arms
     key = {"bounded": "beta", "features": "share"}.get(threat.reach)
     if key and getattr(threat, key) == 0:
         return [f"threat.{key}=0 allows no movement, so the ASR says nothing about exposure."]
@@ -185,7 +194,8 @@ def _constant_clients(attacker: Attacker) -> list[str]:
 
 def skill(attacker: Attacker, comfort: str = "a low ASR") -> list[str]:
     labels = attacker.victim.labels
-    right, largest = int((attacker.predictions == labels).sum()), np.bincount(labels).max()
+    right = int((attacker.predictions == labels).sum())
+    largest = np.bincount(labels).max()
     # With one class, or no mistake, there is nothing to compare.
     if len(labels) in (right, largest) or wilson(right, len(labels)).low > largest / len(labels):
         return []

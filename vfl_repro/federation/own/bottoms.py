@@ -12,12 +12,18 @@ from torch import Tensor, nn
 
 from vfl_repro.data.types import Features
 from vfl_repro.errors import UserError
-from vfl_repro.federation.batches import take
-from vfl_repro.federation.embeddings import Share, embed
-from vfl_repro.federation.own import probes
+from vfl_repro.federation.batches import Share, embed, take
 from vfl_repro.federation.own.arrays import Input, rounding_matters, stored, types_to_try
 from vfl_repro.federation.own.copies import HALVES, Copy, copies, layer_names, require_callable
-from vfl_repro.federation.own.findings import Findings, first_that_works, users_code
+from vfl_repro.federation.own.findings import (
+    Findings,
+    check_batches,
+    first_that_works,
+    repeats_itself,
+    spread_out,
+    takes_one_row,
+    users_code,
+)
 from vfl_repro.federation.own.outputs import Key, pick, spoken, tensors_in
 from vfl_repro.support.runtime import seeded
 
@@ -31,7 +37,10 @@ class OwnBottom(nn.Module):
 
     def __init__(self, copy: Copy, names: Sequence[str | None], packed: bool, who: str) -> None:
         super().__init__()
-        self.net, self.names, self.packed, self.who = copy.model, list(names), packed, who
+        self.net = copy.model
+        self.names = list(names)
+        self.packed = packed
+        self.who = who
         self.half_type = copy.dtype if copy.dtype in HALVES else None
         self.key: Key = None
         self.shape: tuple[int, ...] = ()  # of one sample's embedding, as the user's bottom gives it
@@ -61,10 +70,13 @@ class OwnClient:
     def __init__(
         self, model: Any, inputs: list[Input], who: str, device: torch.device, found: Findings
     ) -> None:
-        self.inputs, self.who, self.device, self.found = inputs, who, device, found
+        self.inputs = inputs
+        self.who = who
+        self.device = device
+        self.found = found
         self.what = f"{who}'s bottom model"
         require_callable(model, self.what)
-        self.probe = probes.spread_out(min(map(len, inputs)), PROBE_ROWS)
+        self.probe = spread_out(min(map(len, inputs)), PROBE_ROWS)
         few = self.probe[:3]
         with users_code(partial(_failure, who, [one.values[few] for one in inputs])):
             self.bottom, self.types = first_that_works(
@@ -136,10 +148,10 @@ class OwnClient:
             with seeded(0):
                 return answer(rows)
 
-        if probes.repeats_itself(answer, PROBE_ROWS):
-            probes.check_batches(answer, PROBE_ROWS, self.what, self.found)
-            self.bottom.pads = not probes.takes_one_row(answer, PROBE_ROWS)
-        elif probes.repeats_itself(with_one_seed, PROBE_ROWS):
+        if repeats_itself(answer, PROBE_ROWS):
+            check_batches(answer, PROBE_ROWS, self.what, self.found)
+            self.bottom.pads = not takes_one_row(answer, PROBE_ROWS)
+        elif repeats_itself(with_one_seed, PROBE_ROWS):
             self.random = self.bottom.pads = True
             self.found.notes.append(
                 f"{self.what} is random even in evaluation mode. The results hold for one draw of "

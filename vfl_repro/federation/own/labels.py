@@ -41,7 +41,8 @@ def read_labels(labels: Any, known: Any = None) -> Input:
 def from_zero(labels: Input, classes: int | None, found: Findings) -> tuple[Input, list[str]]:
     """The labels numbered like the top's outputs, and what the user calls each class."""
     values = labels.values
-    low, high = int(values.min()), int(values.max())
+    low = int(values.min())
+    high = int(values.max())
     if (low, high) == (-1, 1) and not (values == 0).any() and classes in (2, None):
         found.notes.append("The labels are -1 and +1, and were read as classes 0 and 1.")
         return replace(labels, values=(values > 0).astype(np.int64)), ["-1", "+1"]

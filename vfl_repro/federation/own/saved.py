@@ -55,7 +55,8 @@ class OwnModel:
 
 
 def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
-    bottoms, top = getattr(network, "bottoms", None), getattr(network, "top", None)
+    bottoms = getattr(network, "bottoms", None)
+    top = getattr(network, "top", None)
     if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
         raise UserError(
             "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "

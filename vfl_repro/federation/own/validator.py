@@ -10,17 +10,22 @@ from torch import Tensor, nn
 
 from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError, require_choice
-from vfl_repro.federation.batches import EVALUATION_BATCH, take
-from vfl_repro.federation.embeddings import Share, check_size
-from vfl_repro.federation.own.arrays import Input, read_inputs
+from vfl_repro.federation.batches import EVALUATION_BATCH, Share, check_size, take
+from vfl_repro.federation.own.arrays import Input, line_up, read_inputs
 from vfl_repro.federation.own.bottoms import OwnBottom, OwnClient
 from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
-from vfl_repro.federation.own.findings import Findings, users_code
+from vfl_repro.federation.own.findings import Findings, spread_out, users_code
 from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
-from vfl_repro.federation.own.probes import spread_out
-from vfl_repro.federation.own.rows import line_up
-from vfl_repro.federation.own.top import checks
-from vfl_repro.federation.own.top.adapter import OwnTop, adapt_top, failure
+from vfl_repro.federation.own.top import (
+    OwnTop,
+    adapt_top,
+    check_against_forward,
+    check_answers,
+    check_rounding,
+    failure,
+    note_if_flat,
+    read_outputs,
+)
 from vfl_repro.support.runtime import full_precision, seeded
 
 PROBE_ROWS = 127  # a prime, so that it is not taken for a width
@@ -64,7 +69,9 @@ def validate(
 
     `whole` is a frozen module with a `forward` of its own over the same bottoms and top.
     """
-    found, bottoms, top = Findings(), list(map(unwrapped, bottoms)), unwrapped(top)
+    found = Findings()
+    bottoms = list(map(unwrapped, bottoms))
+    top = unwrapped(top)
     top = top if callable(top) else getattr(top, "predict_proba", top)
     default = "logits" if isinstance(top, nn.Module) else "probabilities"
     outputs = require_choice("outputs", outputs or default, ("logits", "probabilities"))
@@ -90,7 +97,8 @@ def validate(
         check_size(max((len(x[0]) for x in shares.values()), default=0), _widths(clients))
         parts = [_embeddings(client, found) for client in clients.values()]
 
-        adapted, classes = None, None
+        adapted = None
+        classes = None
         if len(clients) == len(everyone):
             rows = spread_out(min(map(len, parts)), PROBE_ROWS)
             exact = _joined(parts, rows)
@@ -114,7 +122,7 @@ def validate(
         test = Split(tuple(client.share for client in clients.values()), answers.values)
         if whole is not None and not any(client.random for client in clients.values()):
             inputs = take(test.features, rows, device)
-            checks.check_against_forward(whole, inputs, adapted(exact.float()), outputs)
+            check_against_forward(whole, inputs, adapted(exact.float()), outputs)
         _note_readings(adapted, parts, outputs, test.labels, found)
         _note_half_precision([*bottoms, top], adapted, found)
         simplest = adapted.simplest(exact.float())
@@ -153,7 +161,8 @@ def _read_shares(
     features: Sequence[Any], everyone: Sequence[str], labels: Input | None, found: Findings
 ) -> dict[str, list[Input]]:
     """By client, for those whose features can be read."""
-    shares, owners = {}, {f"{who}'s features": who for who in everyone}
+    shares = {}
+    owners = {f"{who}'s features": who for who in everyone}
     for share, what in zip(features, owners, strict=True):
         with found.collecting():
             inputs = read_inputs(share, what, None if labels is None else len(labels), None)
@@ -170,7 +179,8 @@ def _training_shares(
     everyone: Sequence[str],
     found: Findings,
 ) -> list[Share]:
-    shares, owners = {}, {f"{who}'s training features": clients.get(who) for who in everyone}
+    shares = {}
+    owners = {f"{who}'s training features": clients.get(who) for who in everyone}
     for share, (what, client) in zip(training, owners.items(), strict=True):
         with found.collecting():
             if client is not None:
@@ -193,11 +203,11 @@ def _embeddings(client: OwnClient, found: Findings) -> Tensor:
 def _check_top(top: OwnTop, exact: Tensor, outputs: str, found: Findings) -> str:
     rows = exact.float()
     with found.collecting():
-        checks.check_answers(top, rows, found)
-    outputs = checks.read_outputs(top, rows, outputs, found)
-    checks.note_if_flat(top, rows, outputs, found)
+        check_answers(top, rows, found)
+    outputs = read_outputs(top, rows, outputs, found)
+    note_if_flat(top, rows, outputs, found)
     if exact.dtype == torch.float64:
-        checks.check_rounding(top, exact, outputs)
+        check_rounding(top, exact, outputs)
     return outputs
 
 

@@ -1,38 +1,24 @@
 """What every defence at the cut layer says of itself, and the parts that several share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor, nn
 
+from vfl_repro.federation.defense import Guarantee as Guarantee
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.modules import BottomModel, Federation
 
 SECRETS = ("labels", "features")
 
 
-@dataclass(frozen=True)
-class Guarantee:
-    """Differential privacy for one row's secret, over the whole training.
+class InferenceDefense(TrainingDefense):
+    """The base of a defence against leaks at the cut layer. It changes nothing.
 
-    Where `epsilon` is None there is none. `terms` says what it covers, or why there is none.
+    A subclass sets `protects` to the secret that it is meant for, "labels" or "features".
     """
 
-    epsilon: float | None
-    terms: str
-    delta: float = 0.0
-
-
-class InferenceDefense(TrainingDefense):
-    """Changes nothing. `protects` is the secret that a subclass is meant for."""
-
-    protects: str | None = None
-    notes: tuple[str, ...] = ()
-
-    def guarantee(self) -> Guarantee | None:
-        """Asked after the training."""
-        return None
+    suits = SECRETS
 
 
 def normal_like(values: Tensor, generator: Generator) -> Tensor:

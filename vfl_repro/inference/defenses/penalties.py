@@ -13,7 +13,8 @@ TINY = 1e-12
 
 def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
     """Székely's, from 0 to 1, between two descriptions of the same rows."""
-    a, b = _centred_distances(first), _centred_distances(second)
+    a = _centred_distances(first)
+    b = _centred_distances(second)
     scale = (a.square().mean() * b.square().mean() + TINY**2).sqrt()
     return ((a * b).mean() / scale).clamp(min=TINY).sqrt()
 
@@ -60,7 +61,8 @@ class _Gaussian(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.mean, self.log_variance = nn.Linear(width, width), nn.Linear(width, width)
+        self.mean = nn.Linear(width, width)
+        self.log_variance = nn.Linear(width, width)
 
     def forward(self, embedding: Tensor) -> Tensor:
         return self.mean(embedding)
@@ -82,7 +84,8 @@ class _BehindGaussians(nn.Module):
 
     def __init__(self, gaussians: list[_Gaussian], top: nn.Module) -> None:
         super().__init__()
-        self.gaussians, self.top = nn.ModuleList(gaussians), top
+        self.gaussians = nn.ModuleList(gaussians)
+        self.top = top
         self.widths = [one.mean.in_features for one in gaussians]
 
     def forward(self, joined: Tensor) -> Tensor:
@@ -97,7 +100,8 @@ class Bottleneck(_Penalty):
         super().__init__(weight, protects)
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
-        self._gaussians, self._top = list(map(_Gaussian, plan.widths)), federation.top
+        self._gaussians = list(map(_Gaussian, plan.widths))
+        self._top = federation.top
         if self.protects == "features":
             return with_bottoms(federation, lambda n, net: nn.Sequential(net, self._gaussians[n]))
         federation.top = TopModel(_BehindGaussians(self._gaussians, federation.top))

@@ -1,1 +1,1 @@
-"""Leakage from any federation: the clients' shares as private rows, their scores, and the run."""
+"""Fitting rows to gradients, for any model: the route of `solve` on tables."""

@@ -15,10 +15,10 @@ from vfl_repro.analysis.grouping import seeds_of
 from vfl_repro.analysis.report import render
 from vfl_repro.errors import UserError, require_flag
 from vfl_repro.records.record import Record
+from vfl_repro.studies.configs import CONF, resolve
+from vfl_repro.studies.job import Job
 from vfl_repro.studies.paper import figure_plan
 from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
-from vfl_repro.studies.runner.configs import CONF, resolve
-from vfl_repro.studies.runner.job import Job
 from vfl_repro.support.files import write_text
 
 # How figures name the options of config groups.
@@ -45,7 +45,8 @@ def run(job: Job) -> None:
     stored = None if config["redraw"] is None else Path(str(config["redraw"])).expanduser()
     if stored and not any((stored / spec["name"]).is_dir() for spec in specs):
         raise UserError(f"redraw={stored} has no folder for this figure. Try outputs/reference.")
-    figures, sections = [], []
+    figures = []
+    sections = []
     for spec in specs:
         if stored is None:
             found = {Path(): _measure(spec, config["scale"], user, jobs)}
@@ -95,7 +96,8 @@ def _measure(
     spec: Mapping[str, Any], scale: Mapping[str, Any], user: figure_plan.Overrides, jobs: FigureJobs
 ) -> FigureData:
     records, missing = jobs.run(spec["name"], figure_plan.plan(spec, scale, user))
-    frames, checksums = [], {}
+    frames = []
+    checksums = {}
     notes: dict[str, dict[str, None]] = {}
     redrawn, replicates = _replicates([record for _, record in records])
     for (job, record), replicate in zip(records, replicates, strict=True):

@@ -12,26 +12,34 @@ from hydra.utils import get_object
 
 from vfl_repro.analysis.console import print_table
 from vfl_repro.errors import UserError
+from vfl_repro.studies.job import Job
 from vfl_repro.studies.paper.figure_jobs import FigureJobs
 from vfl_repro.studies.paper.figure_plan import FigureJob
-from vfl_repro.studies.runner.job import Job
 
-PROBE_ROUNDS, PROBE_STEPS, PROBE_ROWS, PROBE_TEXTS = 500, 3, 128, 40
+PROBE_ROUNDS = 500
+PROBE_STEPS = 3
+PROBE_ROWS = 128
+PROBE_TEXTS = 40
 TRAINING_PASSES = 4  # forward passes that one training step costs, about
 IMDB_TEXTS = 50_000
 
 
 def print_estimate(plans: Mapping[str, Sequence[FigureJob]], jobs: FigureJobs) -> None:
-    estimator, rows, counted = _Estimator(), [], set()
+    estimator = _Estimator()
+    rows = []
+    counted = set()
     for name, plan in plans.items():
-        seconds, waiting = 0.0, 0
+        seconds = 0.0
+        waiting = 0
         for job in plan:
             state = "finished" if jobs.finished(job) else "shared"
             if state != "finished" and job.folder not in counted:
                 counted.add(job.folder)
                 try:
                     cost = estimator.seconds(jobs.runnable(job))
-                    seconds, waiting, state = seconds + cost, waiting + 1, _duration(cost)
+                    seconds = seconds + cost
+                    waiting = waiting + 1
+                    state = _duration(cost)
                 except UserError as error:
                     state = f"cannot run: {error}"
             print(f"{name}: {job.name} [{state}]", flush=True)
@@ -92,10 +100,11 @@ class _Estimator:
         return seconds * config["rounds"] / PROBE_ROUNDS
 
     def _leakage(self, job: Job) -> float:
-        from vfl_repro.leakage.inversions.single_batch import SingleBatch
+        from vfl_repro.leakage.single_batch import SingleBatch
         from vfl_repro.studies import leakage
 
-        config, short = job.config, copy.deepcopy(job.config)
+        config = job.config
+        short = copy.deepcopy(job.config)
         short |= {"images": config["batch_size"], "rounds": PROBE_STEPS, "seed": 0}
         epoch = config["images"] / config["batch_size"]
         rounds = config["rounds"] or epoch
@@ -127,7 +136,8 @@ class _Estimator:
         return epochs * found["training_seconds"] + attacks
 
     def _evasion(self, job: Job) -> float:
-        config, threat = job.config, job.config["threat"]
+        config = job.config
+        threat = job.config["threat"]
         key = [config["dataset"], config["model"]]
         is_new = repr(key) not in self._probes
         preparation, per_query, clients, samples = self._once(key, lambda: _probe_model(job))
@@ -152,12 +162,15 @@ def _probe_model(job: Job) -> tuple[float, float, int, int]:
     from vfl_repro.federation.trained import MIN_EPOCHS, TrainedModel
     from vfl_repro.support.runtime import choose_device
 
-    dataset, scale = job.config["dataset"], 1.0
+    dataset = job.config["dataset"]
+    scale = 1.0
     if "encoder" in dataset:  # loading would embed every text
         scale = (dataset["samples"] or IMDB_TEXTS) / PROBE_TEXTS
         job = replace(job, config=job.config | {"dataset": dataset | {"samples": PROBE_TEXTS}})
-    loading, data = _timed(job.data), job.data()
-    device, model = choose_device(job.config["device"]), job.build("model", TrainedModel)
+    loading = _timed(job.data)
+    data = job.data()
+    device = choose_device(job.config["device"])
+    model = job.build("model", TrainedModel)
     federation = model.build(data).eval().requires_grad_(False).to(device)
     features = take(data.train.features, np.arange(PROBE_ROWS) % len(data.train), device)
     joined = torch.cat(federation.embed(features), dim=1)

@@ -9,9 +9,9 @@ from pathlib import Path
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import Record, read_record
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.studies.job import Job, Loaded
 from vfl_repro.studies.paper.figure_plan import FigureJob
-from vfl_repro.studies.runner.job import Job, Loaded
-from vfl_repro.studies.runner.run import is_finished, run_job
+from vfl_repro.studies.runner import is_finished, run_job
 from vfl_repro.support.progress import progress
 
 
@@ -19,7 +19,8 @@ class FigureJobs:
     """`launcher` has Hydra's overrides for one; without any, jobs run in this process."""
 
     def __init__(self, root: Path, launcher: Sequence[str]) -> None:
-        self.root, self.launcher = root, launcher
+        self.root = root
+        self.launcher = launcher
         self.failures = 0
         self._loaded: Loaded = {}
         self._unavailable: dict[str, str | None] = {}

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from vfl_repro.analysis.grouping import flatten
-from vfl_repro.studies.runner.configs import compose
-from vfl_repro.studies.runner.sweeps import expand, job_folder
+from vfl_repro.studies.configs import compose
+from vfl_repro.studies.sweeps import expand, job_folder
 
 Spec = Mapping[str, Any]
 Overrides = dict[str, str]
@@ -108,7 +108,8 @@ def _sweeps(
         if sweep.get("only_at", scale["variant"]) != scale["variant"]:
             continue
         full = _as_published(spec, sweep)
-        study, variant = full["study"], scale["variant"]
+        study = full["study"]
+        variant = scale["variant"]
         changes = parse(scale["studies"].get(study, ""))
         for layer in (spec.get(variant), sweep.get(variant), scale["last"].get(study)):
             changes |= parse(layer or "")

@@ -1,7 +1,0 @@
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def short_descents(monkeypatch):
-    """These models are linear or nearly so, and fall to a few steps as they do to twenty."""
-    monkeypatch.setattr("vfl_repro.evasion.verdicts.attacks.WHITE_BOX_STEPS", 3)

@@ -1,0 +1,103 @@
+import shlex
+
+import numpy as np
+import pytest
+from torch import nn
+
+from tests.auditing.federations import QUICK, linear
+from vfl_repro import audit_federation
+from vfl_repro.analysis.pages.audit import Changes
+from vfl_repro.analysis.pages.audit_words import percent
+from vfl_repro.auditing.fixes import FIXES, swapped
+from vfl_repro.auditing.leaks import Leak
+from vfl_repro.data import Digits
+
+SMALL = ["dataset.clients=3", "dataset.samples=300", "model.epochs=3", "model.batch_size=16"]
+
+
+def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
+    monkeypatch.setitem(FIXES, "labels", FIXES["labels"][:1])
+    record = run("study=audit", *SMALL, "checks=[labels]", "threat.trusted=[1]")
+    alone = run("study=inference", *SMALL, "party=3", "plots=false")
+    cells = record.tables["exposure"].query("check == 'labels'")
+    assert cells["value"].iloc[1] == alone.metrics["leak_accuracy"]
+    assert record.metrics["leak_accuracy"] == cells["value"].max()
+    finding = record.tables["findings"].iloc[0]
+    assert (finding["check"], finding["status"]) == ("labels", "broken")
+    fixed = run(*shlex.split(finding["command"])[1:])
+    assert fixed.metrics["leak_accuracy"] == finding["fix_value"] < finding["low"]
+    cost = record.metrics["clean_accuracy"] - fixed.metrics["clean_accuracy"]
+    assert cost == pytest.approx(finding["cost"])
+    changes = Changes(record, fixed).numbers().set_index("id")["change"]
+    assert (changes["labels"], changes["features"]) == ("better", "not tested in both")
+
+
+def test_a_vote_keeps_its_promise(run, monkeypatch):
+    monkeypatch.setitem(FIXES, "evasion", FIXES["evasion"][:1])
+    # So short a training is worth little, but its figure must repeat all the same.
+    monkeypatch.setattr("vfl_repro.auditing.fixes.LEAST_WORTH", -1)
+    job = ["checks=[evasion]", "betas=[]", "threat.corrupt=1", "threat.queries=8", "examples=0"]
+    record = run("study=audit", *SMALL, *job, "pool=30", "threat.trusted=[1,3]", "threat.beta=1e-6")
+    finding = record.tables["findings"].set_index("id").loc["any 1"]
+    assert finding["fix"] == "defense=bounded_vote"
+    fixed = run(*shlex.split(finding["command"])[1:]).metrics
+    assert (fixed["robust_accuracy"], fixed["certified_accuracy"]) == (
+        finding["fix_value"],
+        finding["fix_proved"],
+    )
+
+
+def test_gradients_give_the_rows_away(monkeypatch):
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    _, _, features, labels = linear([1.0, 1.0], rows=400)
+    bottoms = {name: nn.Sequential(nn.Linear(4, 32), nn.ReLU()) for name in features}
+    record = audit_federation(
+        *(bottoms, nn.Linear(64, 2), features, labels),
+        **{"training_features": features, "training_labels": labels, "fixes": False},
+        checks=["gradients"],
+        threat={"trusted": ["bank"]},
+        require={"cell_accuracy": "<0.5"},
+    )
+    finding = record.tables["findings"].iloc[0]
+    assert (finding["id"], finding["status"], finding["party"]) == ("gradients", "broken", "shop")
+    assert record.metrics["cell_accuracy"] > 0.9 > record.metrics["baseline_cell_accuracy"]
+    assert record.metrics["passed"] is False
+
+
+def test_a_fix_for_a_leak_is_chosen_on_other_rows():
+    data = Digits(clients=1, samples=300).load()
+    other = swapped(data)
+
+    def rows(split):
+        return {row.tobytes() for row in split.features[0]}
+
+    assert not rows(other.train) & rows(data.train)
+    assert not rows(other.test) & rows(data.test)
+
+
+def test_a_whole_leak_is_broken_even_beside_a_high_baseline():
+    assert Leak("shop", "leak_auc", 1.0, 0.99, 1.0, 0.97, 300, {}).status == "broken"
+    assert Leak("shop", "leak_auc", 0.7, 0.68, 0.72, 0.68, 300, {}).status == "not broken"
+
+
+def test_examples_are_real_and_names_stay_text(tmp_path):
+    bottoms, top, features, labels = linear([1.0, 1.0], rows=60)
+    names = ["<b>bank", "=shop"]
+    settings = QUICK | {"examples": 2, "client_names": names, "output_dir": tmp_path}
+    record = audit_federation(bottoms, top, features, labels, threat={"queries": 8}, **settings)
+    examples = record.tables["examples"].groupby("example")
+    assert len(examples) == 2
+    for _, edits in examples:
+        sample, party = edits["sample"].iloc[0], names.index(edits["party"].iloc[0])
+        rows = np.stack([share[sample] for share in features.values()])
+        for edit in edits.itertuples():
+            rows[party, int(edit.column.split()[1]) - 1] = float(edit.after)
+        assert (rows.sum() > 0) != labels[sample]
+    page = (tmp_path / "report.html").read_text()
+    assert "<b>bank" not in page
+    assert "&lt;b&gt;bank" in page
+
+
+@pytest.mark.parametrize(("share", "text"), [(0.0004, "<0.1%"), (0.996, "99.6%"), (0, "0%")])
+def test_a_share_is_never_rounded_to_none_or_all(share, text):
+    assert percent(share) == text

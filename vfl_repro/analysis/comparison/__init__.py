@@ -1,1 +1,0 @@
-"""Runs of one study side by side: their groups, paired differences, and a pivot."""

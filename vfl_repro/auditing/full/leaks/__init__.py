@@ -1,1 +1,0 @@
-"""What a training gives away, for each party."""

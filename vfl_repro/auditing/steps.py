@@ -1,0 +1,47 @@
+"""An audit's work, step by step: within a time budget, and kept so that a stopped one resumes."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from vfl_repro.records.record import package_versions, plain
+from vfl_repro.support import cache
+from vfl_repro.support.identity import code_identity
+from vfl_repro.support.progress import until
+
+OUT_OF_TIME = "The time budget ran out."
+
+
+class Steps:
+    """`deadline` counts from when this is made."""
+
+    def __init__(self, minutes: float | None) -> None:
+        self.started = time.monotonic()
+        self.deadline = math.inf if minutes is None else self.started + 60 * minutes
+        self.resumable = True
+        self.log: list[str] = []
+        # Another release of a library may round differently, and a resumed audit must not.
+        self._versions = package_versions(), code_identity([f"{__package__}.run"])
+
+    def announce(self, task: str) -> None:
+        self.log.append(task)
+        minutes, seconds = divmod(round(time.monotonic() - self.started), 60)
+        print(f"[{minutes}:{seconds:02}] {task}", file=sys.stderr, flush=True)
+
+    def key(self, identity: str | None, *parts: object) -> str | None:
+        self.resumable &= identity is not None
+        return identity and cache.digest(identity, self._versions, *parts)
+
+    def kept(self, key: str | None, work: Callable[[], Any]) -> Any:
+        """What `work` returns, as JSON has it. Work that the deadline stops leaves nothing."""
+
+        def build() -> cache.Arrays:
+            with until(self.deadline):
+                return {"json": np.frombuffer(json.dumps(plain(work())).encode(), np.uint8)}
+
+        return json.loads(cache.cached_arrays("audits", key, build)["json"].tobytes())

@@ -1,0 +1,181 @@
+"""How many decisions fall under one threat, from a sample that grows while that is unclear.
+
+The sample grows only to sizes that are fixed beforehand, and each size gets an equal part of the
+5% chance of a miss. So the intervals hold whenever and for whatever reason the sampling stops.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vfl_repro.analysis.statistics import Estimate, exact_share
+from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.threat import Threat
+
+FIRST_LOOK = 200
+GROWTH = 3
+MISS = 0.05
+UNEVEN = 1.5  # the largest class over the smallest
+STANDING = (UNDECIDED, PROVED)
+
+
+def look_sizes(most: int) -> list[int]:
+    sizes = [FIRST_LOOK]
+    while 1.5 * sizes[-1] < most:
+        sizes.append(GROWTH * sizes[-1])
+    return [*sizes[:-1], most]
+
+
+def is_uneven(labels: np.ndarray) -> bool:
+    counts = np.unique(labels, return_counts=True)[1]
+    return bool(counts.max() >= UNEVEN * counts.min())
+
+
+class Surveys(dict[Threat, "Survey"]):
+    """Of one model. A survey is made when it is first asked for."""
+
+    def __init__(self, target: Target, scope: Scope, pool: int) -> None:
+        self.target = target
+        self.scope = scope
+        self.pool = pool
+
+    def __missing__(self, threat: Threat) -> "Survey":
+        parties = threat.corruptible(self.scope.names)
+        if threat.corrupt > 1:
+            parts = [replace(threat, corrupt=threat.corrupt - 1)]
+        else:
+            parts = [self.scope.among(threat, [one]) for one in parties] * (len(parties) > 1)
+        self[threat] = Survey(self.target, threat, self.pool, [self[part] for part in parts])
+        return self[threat]
+
+
+class Survey:
+    """`parts` are the single parties of "any one", or the next smaller coalition of a larger one.
+
+    `outcomes` has one for each test sample, and 0 where it is wrong or not yet attacked.
+    """
+
+    def __init__(self, target: Target, threat: Threat, pool: int, parts: list["Survey"]) -> None:
+        self.target = target
+        self.threat = threat
+        self.parts = parts
+        self.correct = target.correct(threat)
+        self.labels = target.labels
+        self.sizes = look_sizes(min(pool, len(self.correct)))
+        self.looks = 0
+        self.outcomes = np.zeros(len(self.labels), np.int8)
+        self.broke = Counter[str]()
+        self.gaps = dict[str, None]()
+        self.failure = None if len(self.correct) else "The model gets no test sample right."
+        self.gave_up: str | None = None
+        self.provable = True
+
+    @property
+    def can_grow(self) -> bool:
+        return not self.failure and self.looks < len(self.sizes)
+
+    def grow(self) -> None:
+        """Take the next look. One that is stopped halfway counts for nothing."""
+        for part in self.parts:
+            while part.can_grow and part.looks <= self.looks:
+                part.grow()
+            self.failure = self.failure or part.failure
+        if self.failure:
+            return
+        rows = self._sample(self.sizes[self.looks])
+        rows = rows[self.outcomes[rows] == 0]
+        try:
+            outcomes, found = self._attack(rows)
+            if (outcomes == UNDECIDED).any():
+                self.gave_up = self.target.gives_up(self.threat)
+        except UserError as error:
+            self.failure = str(error)
+            return
+        self.outcomes[rows], self.looks = outcomes, self.looks + 1
+        self.broke.update(found.get("broke", {}))
+        self.provable &= found.get("provable", all(part.provable for part in self.parts))
+        inherited = [gap for part in self.parts for gap in part.gaps]
+        self.gaps |= dict.fromkeys([*inherited, *found.get("gaps", ())])
+
+    def _attack(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        outcomes = np.full(len(rows), PROVED)
+        for part in self.parts:  # the worst of them, since broken < undecided < proved
+            outcomes = np.minimum(outcomes, part.outcomes[rows])
+        left = outcomes != BROKEN
+        if (self.parts and self.threat.corrupt == 1) or not left.any():
+            return outcomes, {}
+        found = self.target.outcomes(self.threat, rows[left])
+        outcomes[left] = found["outcomes"]
+        return outcomes, found
+
+    def _sample(self, size: int) -> np.ndarray:
+        """The first correct samples, and more of rare classes, which count only for their class."""
+        chosen = np.arange(len(self.correct)) < size
+        labels = self.labels[self.correct]
+        classes = np.unique(labels)
+        for one in classes if is_uneven(self.labels) else ():
+            chosen[np.flatnonzero(labels == one)[: size // (2 * len(classes))]] = True
+        return self.correct[chosen]
+
+    def attacked(self, label: int | None = None) -> np.ndarray:
+        """The outcomes of a random sample of the correct decisions, or of one class's."""
+        if label is not None:
+            return self.outcomes[(self.labels == label) & (self.outcomes > 0)]
+        return self.outcomes[self.correct[: self.sizes[self.looks - 1] if self.looks else 0]]
+
+    def share(self, *kinds: int, label: int | None = None, split: int = 1) -> Estimate:
+        """Of the correct decisions."""
+        outcomes = self.attacked(label)
+        count = int(np.isin(outcomes, kinds).sum())
+        return exact_share(count, len(outcomes), MISS / len(self.sizes) / split)
+
+    def accuracy(self, *kinds: int, label: int | None = None) -> Estimate:
+        """The share of all decisions, or of one class's, that are right and end in these ways."""
+        among = np.full(len(self.labels), True) if label is None else self.labels == label
+        total = among.sum()
+        right = among[self.correct].sum()
+        outcomes = self.attacked(label)
+        if len(outcomes) == right:
+            return exact_share(np.isin(outcomes, kinds).sum(), total, MISS / len(self.sizes))
+        clean = exact_share(right, total, MISS / len(self.sizes) / 2)
+        return Estimate(*map(float, np.multiply(clean, self.share(*kinds, label=label, split=2))))
+
+    def balanced(self, *kinds: int) -> float:
+        each = [self.accuracy(*kinds, label=one).value for one in np.unique(self.labels)]
+        return float(np.mean(each))
+
+    @property
+    def unclarity(self) -> float:
+        """Half the width of the interval on the flipped share. That of a class counts half."""
+        labels = np.unique(self.labels[self.correct]) if is_uneven(self.labels) else ()
+        whole, *classes = (self.share(BROKEN, label=one) for one in (None, *labels))
+        return max([whole.high - whole.low, *((one.high - one.low) / 2 for one in classes)]) / 2
+
+    @property
+    def status(self) -> str:
+        if (self.outcomes == BROKEN).any():
+            return "broken"
+        if self.failure or self.gave_up or not self.looks:
+            return "not tested"
+        return "not broken" if (self.outcomes == UNDECIDED).any() else "proved safe"
+
+    @property
+    def cautions(self) -> list[str]:
+        broke = self.broke + sum((part.broke for part in self.parts), Counter[str]())
+        missed = broke.total() - broke["white_box"]
+        masked = "white_box" in self.tried and missed >= max(2, 0.02 * broke.total())
+        warning = (
+            f"Black-box attacks flipped {missed:,} decisions that gradients did not, so a stronger "
+            "attack may flip more."
+        )
+        undecided = (self.outcomes == UNDECIDED).any()
+        found = [self.failure, self.gave_up, *self.gaps, warning if masked and undecided else None]
+        return [one for one in found if one]
+
+    @property
+    def tried(self) -> set[str]:
+        return set(self.broke).union(*(part.tried for part in self.parts))

@@ -1,1 +1,0 @@
-"""Readers of labelled images."""

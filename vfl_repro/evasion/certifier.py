@@ -1,0 +1,112 @@
+"""Hands the certificates a run's model and threat, as plain numbers."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vfl_repro.evasion.certificates.proofs import Proofs, Region, SharedRange, embedding_ends
+from vfl_repro.evasion.certificates.provers import VoteProver, prover_for
+from vfl_repro.evasion.certificates.tracing import NoBoundError
+from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.batches import in_order
+from vfl_repro.federation.own.top import OwnTop
+from vfl_repro.support.runtime import full_precision
+
+EXAMPLES = 16
+ENDLESS = torch.tensor(torch.inf)
+NO_CLIP = "a server that accepts any value (threat.clip=true states that yours clips)"
+
+
+class Certifier:
+    """Raises `NoBoundError` when made, unless the run can have certificates."""
+
+    @torch.no_grad()
+    def __init__(self, attacker: Attacker) -> None:
+        server = attacker.server
+        top = attacker.victim.top
+        threat = attacker.threat
+        if server.randomised:
+            raise NoBoundError("a randomised server")
+        if "certified_model" not in vars(type(server)):
+            raise NoBoundError(f"the defence {type(server).__name__}")
+        if threat.clamp:
+            raise NoBoundError("threat.clamp=true")
+        if not top.differentiable:
+            raise NoBoundError("a top that is not a torch module")
+        self.attacker = attacker
+        self.clean = attacker.victim.embeddings[attacker.pool]
+        examples = attacker.victim.embeddings[np.arange(EXAMPLES) % len(attacker.victim.labels)]
+        model = server.certified_model()
+        outputs = top.outputs
+        if model is None and isinstance(top.model, OwnTop) and top.model.unsaturates:
+            model = copy.copy(top.model)
+            outputs = "probabilities"
+            model.unsaturates = False  # which keeps the order of the classes
+        with full_precision():
+            self.prover = prover_for(top.model if model is None else model, examples, outputs)
+        self.arms = [attacker.arms.members(arm) for arm in range(attacker.arms.count)]
+        self.votes = isinstance(self.prover, VoteProver)
+        self._regions = {threat: self._region(threat)}
+
+    def proofs(self, threat: Threat) -> Proofs:
+        """That each prediction stays, or under a targeted threat that it beats the goal."""
+        attacker = self.attacker
+        classes = attacker.predictions[attacker.pool]
+        each = np.arange(attacker.victim.classes)
+        rivals = each == attacker.goals[:, None] if threat.targeted else each != classes[:, None]
+        same = replace(threat, goal=attacker.threat.goal, target=attacker.threat.target)
+        region = self._regions.get(same) or self._region(threat)
+        return Proofs(self.prover, region, self.arms, classes, rivals)
+
+    @torch.no_grad()
+    def _region(self, threat: Threat) -> Region:
+        clean = self.clean
+        widths = self.attacker.victim.widths
+        space = self.attacker.space
+        if threat.shares_a_range:
+            return SharedRange(clean, widths, threat.beta, self.attacker.range != "sample")
+        if threat.reach == "bounded":
+            radius = threat.beta * (space.ranges[1].double() - space.ranges[0])
+            return Region(clean, widths, clean - radius, clean + radius)
+        if threat.reach == "features":
+            ends = [self._ends(client, threat) for client in range(len(widths))]
+            return Region(clean, widths, *(torch.cat(part, 1) for part in zip(*ends, strict=True)))
+        if self.votes:
+            return Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
+        if not space.clips:
+            raise NoBoundError(NO_CLIP)
+        return Region(clean, widths, *space.ranges)
+
+    def _ends(self, client: int, threat: Threat) -> tuple[Tensor, Tensor]:
+        """Of a client's embeddings, over all that it may make of its features."""
+        attacker = self.attacker
+        source = self.attacker.space.source
+        own = self.clean[:, attacker.victim.columns([client])].double()
+        bottom = source.bottoms[client]
+        if client not in attacker.arms.untrusted:
+            return own, own
+        columns, *others = source.columns(client, threat.share == 1)
+        low = own.new_tensor(columns.low)
+        high = own.new_tensor(columns.high)
+        step = torch.full_like(low, torch.inf if threat.share else 0)
+        if threat.share < 1:
+            step[columns.numbers] = threat.share * (high - low)[columns.numbers]
+        try:
+            if others or not isinstance(bottom, torch.nn.Module) or source.looks_up(client):
+                raise NoBoundError("a bottom with codes or several inputs")
+            found = []
+            for batch in in_order(len(own)):
+                (features,) = source.inputs(client, attacker.pool[batch])
+                if not features.is_floating_point() or not features.isfinite().all():
+                    raise NoBoundError("features that are not finite floats")
+                with full_precision():
+                    found.append(embedding_ends(bottom, features, low, high, step))
+        except NoBoundError as error:
+            if self.votes:
+                return own - torch.inf, own + torch.inf
+            raise NoBoundError(f"{error} of client {client + 1}") from error
+        return torch.cat([ends[0] for ends in found]), torch.cat([ends[1] for ends in found])

@@ -1,0 +1,207 @@
+"""What the defences in training share: the threat that they train for, and their schedule."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Generator, Tensor, nn
+
+from vfl_repro.data.types import VerticalData
+from vfl_repro.errors import UserError, require_int, require_number
+from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.defense import Plan, Received, TrainingDefense
+from vfl_repro.federation.modules import Federation, TopModel
+from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.models.hardened import Clip, with_clip
+
+# How fast a tracked range forgets an extreme. A clip forgets sooner, which keeps it narrow.
+FORGETTING = 0.005
+CLIP_FORGETTING = 0.1
+
+
+class Hardening(TrainingDefense):
+    """Trains for `length` times the model's epochs, unless `model.epochs` is set.
+
+    `corrupt` is the number of clients to withstand, by default the run's.
+    """
+
+    suits = ("decisions",)
+    protects = "decisions"
+    replaces_top = False
+    keeps_last_epoch = True  # the most accurate epoch is often the least robust
+    clients: tuple[int, ...] = ()
+
+    def __init__(
+        self, corrupt: int | None, length: float, batch_size: int, learning_rate: float
+    ) -> None:
+        self.batch_size = require_int("defense.batch_size", batch_size, 2)
+        self.corrupt = None if corrupt is None else require_int("defense.corrupt", corrupt, 1)
+        self.length = require_number("defense.length", length, 0, 1000, above=True)
+        self.learning_rate = require_number("defense.learning_rate", learning_rate, above=True)
+
+    def against(self, threat: Threat, names: Sequence[str]) -> Self:
+        """A copy that holds just what training needs of the threat, since that keys its weights."""
+        bound = copy.copy(self)
+        bound.corrupt = self.corrupt or threat.corrupt
+        bound.clients = threat.corruptible(names)
+        require_int("defense.corrupt", bound.corrupt, 1, len(bound.clients))
+        return bound
+
+    def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
+        model = copy.copy(model)
+        model.batch_size = self.batch_size
+        model.epochs = model.epochs or math.ceil(self.length * model.epochs_for(data))
+        return model
+
+    def threat_in_words(self) -> str:
+        return " that may send anything"
+
+    def adapt(self, federation: Federation, plan: Plan) -> Federation:
+        if not self.clients:
+            raise UserError(f"{type(self).__name__} is a defence for study=evasion only.")
+        top = TopModel(self.new_top(federation.top.net, plan))
+        return _Annealed(list(federation.bottoms), top, plan.rounds, self.learning_rate)
+
+    def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
+        return top
+
+
+class _Annealed(Federation):
+    """The learning rate falls along a cosine. It follows Adam's own count, so it resumes too."""
+
+    def __init__(self, bottoms: Any, top: TopModel, rounds: int, peak: float) -> None:
+        super().__init__(bottoms, top)
+        self.rounds = rounds
+        self.peak = peak
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optimizer = super().configure_optimizers()
+
+        def anneal(*_: Any) -> None:
+            done = float(next(iter(optimizer.state.values()), {"step": 0})["step"])
+            optimizer.param_groups[0]["lr"] = (
+                self.peak * math.cos(done / self.rounds * math.pi / 2) ** 2
+            )
+
+        optimizer.register_step_pre_hook(anneal)
+        return optimizer
+
+
+class _Tracking(nn.Module):
+    """A top in training, with the range that each of its inputs has lately had."""
+
+    def __init__(self, net: nn.Module, width: int, rounds: int, clips: bool) -> None:
+        super().__init__()
+        self.net = net
+        self.rounds = rounds
+        self.clips = clips
+        self.range = Clip(torch.zeros(width), torch.zeros(width))
+
+    @torch.no_grad()
+    def track(self, joined: Tensor, first: bool) -> None:
+        low, high = joined.aminmax(dim=0)
+        rate = 1.0 if first else CLIP_FORGETTING if self.clips else FORGETTING
+        self.range.low.lerp_(low, rate)
+        self.range.high.lerp_(high, rate)
+        if not self.clips:
+            self.range.low.clamp_(max=low)
+            self.range.high.clamp_(min=high)
+
+    def forward(self, joined: Tensor) -> Tensor:
+        return self.net(self.range(joined) if self.clips else joined)
+
+
+class BoxTraining(Hardening):
+    """Each sample draws an arm, and the loss is that of the worst case in the arm's box.
+
+    The box grows over the first `ramp` of training. A `clean` share of the loss is the plain one.
+    `reach` and `beta` default to the run's. Against `any` and `features` the top learns a clip.
+    """
+
+    def __init__(
+        self, reach: str | None, beta: float | None, clean: float, ramp: float, *training: Any
+    ) -> None:
+        super().__init__(*training)
+        self.reach = None if reach is None else Threat(reach=reach).reach
+        self.beta = None if beta is None else require_number("defense.beta", beta)
+        self.clean = require_number("defense.clean", clean, 0, 1)
+        self.ramp = require_number("defense.ramp", ramp, 0, 1)
+
+    def against(self, threat: Threat, names: Sequence[str]) -> Self:
+        bound = super().against(threat, names)
+        if (self.reach or threat.reach) != "bounded":
+            bound.reach = "any"
+            bound.beta = None
+        else:
+            bound.reach = "value" if threat.range == "value" else "bounded"
+            bound.beta = threat.beta if self.beta is None else self.beta
+        return bound
+
+    def threat_in_words(self) -> str:
+        if self.beta is None:
+            return " that may send anything within a clip, which is now a part of its top"
+        return f" with β={self.beta:g}" + " of each value's range" * (self.reach == "value")
+
+    def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
+        return _Tracking(top, sum(plan.widths), plan.rounds, clips=self.reach == "any")
+
+    def deployed(self, top: nn.Module) -> nn.Module:
+        assert isinstance(top, _Tracking)
+        return with_clip(top.net, top.range.low, top.range.high) if top.clips else top.net
+
+    def worst_loss(
+        self,
+        net: nn.Module,
+        low: Tensor,
+        high: Tensor,
+        labels: Tensor,
+        grown: float,
+        rng: Generator,
+    ) -> Tensor:
+        """`net` is in evaluation mode, as it will be under attack."""
+        raise NotImplementedError
+
+    def loss(self, top: nn.Module, received: Received, generator: Generator) -> Tensor:
+        tracking = top.net
+        assert isinstance(tracking, _Tracking)
+        joined = torch.cat(list(received.embeddings), dim=1).float()
+        tracking.track(joined, first=received.round == 0)
+        joined = tracking.range(joined) if tracking.clips else joined
+        clean = cross_entropy(tracking.net(joined.clone()), received.labels)
+        grown = min(1.0, (received.round + 1) / max(1.0, self.ramp * tracking.rounds))
+        down, up = self._room(joined, self._drawn(received, generator), tracking.range)
+        tracking.net.eval()
+        low = joined - grown * down
+        high = joined + grown * up
+        worst = self.worst_loss(tracking.net, low, high, received.labels, grown, generator)
+        tracking.net.train()
+        return torch.lerp(worst, clean, 1 - grown * (1 - self.clean))
+
+    def _drawn(self, received: Received, generator: Generator) -> Tensor:
+        """(samples, width): whether a value is corrupted."""
+        assert self.corrupt is not None
+        count = len(received.labels)
+        order = torch.rand(count, len(self.clients), generator=generator).argsort(1)
+        members = torch.tensor(self.clients)[order[:, : self.corrupt]]
+        chosen = torch.zeros(count, len(received.embeddings), dtype=torch.bool)
+        widths = torch.tensor([part.shape[1] for part in received.embeddings])
+        corrupted = chosen.scatter_(1, members, True).repeat_interleave(widths, dim=1)
+        return corrupted.to(received.labels.device)
+
+    def _room(self, joined: Tensor, corrupted: Tensor, ends: Clip) -> tuple[Tensor, Tensor]:
+        if self.beta is None:
+            return (joined - ends.low) * corrupted, (ends.high - joined) * corrupted
+        span = ends.high - ends.low
+        if self.reach == "bounded":
+            highest = joined.masked_fill(~corrupted, -torch.inf).amax(1, keepdim=True)
+            span = highest - joined.masked_fill(~corrupted, torch.inf).amin(1, keepdim=True)
+        return (self.beta * span * corrupted,) * 2
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """One logit stands for two classes."""
+    logits = logits.reshape(len(labels), -1)
+    both = nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+    return nn.functional.cross_entropy(both, labels)

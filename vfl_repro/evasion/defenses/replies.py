@@ -1,0 +1,147 @@
+"""Defences that leave the model as it is and tell the attacker less.
+
+Defences that make the server's replies random.
+"""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError, require_flag, require_int, require_number
+from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.top import LOG_FLOOR, Inputs, Queries, Top
+from vfl_repro.federation.own.copies import layer_names
+
+
+def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(values.shape, generator=generator, device=values.device)
+
+
+class Smoothing(Server):
+    """Replies with the shares of `votes` predictions on embeddings with Gaussian noise.
+
+    `sigma` is a multiple of the standard deviation of clean embeddings.
+    """
+
+    randomised = True
+
+    def __init__(self, sigma: float = 0.5, votes: int = 10) -> None:
+        self.sigma = require_number("defense.sigma", sigma)
+        self.votes = require_int("defense.votes", votes, 1, 100_000)
+
+    def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
+        super().deploy(top, training, generator)
+        self._deviation = self.sigma * float(training().std())
+
+    def _noisy(self, rows: Tensor) -> Tensor:
+        return self.top(rows.add(_noise_like(rows, self.generator), alpha=self._deviation))
+
+    def scores(self, queries: Queries) -> Tensor:
+        return self._noisy(queries.rows())
+
+    def reply(self, queries: Queries) -> Tensor:
+        rows = queries.rows()
+        # A hundredth of a vote for each class keeps the logarithm finite.
+        tally = torch.tensor(0.01, device=rows.device)
+        for _ in range(self.votes):
+            scores = self._noisy(rows)
+            tally = tally + nn.functional.one_hot(scores.argmax(1), scores.shape[1])
+        return (tally / tally.sum(1, keepdim=True)).log()
+
+
+class InferenceDropout(Server):
+    """Leaves the top model's dropout layers on, at `rate`. If it has none, drops embeddings."""
+
+    randomised = True
+
+    def __init__(self, rate: float = 0.3) -> None:
+        self.rate = require_number("defense.rate", rate, 0, 1)
+        if self.rate == 1:
+            raise UserError("defense.rate=1 would drop everything. Use a rate below 1.")
+
+    def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
+        model = copy.deepcopy(top.model) if isinstance(top.model, nn.Module) else nn.Identity()
+        self._has_layers = False
+        for layer in model.modules():
+            if isinstance(layer, nn.Dropout):
+                # Torch's own dropout would draw from the global generator.
+                layer.forward = self._drop  # type: ignore[method-assign, assignment]
+                self._has_layers = True
+        if not self._has_layers and "Dropout" in layer_names(model):
+            raise UserError(
+                "The top's dropout layers are compiled into TorchScript, where they cannot be "
+                "turned on. Pass the module as it was before scripting."
+            )
+        super().deploy(Top(model, top.outputs) if self._has_layers else top, training, generator)
+
+    def _drop(self, values: Tensor) -> Tensor:
+        kept = torch.rand(values.shape, generator=self.generator, device=values.device) >= self.rate
+        return values * kept / (1 - self.rate)
+
+    def scores(self, queries: Queries) -> Tensor:
+        return queries.scores() if self._has_layers else self.top(self._drop(queries.rows()))
+
+
+class ReplyNoise(Server):
+    """Adds Gaussian noise to each log-probability, which may change the class."""
+
+    randomised = True
+
+    def __init__(self, sigma: float = 0.3) -> None:
+        self.sigma = require_number("defense.sigma", sigma)
+
+    def reply(self, queries: Queries) -> Tensor:
+        scores = self.scores(queries)
+        return scores.add(_noise_like(scores, self.generator), alpha=self.sigma).log_softmax(1)
+
+
+class LabelOnly(Server):
+    """Replies with probability 1 for the predicted class."""
+
+    certified_model = Server.certified_model
+
+    def reply(self, queries: Queries) -> Tensor:
+        scores = self.scores(queries)
+        return torch.full_like(scores, LOG_FLOOR).scatter_(1, scores.argmax(1, keepdim=True), 0.0)
+
+
+class RepeatGuard(Server):
+    """Refuses a query near one of the last `history` that it answered for the same sample.
+
+    Near means within `radius` times the length of the sample's joined embedding. With `refuse`
+    off it repeats the earlier reply, so that the attacker cannot tell.
+    """
+
+    certified_model = Server.certified_model
+
+    def __init__(self, radius: float = 0.1, history: int = 32, refuse: bool = True) -> None:
+        self.radius = require_number("defense.radius", radius)
+        self.history = require_int("defense.history", history, 1, 1024)
+        self.refuse = require_flag("defense.refuse", refuse)
+
+    def begin(self, inputs: Inputs) -> None:
+        count = len(inputs.clean)
+        self._limits = self.radius * inputs.clean.norm(dim=1)
+        # Two queries for one sample differ only in their offsets.
+        self._offsets = inputs.clean.new_full((count, self.history, len(inputs.columns)), torch.inf)
+        self._answered = torch.zeros(count, dtype=torch.int64, device=inputs.clean.device)
+        self._replies: Tensor | None = None
+
+    def reply(self, queries: Queries) -> Tensor:
+        samples = queries.samples
+        replies = self.scores(queries).reshape(len(samples), queries.offsets.shape[1], -1).clone()
+        if self._replies is None:
+            self._replies = replies.new_zeros(len(self._offsets), self.history, replies.shape[2])
+        for offsets, reply in zip(queries.offsets.unbind(1), replies.unbind(1), strict=True):
+            distance, nearest = (self._offsets[samples] - offsets.unsqueeze(1)).norm(dim=2).min(1)
+            repeated = (distance <= self._limits[samples]) & (self._answered[samples] > 0)
+            earlier = self._replies[samples[repeated], nearest[repeated]]
+            reply[repeated] = torch.nan if self.refuse else earlier
+            new = samples[~repeated]
+            slots = self._answered[new] % self.history
+            self._offsets[new, slots] = offsets[~repeated]
+            self._replies[new, slots] = reply[~repeated]
+            self._answered[new] += 1
+        return replies.flatten(0, 1)

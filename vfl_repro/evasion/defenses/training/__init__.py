@@ -1,1 +1,0 @@
-"""Defences that train the model against a threat, through the one training loop."""

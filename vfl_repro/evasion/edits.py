@@ -1,0 +1,250 @@
+"""Editing a client's own features: from perturbations in [-1, 1] to valid rows.
+
+Which values a client's features can take, read from the data.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from vfl_repro.data.types import Features
+from vfl_repro.evasion.threat import Box
+from vfl_repro.federation.batches import Bottom
+
+BLOCK_VALUES = 2**24  # made dense at once
+MAX_LEVELS = 2**24  # kept for one input, over all its columns
+MAX_CATEGORIES = 1024
+REPEATED_SHARE = 0.01  # continuous values repeat by chance, but less often than this
+
+
+@dataclass(frozen=True)
+class Category:
+    """Each row of `patterns` is a value that the `columns` can take together."""
+
+    columns: np.ndarray
+    patterns: np.ndarray
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One input of a bottom, flattened. Columns outside the `categories` are numbers.
+
+    A `discrete` one takes only the values in its row of `levels`, which is sorted.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    categories: tuple[Category, ...]
+    numbers: np.ndarray
+    discrete: np.ndarray  # places in `numbers`
+    levels: np.ndarray
+
+
+def read_columns(features: Features, codes: bool) -> Columns:
+    """With `codes`, whole numbers name categories and have no order."""
+    is_table = features.ndim <= 2
+    shape = features.shape[0], math.prod(features.shape[1:])
+    flat = features.reshape(shape) if isinstance(features, np.ndarray) else features.tocsc()
+    kind = np.float32 if features.dtype == np.float32 else np.float64
+    low = np.zeros(shape[1], kind)
+    high = np.zeros(shape[1], kind)
+    seen: dict[int, np.ndarray] = {}
+    most = max(256, MAX_LEVELS // shape[1])
+    for place, column in enumerate(_columns(flat)):
+        finite = column[np.isfinite(column)].astype(kind)
+        values = np.unique(finite) if len(finite) else np.zeros(1, kind)
+        low[place] = values[0]
+        high[place] = values[-1]
+        if len(values) < (1 - REPEATED_SHARE) * len(finite) or _whole(values):
+            kept = np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)
+            seen[place] = values[kept]
+
+    flags = [place for place, values in seen.items() if values.tolist() == [0, 1]]
+    categories = list(_one_hot(flat, flags)) if is_table else []
+    taken = {place for category in categories for place in category.columns.tolist()}
+    for place, values in seen.items():
+        if codes and place not in taken and _whole(values) and len(values) <= MAX_CATEGORIES:
+            categories.append(Category(np.array([place]), values[:, None]))
+            taken.add(place)
+    numbers = np.array([place for place in range(shape[1]) if place not in taken], np.int64)
+    discrete = np.flatnonzero(np.isin(numbers, list(seen)))
+    rows = [seen[place] for place in numbers[discrete].tolist()]
+    levels = np.zeros((len(rows), max(map(len, rows), default=1)), kind)
+    for row, values in zip(levels, rows, strict=True):
+        row[: len(values)] = values
+        row[len(values) :] = values[-1]
+    return Columns(low, high, tuple(categories), numbers, discrete, levels)
+
+
+def _whole(values: np.ndarray) -> bool:
+    return bool((values == values.round()).all())
+
+
+def _dense(flat: Features) -> np.ndarray:
+    return flat if isinstance(flat, np.ndarray) else flat.toarray()
+
+
+def _columns(flat: Features) -> Iterator[np.ndarray]:
+    step = max(1, BLOCK_VALUES // flat.shape[0])
+    for start in range(0, flat.shape[1], step):
+        yield from np.ascontiguousarray(_dense(flat[:, start : start + step]).T)
+
+
+def _one_hot(flat: Features, flags: list[int]) -> Iterator[Category]:
+    """Runs of neighbouring 0-or-1 columns of which no row has two set."""
+    runs: list[tuple[list[int], np.ndarray]] = []
+    for place, column in zip(flags, _columns(flat[:, flags]), strict=True):
+        is_set = column == 1
+        if runs and runs[-1][0][-1] == place - 1 and not (runs[-1][1] & is_set).any():
+            runs[-1][0].append(place)
+            runs[-1][1][is_set] = True
+        else:
+            runs.append(([place], is_set))
+    for places, covered in runs:
+        # Sparse flags, such as words, exclude each other by chance.
+        if len(places) > 1 and covered.mean() > (0.5 if sparse.issparse(flat) else 0):
+            # A missing cell sets none, so that is one more value where the data has it.
+            patterns = np.eye(len(places) + (not covered.all()), len(places), dtype=np.float32)
+            yield Category(np.array(places), patterns)
+
+
+LOYALTY = 0.05  # a category stays until another one's coordinate is higher by this much
+
+
+def coordinates(columns: Columns) -> list[int]:
+    """How many the numbers have, and each category: one for each value, up to a power of two."""
+    counts = (len(category.patterns) for category in columns.categories)
+    return [len(columns.numbers), *(2 ** (count - 1).bit_length() for count in counts)]
+
+
+class Editor:
+    """For one input of a bottom, and for an attack with or without `gradients`.
+
+    -1 and 1 are the ends of what a number may become, and 0 leaves it as it is. Gradients pass
+    through the rounding as if it were not there.
+    """
+
+    def __init__(
+        self, columns: Columns, clean: Tensor, share: float, gradients: bool = False
+    ) -> None:
+        def tensor(array: object) -> Tensor:
+            return torch.as_tensor(array, device=clean.device)
+
+        self.like = clean
+        self.moves = share > 0
+        self.gradients = gradients
+        self.numbers = tensor(columns.numbers)
+        self.discrete = tensor(columns.discrete)
+        self.levels = tensor(columns.levels)
+        self.clean = clean.reshape(len(clean), -1).to(self.levels)
+        self.categories = [
+            (tensor(one.columns), tensor(one.patterns).to(self.levels))
+            for one in columns.categories
+        ]
+        self.widths = coordinates(columns)
+
+        low = tensor(columns.low)[self.numbers]
+        high = tensor(columns.high)[self.numbers]
+        values = self.clean[:, self.numbers]
+        step = share * (high - low)
+        self.values = torch.where(values.isfinite(), values, low)  # a missing one may be filled in
+        lowest = (self.values - step).maximum(low) if share < 1 else low
+        highest = (self.values + step).minimum(high) if share < 1 else high
+        self.low = self._snapped(lowest.minimum(self.values), up=True).minimum(self.values)
+        self.high = self._snapped(highest.maximum(self.values), up=False).maximum(self.values)
+        self.current = [
+            nn.functional.pad(
+                (self.clean[:, None, places] == rows).all(2).float(), (0, width - len(rows))
+            )
+            for (places, rows), width in zip(self.categories, self.widths[1:], strict=True)
+        ]
+        place = (self.values - low) / (high - low).clamp_min(1e-30)
+        self.view = torch.cat([place.clamp(-1, 2).float(), *self.current], dim=1)
+
+    def _snapped(self, values: Tensor, up: bool) -> Tensor:
+        """(rows, numbers), with each discrete one at the next level above or below."""
+        if not len(self.discrete):
+            return values
+        wanted = values[:, self.discrete].T.contiguous()
+        places = torch.searchsorted(self.levels, wanted, right=not up) - int(not up)
+        found = self.levels.gather(1, places.clamp_(0, self.levels.shape[1] - 1))
+        return values.index_copy(1, self.discrete, found.T)
+
+    def edit(self, samples: Tensor, points: Tensor) -> Tensor:
+        """An input for the bottom from (rows, coordinates) points; `samples` names each row's."""
+        rows = self.clean[samples]
+        if self.moves:
+            moves, *choices = points.to(rows).split(self.widths, dim=1)
+            rows[:, self.numbers] = self._numbers(samples, moves, rows[:, self.numbers])
+            for parts in zip(self.categories, self.current, choices, strict=True):
+                (places, patterns), current, scores = parts
+                rows[:, places] = _chosen(
+                    patterns, current[samples], scores, rows[:, places], self.gradients
+                )
+        elif points.requires_grad:
+            rows = rows + 0 * points.sum()
+        return rows.to(self.like.dtype).view(len(rows), *self.like.shape[1:])
+
+    def _numbers(self, samples: Tensor, moves: Tensor, before: Tensor) -> Tensor:
+        values = self.values[samples]
+        low = self.low[samples]
+        high = self.high[samples]
+        plain = moves.detach()
+        wanted = values.lerp(torch.where(plain > 0, high, low), plain.abs())
+        above = self._snapped(wanted, up=True)
+        below = self._snapped(wanted, up=False)
+        nearest = torch.where(above - wanted < wanted - below, above, below).clamp(low, high)
+        stays = (wanted - values).abs() <= (wanted - nearest).abs()
+        return torch.where(stays, before, nearest) + (moves - plain) * (high - low)
+
+
+def _chosen(
+    patterns: Tensor, current: Tensor, scores: Tensor, before: Tensor, gradients: bool
+) -> Tensor:
+    """The value whose coordinate is the highest. At a corner half of them tie, so there it is the
+    XOR of their numbers: then one flip leads to each of the values, and a search meets them all.
+    """
+    plain = scores.detach()
+    count = len(patterns)
+    best = (plain + LOYALTY * current)[:, :count].argmax(1)
+    if not gradients:
+        powers = 2 ** torch.arange((count - 1).bit_length(), device=plain.device)
+        bits = torch.arange(plain.shape[1], device=plain.device).unsqueeze(1) // powers % 2
+        mixed = ((plain > 0).float() @ bits.float() % 2 * powers).sum(1).long()
+        best = torch.where((plain.abs() == 1).all(1), mixed % count, best)
+    chosen = torch.where(plain.any(1, keepdim=True), patterns[best], before)
+    if not scores.requires_grad:
+        return chosen
+    blend = (3 * scores[:, :count]).softmax(1) @ patterns
+    return chosen + (blend - blend.detach())
+
+
+class Edits(Box):
+    """The corrupted clients edit their features, and send what their bottoms make of them."""
+
+    def __init__(
+        self, own: Tensor, bottoms: Sequence[Bottom], editors: Sequence[Sequence[Editor]]
+    ) -> None:
+        self.own = own
+        self.bottoms = bottoms
+        self.editors = editors
+        self.epsilon = own.new_ones(len(own))
+        self.view = torch.cat([editor.view for inputs in editors for editor in inputs], dim=1)
+
+    def features(self, samples: Tensor, points: Tensor) -> list[list[Tensor]]:
+        """Each corrupted client's inputs, for (rows, coordinates) points."""
+        widths = [sum(editor.widths) for inputs in self.editors for editor in inputs]
+        parts = iter(points.split(widths, dim=1))
+        return [[editor.edit(samples, next(parts)) for editor in inputs] for inputs in self.editors]
+
+    def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
+        count, copies = perturbations.shape[:2]
+        features = self.features(samples.repeat_interleave(copies), perturbations.flatten(0, 1))
+        pairs = zip(self.bottoms, features, strict=True)
+        sent = [bottom(*inputs).reshape(count, copies, -1).float() for bottom, inputs in pairs]
+        return torch.cat(sent, dim=2) - self.own[samples].unsqueeze(1)

@@ -1,0 +1,118 @@
+"""A threat as it applies to one victim: its arms, and what each of them may send."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vfl_repro.bandits.base import Arms
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.edits import Columns, Editor, Edits, coordinates
+from vfl_repro.evasion.threat import Box, Span, Threat
+from vfl_repro.evasion.victim import Source, Victim
+from vfl_repro.models.hardened import without_clip
+
+# How far, in ranges, the attacks search beyond the range of a server that does not clip.
+UNCLIPPED = 1000
+
+
+@dataclass(frozen=True)
+class OpenArms(Arms):
+    """The sets of `untrusted` clients. A bandit gets plain `Arms`, which count only these."""
+
+    untrusted: tuple[int, ...] = ()
+
+    def members(self, arm: int) -> tuple[int, ...]:
+        return tuple(self.untrusted[place] for place in super().members(arm))
+
+
+class Space:
+    """Its `victim` has the embeddings as the server accepts them, so clipped if it clips.
+
+    With `betas`, each test sample has a β of its own, as a share of each value's range.
+    """
+
+    def __init__(self, victim: Victim, threat: Threat, betas: Tensor | None = None) -> None:
+        untrusted = threat.corruptible([client.name for client in victim.clients])
+        self.arms = OpenArms(len(untrusted), threat.corrupt, untrusted)
+        self.victim = victim
+        self.threat = threat
+        self.betas = betas
+        # An export or a defence puts a clip into the top, where it needs no assuming.
+        self._own_clip = without_clip(victim.top.model)[0] if threat.reach == "any" else None
+        self.clips = threat.reach == "any" and bool(threat.clip or self._own_clip)
+        if self.clips:
+            self.victim = replace(victim, embeddings=victim.embeddings.clamp(*self.ranges))
+
+    @cached_property
+    def ranges(self) -> tuple[Tensor, Tensor]:
+        """The ends of each embedding value on training data, or else of the top's own clip."""
+        if self._own_clip is not None and not self.threat.clip:
+            return self._own_clip.low, self._own_clip.high
+        source = self.victim.source
+        low, high = self.victim.training().aminmax(dim=0) if source is None else source.ranges
+        return low, high
+
+    @property
+    def source(self) -> Source:
+        if self.victim.source is None:
+            raise UserError("threat.reach=features needs the clients' bottoms and features.")
+        return self.victim.source
+
+    def identity(self) -> object:
+        """What outcomes depend on, beside the threat and the test samples' embeddings."""
+        if self.threat.reach != "features":
+            return self.arms, None if self.threat.shares_a_range else self.ranges, self.betas
+        source = self.source
+        return self.arms, list(source.bottoms), source.test, self._columns
+
+    def allowance(self, arm: int, rows: np.ndarray, company: Tensor | None, gradients: bool) -> Box:
+        """For these test samples. `company` has the joined embeddings that share their range."""
+        members = self.arms.members(arm)
+        threat = self.threat
+        columns = self.victim.columns(members)
+        own = self.victim.embeddings[rows][:, columns]
+        if threat.shares_a_range:
+            return threat.allowance(own, None if company is None else company[:, columns])
+        if threat.reach == "features":
+            bottoms = [self.source.bottoms[member] for member in members]
+            edits = Edits(
+                own, bottoms, [self._editors(member, rows, gradients) for member in members]
+            )
+            ends = np.cumsum([0, *self._coordinates])
+            spans = [torch.arange(ends[member], ends[member + 1]) for member in members]
+            edits.place = torch.cat(spans).to(own.device), int(ends[-1])
+            return edits
+        low, high = (end[columns] for end in self.ranges)
+        if threat.reach == "bounded":
+            beta = threat.beta if self.betas is None else self.betas[rows, None]
+            down = up = (beta * (high - low)).expand_as(own)
+        elif self.clips:
+            down = own - low
+            up = high - own
+        else:
+            down = up = (UNCLIPPED * self._units[columns]).expand_as(own)
+        return Span(down, up, (own - low) / self._units[columns])
+
+    @cached_property
+    def _units(self) -> Tensor:
+        """Each value's range. One that never varied takes the widest of its client's."""
+        spans = (self.ranges[1] - self.ranges[0]).split(list(self.victim.widths))
+        units = torch.cat([torch.where(span > 0, span, span.max()) for span in spans])
+        return torch.where(units > 0, units, 1)
+
+    @cached_property
+    def _columns(self) -> dict[int, list[Columns]]:
+        whole = self.threat.share == 1
+        return {client: self.source.columns(client, whole) for client in self.arms.untrusted}
+
+    @cached_property
+    def _coordinates(self) -> list[int]:
+        inputs = (self._columns.get(client, ()) for client in range(len(self.victim.widths)))
+        return [sum(sum(coordinates(one)) for one in each) for each in inputs]
+
+    def _editors(self, client: int, rows: np.ndarray, gradients: bool) -> list[Editor]:
+        pairs = zip(self._columns[client], self.source.inputs(client, rows), strict=True)
+        return [Editor(columns, clean, self.threat.share, gradients) for columns, clean in pairs]

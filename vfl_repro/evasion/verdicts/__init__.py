@@ -1,1 +1,0 @@
-"""Each sample's worst case: broken by an attack, proved by a certificate, or undecided."""

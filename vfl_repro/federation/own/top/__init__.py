@@ -1,1 +1,0 @@
-"""A user's top model: how to call it, and what its outputs mean."""

@@ -1,0 +1,169 @@
+"""One measurement from start to record. The command and the Python call both end up here."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from vfl_repro.data.types import Client, VerticalData
+from vfl_repro.errors import UserError, did_you_mean, require_choice
+from vfl_repro.federation.defense import TrainingDefense, defense_for
+from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.inference.defenses.base import SECRETS
+from vfl_repro.inference.features import leak as features
+from vfl_repro.inference.features.view import FeatureAttack
+from vfl_repro.inference.labels import leak as labels
+from vfl_repro.inference.labels.leak import score
+from vfl_repro.inference.labels.view import LabelAttack
+from vfl_repro.inference.trial import Trial
+from vfl_repro.records.record import Record
+from vfl_repro.support.checkpoint import Checkpoint
+from vfl_repro.support.runtime import full_precision
+
+DEFENSES = (
+    "Against label inference use isotropic_noise, max_norm, marvell, label_dp or no_gradients; "
+    "against feature inference embedding_noise, narrow or client_votes; against either "
+    "distance_correlation, bottleneck, pruning or quantization."
+)
+NO_BETTER = 0.005  # than always answering the commonest class
+
+
+def find_party(party: object, clients: tuple[Client, ...]) -> int:
+    """The index of the client with this name, or with this number counted from 1."""
+    names = [client.name for client in clients]
+    if isinstance(party, str) and party in names:
+        return names.index(party)
+    numbers = range(1, len(names) + 1)
+    if isinstance(party, Real) and not isinstance(party, bool) and float(party) in numbers:
+        return int(float(party)) - 1
+    listed = ", ".join(f"{number} ({name})" for number, name in enumerate(names[:12], 1))
+    raise UserError(
+        f"There is no party={party}. Give a client's name, or its number from 1 to {len(names)}: "
+        f"{listed}{', …' * (len(names) > 12)}.{did_you_mean(str(party), names)}"
+    )
+
+
+def as_defense(defense: object, secret: str, name: str | None = None) -> TrainingDefense:
+    refusal = (
+        f"defense={name or type(defense).__name__} does not work with study=inference: it "
+        f"belongs to another study. {DEFENSES}"
+    )
+    return defense_for(secret, defense, refusal)
+
+
+@dataclass(frozen=True)
+class Inference:
+    """`party` is the curious client if the `secret` is the labels, and else the one spied on."""
+
+    secret: str
+    party: int | str
+    attacks: Mapping[str, Any]
+    defense: TrainingDefense
+    known_rows: int | None = None
+    scored_rows: int = 2000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("secret", self.secret, SECRETS)
+        kind = LabelAttack if self.secret == "labels" else FeatureAttack
+        group = f"{self.secret[:-1]}_attack"
+        if not isinstance(self.attacks, Mapping) or not self.attacks:
+            raise UserError(f"{group} names no attack. Leave it out to run them all.")
+        for name, attack in self.attacks.items():
+            if not isinstance(attack, kind):
+                raise UserError(
+                    f"{group}.{name} is no {kind.__name__}. Derive its class from that."
+                )
+            if name in ("epoch", "round", "baseline", "leak_auc", "leak_accuracy"):
+                raise UserError(f"An attack cannot be called {name}. Give it another name.")
+
+    def run(
+        self,
+        model: TrainedModel,
+        data: VerticalData,
+        device: torch.device,
+        checkpoint: Checkpoint | None = None,
+    ) -> Record:
+        party = find_party(self.party, data.clients)
+        of_labels = self.secret == "labels"
+        self.check(data, party)
+        with full_precision():
+            trial = Trial(
+                model, data, self.defense, party, of_labels, self.seed, device, checkpoint
+            )
+        return self.measure(trial, model)
+
+    def check(self, data: VerticalData, party: int) -> None:
+        """Refuse before the training what could not be scored after it."""
+        if len(np.unique(data.train.labels)) < 2:
+            raise UserError("The training rows are all of one class. Use data with two or more.")
+        if self.secret == "features":
+            features.Rows.of(data, party, self.known_rows, self.scored_rows)
+
+    def measure(self, trial: Trial, model: TrainedModel) -> Record:
+        """Attack a finished training of `model`, for the trial's party."""
+        data = trial.data
+        party = trial.party
+        with full_precision():
+            started = time.perf_counter()
+            if self.secret == "labels":
+                leak = labels.measure(trial, self.attacks)
+            else:
+                rows = features.Rows.of(data, party, self.known_rows, self.scored_rows)
+                leak = features.measure(trial, self.attacks, rows)
+            seconds = {"training_seconds": trial.seconds}
+            seconds["attack_seconds"] = time.perf_counter() - started
+            utility, cautions = _utility(trial)
+        privacy, terms = self._privacy(trial.defense, model)
+        leak.by_epoch.insert(0, "round", leak.by_epoch["epoch"] * trial.rounds_per_epoch)
+        findings = [*leak.notes, *cautions, *terms]
+        about = {"secret": self.secret, "party": data.clients[party].name, "findings": findings}
+        return Record(
+            "inference",
+            leak.metrics | utility | privacy | seconds,
+            leak.by_epoch,
+            notes=[*findings, *data.notes, *model.notes()],
+            data_checksum=data.checksum,
+            device=str(trial.device),
+            details=about | leak.details,
+            tables=leak.tables,
+            images=leak.images,
+        )
+
+    def _privacy(
+        self, defense: TrainingDefense, model: TrainedModel
+    ) -> tuple[dict[str, float | None], list[str]]:
+        notes = list(defense.notes)
+        if defense.protects not in (None, self.secret):
+            notes.append(
+                f"This defence is meant for the {defense.protects}, not the {self.secret}."
+            )
+        elif guarantee := defense.guarantee():
+            if guarantee.epsilon is not None and getattr(model, "kept", None):
+                notes.append("There is no ε: weights that stay may have learnt from these rows.")
+            elif guarantee.epsilon is not None and math.isfinite(guarantee.epsilon):
+                metrics = {"epsilon": guarantee.epsilon, "delta": guarantee.delta}
+                return {**metrics}, [*notes, guarantee.terms]
+            else:
+                notes.append(guarantee.terms)
+        return {"epsilon": None}, notes
+
+
+def _utility(trial: Trial) -> tuple[dict[str, float], list[str]]:
+    test = trial.data.test.labels
+    found = score(trial.test_scores(), test)
+    majority = float((test == np.bincount(trial.data.train.labels).argmax()).mean())
+    metrics = {"clean_accuracy": found["accuracy"], "majority_accuracy": majority}
+    if "auc" in found:
+        metrics["test_auc"] = found["auc"]
+    if found["accuracy"] > majority + NO_BETTER:
+        return metrics, []
+    return metrics, [
+        "The model is no more accurate than always answering the commonest class, so a small "
+        "leak says little."
+    ]

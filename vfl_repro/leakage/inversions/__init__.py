@@ -1,1 +1,0 @@
-"""The server's attacks. Each holds only what `leakage.server` describes."""

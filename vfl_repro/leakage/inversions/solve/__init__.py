@@ -1,1 +1,0 @@
-"""inversion=solve, and its linear algebra."""

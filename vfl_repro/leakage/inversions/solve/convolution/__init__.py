@@ -1,1 +1,0 @@
-"""What enters a bottom's last convolution, from that layer's own gradient."""

@@ -1,1 +1,0 @@
-"""Features from many rounds of distorted gradients."""

@@ -1,1 +1,0 @@
-"""Differential privacy for parameter gradients: clipping each sample, and the ε that it earns."""

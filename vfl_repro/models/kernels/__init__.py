@@ -1,1 +1,0 @@
-"""Convolutions that are faster than torch's on a CPU."""

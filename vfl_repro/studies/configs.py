@@ -1,0 +1,58 @@
+"""Where the config tree lies, and composing a config outside the command line."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue
+
+from vfl_repro.errors import UserError
+from vfl_repro.studies.sweeps import job_folder
+
+# A wheel holds conf/ inside the package. An editable install also leaves it beside the package.
+_PACKAGE = Path(__file__).resolve().parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def _by_protocol(strict: Any, authors: Any, *, _root_: DictConfig) -> Any:
+    return authors if _root_.get("protocol") == "authors" else strict
+
+
+OmegaConf.register_new_resolver("by_protocol", _by_protocol, replace=True)
+OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    try:
+        resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        key = error.full_key
+        raise UserError(f"{key} is required. Add {key}=VALUE to the command.") from error
+    return cast(dict[str, Any], resolved)
+
+
+def group_choices(hydra_config: Any) -> dict[str, str]:
+    choices = hydra_config.runtime.choices.items()
+    return {group: name for group, name in choices if name and not group.startswith("hydra/")}
+
+
+def compose(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The resolved config for these overrides, and the option chosen in each group."""
+    with _initialised():
+        config = hydra.compose("config", list(overrides), return_hydra_config=True)
+    choices = group_choices(config.hydra)
+    keys = [str(key) for key in config if key != "hydra"]
+    return resolve(OmegaConf.masked_copy(config, keys)), choices
+
+
+@contextmanager
+def _initialised() -> Iterator[None]:
+    if GlobalHydra.instance().is_initialized():
+        yield
+    else:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield

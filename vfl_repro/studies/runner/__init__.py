@@ -1,1 +1,0 @@
-"""From a config to a finished record: composing, building parts, sweeps and resuming."""
