@@ -103,7 +103,7 @@ class TrainedModel(ABC):
         # Our initial weights follow from the seed. Their rounding may differ between machines.
         task = cache.digest(1, repr(untrained), settings, splits)
         if is_ours(type(self).__module__):
-            return cache.built_in_key("weights", task, code_identity([type(self).__module__]))
+            return cache.digest(task, code_identity([type(self).__module__]))
         return identify(task, self, untrained)
 
 

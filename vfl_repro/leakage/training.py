@@ -59,7 +59,7 @@ def train(
         key = identify(task, train, model, setting.layout, defense)
     else:
         code = code_identity([__name__, *modules_of("vfl_repro.models")])
-        key = cache.built_in_key("leakage_models", task, code)
+        key = cache.digest(task, code)
     trained = cache.cached_arrays("leakage_models", key, build)
     model.load_state_dict(as_tensors(trained))
 

@@ -42,15 +42,6 @@ def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def without_added_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """A config as release 0.1.0 would have composed it, if that could express it at all."""
-    config = copy.deepcopy(config)
-    for section, key, value in _added(config):
-        if key in section and section[key] == value:
-            del section[key]
-    return config
-
-
 def _added(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:
     added = []
     for path, value in ADDED.get(config.get("study", ""), {}).items():

@@ -23,12 +23,10 @@ from vfl_repro.leakage.training import MAX_ROUNDS, accuracy, train, training_set
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record, package_versions
-from vfl_repro.records.upgrade import without_added_keys
-from vfl_repro.studies.identity import REASONS, essential
+from vfl_repro.studies.identity import REASONS
 from vfl_repro.studies.job import Job, instantiate
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint
-from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import choose_device, full_precision, seeded
 
 
@@ -58,7 +56,7 @@ def _on_shares(job: Job, layout: Layout, inversion: Inversion, defense: Gradient
             model = with_own_weights(model.network, model.outputs, data)
         else:
             model = job.build("model", TrainedModel)
-    checkpoint = _checkpoint(job, data.checksum, built_in=False)
+    checkpoint = _checkpoint(job)
     job.after_record.append(checkpoint.remove)
     return study.run(model, data, device, checkpoint, job.tracker.log)
 
@@ -104,11 +102,11 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
     )
     built_in = job.identity.keys() <= REASONS.keys()
     parts = (
-        without_added_keys(config)["model"],
+        config["model"],
         config["defense"] if defense.changes_gradients else None,
     )
     settings = parts if built_in else None
-    checkpoint = _checkpoint(job, data.checksum, built_in)
+    checkpoint = _checkpoint(job)
     job.after_record.append(checkpoint.remove)
     trial = Trial(workers, inversion, rounds, checkpoint, job.tracker.log)
     with full_precision():
@@ -151,12 +149,7 @@ def _on_tiles(job: Job, layout: Layout, inversion: Inversion, defense: GradientD
     return record
 
 
-def _checkpoint(job: Job, checksum: str, built_in: bool) -> Checkpoint:
+def _checkpoint(job: Job) -> Checkpoint:
     # Another release of a library may round differently, and a resumed run must not.
-    versions = package_versions()
-    key = cache.digest(job.identity, job.data_identity(), versions)
-    if built_in and is_ours(job.config["dataset"]["_target_"]):
-        config = essential(without_added_keys(job.config))
-        task = cache.digest(1, config, checksum, versions | {"vfl-repro": "0.1.0"})
-        key = cache.built_in_key("checkpoints", task, key)
+    key = cache.digest(job.identity, job.data_identity(), package_versions())
     return Checkpoint(cache.entry("checkpoints", key))

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 from scipy import sparse
 
 from vfl_repro.errors import UserError
-from vfl_repro.support.files import atomic_path, write_text
+from vfl_repro.support.files import atomic_path
 
 FORMAT_VERSION = 1
 Arrays = dict[str, np.ndarray]
@@ -146,22 +146,3 @@ def cached_arrays(kind: str, key: str | None, build: Callable[[], Arrays]) -> Ar
 def discard(path: Path) -> None:
     with suppress(OSError):
         path.unlink()
-
-
-def built_in_key(kind: str, task: str, code: str) -> str:
-    """The key of an entry that our own `code` computes for `task`.
-
-    Release 0.1.0 named entries by `task` alone. Today's code computes the same ones, which
-    tests/release checks, so the first code to ask adopts such an entry, and an edit voids it.
-    """
-    if any(os.path.exists(entry(kind, name)) for name in (task, f"{task}.epoch")):  # noqa: PTH110
-        owner = entry(kind, task).with_suffix(".adopted")
-        try:
-            if not owner.exists():
-                write_text(owner, code)
-            if owner.read_text(encoding="utf-8") == code:
-                return task
-        except OSError as error:
-            _warn_unwritable(error)
-            return task
-    return digest(task, code)

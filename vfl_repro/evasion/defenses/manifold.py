@@ -44,7 +44,7 @@ class ManifoldProjection(Server):
 
     def _key(self, task: str) -> str | None:
         if type(self) is ManifoldProjection:
-            return cache.built_in_key("weights", task, code_identity([__name__]))
+            return cache.digest(task, code_identity([__name__]))
         # A subclass may train in another way, by settings of its own.
         own = {
             name: value for name, value in vars(self).items() if name not in ("top", "generator")
