@@ -52,3 +52,11 @@ class Federation(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate, fused=True)
+
+
+def both_classes(values: Tensor, outputs: str = "logits") -> Tensor:
+    """(samples, classes) logits or probabilities. A lone column is that of the second of two."""
+    if values.shape[1] > 1:
+        return values
+    first = torch.zeros_like(values) if outputs == "logits" else 1 - values
+    return torch.cat([first, values], dim=1)
