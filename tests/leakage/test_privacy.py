@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from vfl_repro.federation.privacy import batch_effect, keeps_samples_apart
 from vfl_repro.leakage.defenses import ClippedNoise
 from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.privacy import SampleClipping, most_releases, privacy
@@ -86,3 +87,29 @@ def test_the_study_counts_the_training_before_the_watch(run):
     plain, trained = run(*command), run(*command, "trained_rounds=2")
     assert 0 < plain.metrics["epsilon"] < trained.metrics["epsilon"]
     assert any("3 batches" in note for note in trained.notes)
+
+
+ROWS = torch.randn(16, 3, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("forward", "apart"),
+    [
+        (torch.tanh, True),
+        (lambda rows: rows - rows.mean(0), False),
+        (lambda rows: rows + 1e-4 * rows.mean(0), False),
+        (lambda rows: rows * math.nan, False),
+    ],
+)
+def test_even_a_faint_effect_of_other_samples_is_found(forward, apart):
+    assert keeps_samples_apart(nn.Identity(), lambda rows: forward(ROWS[rows]), 8) == apart
+
+
+def test_the_effect_of_a_batch_is_a_share_of_the_outputs_spread():
+    values = torch.tensor([[0.0], [4.0], [6.0]])
+
+    def centred(rows):
+        return values[rows] - values[rows].mean()
+
+    # The first sample gives -2 beside the second, and -3 beside the third.
+    assert batch_effect(centred, 2, kept=[0], others=[2]) == 0.5

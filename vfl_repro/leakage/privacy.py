@@ -4,11 +4,11 @@ The Gaussian mechanism on each sample's gradient (Abadi et al. 2016).
 """
 
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from vfl_repro.errors import require_number
 from vfl_repro.federation.defense import Gradients
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import is_patched
+from vfl_repro.federation.privacy import gaussian_epsilon, keeps_samples_apart
 from vfl_repro.leakage.defenses import ClippedNoise, GradientDefense
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.workers import Workers, epoch_batches
@@ -154,7 +155,8 @@ def privacy(
     if not fresh_weights:
         return _none("the model's weights may have learnt from these samples")
     releases = sum(most_releases(*one) for one in played)
-    if not math.isfinite(epsilon := _epsilon(defense, releases)):
+    epsilon = gaussian_epsilon(defense.sigma, releases, defense.delta)
+    if not math.isfinite(epsilon):
         return _none("the noise is too small")
     public = "the labels, " * workers.setting.labels_given
     holds = f"ε holds with δ={defense.delta:g} for one sample, over the"
@@ -182,26 +184,8 @@ def most_releases(setting: Setting, rounds: int) -> int:
     return int(counts.max())
 
 
-def _epsilon(defense: SampleClipping, releases: int) -> float:
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
-    # The server knows who is in a batch, so sampling gains nothing. One sample put for another
-    # moves the sum by up to twice the clip.
-    for _ in range(releases):
-        accountant.step(noise_multiplier=defense.sigma / 2, sample_rate=1.0)
-    with warnings.catch_warnings(action="ignore"):  # that a tighter bound may exist
-        return max(float(accountant.get_epsilon(defense.delta)), 0.0)
-
-
-@torch.no_grad()
 def _keeps_samples_apart(workers: Workers) -> bool:
-    """Whether a sample's output stays the same when the others are replaced."""
-    model = workers.model
-    if any(one.training and list(one.buffers(recurse=False)) for one in model.modules()):
-        return False
-    samples = torch.arange(min(8, workers.setting.images))
-    kept = max(1, len(samples) // 2)
-    other = torch.where(samples < kept, samples, 0)
-    first, second = (model(workers.parts(one))[:kept] for one in (samples, other))
-    return bool((first - second).abs().max() <= 1e-6 * first.abs().max())
+    def answer(samples: np.ndarray) -> Tensor:
+        return workers.model(workers.parts(torch.from_numpy(samples)))
+
+    return keeps_samples_apart(workers.model, answer, min(8, workers.setting.images))
