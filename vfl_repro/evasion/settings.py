@@ -1,52 +1,219 @@
-"""How an evasion run is carried out, apart from what is attacked and by what."""
+"""The settings of an evasion run, its attacks and its defences, checked without importing torch.
+
+Each attack or defence explains its own settings, in the docstring of its class.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from vfl_repro.errors import require_choice, require_flag, require_int
+from pydantic import Field
 
-CROSS_CHECKS = ("white_box", "nes", "square", "sign_hunter", "corner", "label_search")
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.threat import Reach
+from vfl_repro.support.settings import (
+    Count,
+    NonNegative,
+    Positive,
+    Proportion,
+    Seed,
+    whole_number,
+)
+from vfl_repro.support.settings import Settings as BaseSettings
+
 MAX_ROUNDS = 1_000_000
-MAX_SEED = 2**32
 MAX_RESAMPLED = 1_000_000  # in a round; without replacement the pool is the limit
+
+CrossCheck = Literal["white_box", "nes", "square", "sign_hunter", "corner", "label_search"]
+Samples = Annotated[int, Field(ge=1, le=2**31)]
+TwoOrMore = Annotated[int, Field(ge=2)]
+Width = Annotated[int, Field(ge=1, le=4096)]
+Length = Annotated[float, Field(gt=0, le=1000)]
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The fields are the config keys of the same names; see docs/configuration.md."""
+class Settings(BaseSettings):
+    """How a run is carried out, apart from what is attacked and by what.
 
-    rounds: int = 750
-    batch_size: int = 32
-    seed: int = 0
-    attack_seed: int = 0
-    pool: int | None = None
+    The fields are the config keys of the same names; see docs/configuration.md.
+    """
+
+    rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] = 750
+    batch_size: Samples = 32
+    seed: Seed = 0
+    attack_seed: Seed = 0
+    pool: Samples | None = None
     resample: bool = False
-    pool_seed: int = 0
+    pool_seed: Seed = 0
     measure_arms: bool | None = None
     store: bool = True
     fast: bool = True
-    chunk: int | None = None
-    asr_over: str = "attacked"
+    chunk: Samples | None = None
+    asr_over: Literal["attacked", "batch"] = "attacked"
     certify: bool = False
-    cross_check: Sequence[str] = ()
-    bracket: int = 100
+    cross_check: Sequence[CrossCheck] = ()
+    bracket: Annotated[int, Field(ge=0, le=2**31)] = 100
 
     def __post_init__(self) -> None:
-        limits = {"rounds": (1, MAX_ROUNDS), "batch_size": (1, 2**31), "bracket": (0, 2**31)}
-        limits |= dict.fromkeys(("seed", "attack_seed", "pool_seed"), (0, MAX_SEED))
-        limits |= {
-            name: (1, 2**31) for name in ("pool", "chunk") if getattr(self, name) is not None
-        }
-        for name, (low, high) in limits.items():
-            object.__setattr__(self, name, require_int(name, getattr(self, name), low, high))
-        require_choice("asr_over", self.asr_over, ("attacked", "batch"))
-        for name in ("resample", "store", "fast", "certify"):
-            require_flag(name, getattr(self, name))
-        given = () if self.cross_check is None else self.cross_check
-        names = given if isinstance(given, list | tuple) else [given]
-        checked = (require_choice("cross_check", name, CROSS_CHECKS) for name in names)
-        object.__setattr__(self, "cross_check", tuple(dict.fromkeys(checked)))
+        super().__post_init__()
+        object.__setattr__(self, "cross_check", tuple(dict.fromkeys(self.cross_check)))
         if self.resample:
-            require_int("batch_size", self.batch_size, 1, MAX_RESAMPLED)
-        if self.measure_arms is not None:
-            require_flag("measure_arms", self.measure_arms)
+            whole_number("batch_size", self.batch_size, 1, MAX_RESAMPLED)
+
+
+# Attacks
+
+
+@dataclass(eq=False)
+class NesSettings(BaseSettings):
+    group = "attack"
+
+    population: TwoOrMore = 20
+    sigma: Positive = 0.1
+    step: Positive = 0.25
+    momentum: Proportion = 0.0
+    update: Literal["sign", "gradient"] = "sign"
+    loss: Literal["margin", "cross_entropy"] = "margin"
+    units: Literal["bound", "absolute"] = "bound"
+    noise: Literal["shared", "own"] = "shared"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.population % 2:
+            raise UserError(
+                f"attack.population={self.population} must be even: probes come in pairs."
+            )
+
+
+@dataclass(eq=False)
+class SquareSettings(BaseSettings):
+    group = "attack"
+
+    share: Annotated[float, Field(gt=0, le=1)] = 0.1
+
+
+@dataclass(eq=False)
+class SignHunterSettings(BaseSettings):
+    group = "attack"
+
+
+@dataclass(eq=False)
+class CornerSettings(BaseSettings):
+    group = "attack"
+
+    blocks: Count = 48
+    optimism: NonNegative = 2.0
+    restart: TwoOrMore | None = None
+
+
+@dataclass(eq=False)
+class LabelSearchSettings(BaseSettings):
+    group = "attack"
+
+    noise: NonNegative = 1.0
+    trust: NonNegative = 1.0
+
+
+@dataclass(eq=False)
+class WhiteBoxSettings(BaseSettings):
+    group = "attack"
+
+    steps: TwoOrMore = 30
+    restarts: Count | None = None
+
+
+# Defences of the server
+
+
+@dataclass(eq=False)
+class SmoothingSettings(BaseSettings):
+    group = "defense"
+
+    sigma: NonNegative = 0.5
+    votes: Annotated[int, Field(ge=1, le=100_000)] = 10
+
+
+@dataclass(eq=False)
+class InferenceDropoutSettings(BaseSettings):
+    group = "defense"
+
+    rate: Annotated[float, Field(ge=0, lt=1)] = 0.3
+
+
+@dataclass(eq=False)
+class ReplyNoiseSettings(BaseSettings):
+    group = "defense"
+
+    sigma: NonNegative = 0.3
+
+
+@dataclass(eq=False)
+class LabelOnlySettings(BaseSettings):
+    group = "defense"
+
+
+@dataclass(eq=False)
+class RepeatGuardSettings(BaseSettings):
+    group = "defense"
+
+    radius: NonNegative = 0.1
+    history: Annotated[int, Field(ge=1, le=1024)] = 32
+    refuse: bool = True
+
+
+@dataclass(eq=False)
+class ManifoldProjectionSettings(BaseSettings):
+    group = "defense"
+
+    width: Width = 32
+    steps: Count = 1500
+    seed: Seed = 0
+
+
+# Defences in training
+
+
+@dataclass(eq=False)
+class AdversarialTrainingSettings(BaseSettings):
+    group = "defense"
+
+    steps: Annotated[int, Field(ge=1, le=1000)] = 3
+    reach: Reach | None = None
+    beta: NonNegative | None = None
+    corrupt: Count | None = None
+    clean: Proportion = 0.5
+    ramp: Proportion = 0.2
+    length: Length = 1.0
+    batch_size: TwoOrMore = 256
+    learning_rate: Positive = 0.005
+
+
+@dataclass(eq=False)
+class CertifiedTrainingSettings(BaseSettings):
+    group = "defense"
+
+    crown: Proportion = 1.0
+    reach: Reach | None = None
+    beta: NonNegative | None = None
+    corrupt: Count | None = None
+    clean: Proportion = 0.5
+    ramp: Proportion = 0.4
+    length: Length = 1.0
+    batch_size: TwoOrMore = 256
+    learning_rate: Positive = 0.005
+
+
+@dataclass(eq=False)
+class BoundedVoteSettings(BaseSettings):
+    group = "defense"
+
+    width: Width = 128
+    depth: Annotated[int, Field(ge=0, le=8)] = 1
+    sharpness: Positive = 2.0
+    clean: NonNegative = 1.5
+    alone: NonNegative = 0.1
+    corrupt: Count | None = None
+    length: Length = 2.5
+    batch_size: TwoOrMore = 256
+    learning_rate: Positive = 0.01
+    embedding: Width = 96

@@ -1,39 +1,196 @@
-"""What the attacker wants and may do.
+"""What the attacker wants and may do, and the box of perturbations that follows from it.
 
-What the corrupted clients of some samples may send. A threat builds it; the oracle asks it.
+This module does not import torch, so that a bad threat is refused at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
+from pydantic import Field
 
-from vfl_repro.errors import (
-    UserError,
-    did_you_mean,
-    require_choice,
-    require_flag,
-    require_int,
-    require_number,
+from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.support.settings import (
+    Count,
+    Natural,
+    NonNegative,
+    Proportion,
+    Settings,
+    whole_number,
 )
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+MAX_QUERIES = 10**9
+NAMES_SHOWN = 12
+DRAWN_CLASSES = 9  # the E-TS authors' code never draws the tenth
+
+Reach = Literal["bounded", "any", "features"]
+
+
+@dataclass(frozen=True)
+class Threat(Settings):
+    """The threat model: what the attacker wants, which clients it controls and what they may send.
+
+    `one_target`, `bound_on`, `clamp`, `success` and the wider ranges are where the E-TS authors'
+    code departs from their paper: see docs/protocols.md. For `reach`, see docs/robustness.md.
+
+    Args:
+        goal: "untargeted" wins with any wrong class, and "targeted" only with the target.
+        corrupt: How many clients the attacker controls at once.
+        beta: How far each embedding value may move, as a share of the range.
+        queries: The budget for each sample.
+        target: A class's number, or None for a seeded wrong class for each sample.
+        repeats: How often each query is sent. Replies are averaged, and every copy is counted.
+        one_target: Whether one drawn target serves all samples.
+        range: Whose values give the range: the corrupted clients' in the "sample", the "batch" or
+            the "pool", or each "value" its own on training data. "auto" is the pool if one is set,
+            and otherwise the batch.
+        bound_on: "rows" bounds every row that is sent. "offsets" bounds a probe's distance from
+            the current point, so that it may lie outside the bound.
+        clamp: Whether all values, honest clients' too, are clamped to the range.
+        success: "any_row" counts every row within the bound, and "steps" only the points that an
+            attack steps to, which are checked for free.
+        reach: With "bounded" the clients move their embeddings by `beta`. With "any" they send
+            whatever the server accepts. With "features" they move their features by `share`.
+        trusted: Clients that are never corrupted, by name or by number from 1.
+        clip: True states that the server clips each value to its range on training data. With
+            None, a built-in model's server does, and a user's model has only its own clip.
+        share: How far each feature may move, as a share of its range.
+    """
+
+    group = "threat"
+
+    goal: Literal["targeted", "untargeted"] = "untargeted"
+    corrupt: Count = 2
+    beta: NonNegative = 0.3
+    queries: Annotated[int, Field(ge=1, le=MAX_QUERIES)] = 2000
+    target: Natural | None = None
+    repeats: Count = 1
+    one_target: bool = False
+    range: Literal["sample", "value", "batch", "pool", "auto"] = "sample"
+    bound_on: Literal["rows", "offsets"] = "rows"
+    clamp: bool = False
+    success: Literal["any_row", "steps"] = "any_row"
+    reach: Reach = "bounded"
+    trusted: Sequence[Count | str] = ()
+    clip: bool | None = None
+    share: Proportion = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.shares_a_range and (self.clamp or self.bound_on == "offsets"):
+            raise UserError(
+                "threat.clamp=true and threat.bound_on=offsets, as in protocol=authors, need the "
+                "paper's bound. Use protocol=strict, or threat.reach=bounded with a shared range."
+            )
+
+    @property
+    def targeted(self) -> bool:
+        return self.goal == "targeted"
+
+    @property
+    def shares_a_range(self) -> bool:
+        """Whether it is the paper's bound, which depends on the clients' units."""
+        return self.reach == "bounded" and self.range != "value"
+
+    def for_model(self, built_in: bool) -> Threat:
+        """With `clip` settled: no clip is assumed for a user's model."""
+        return replace(self, clip=built_in) if self.clip is None else self
+
+    def corruptible(self, names: Sequence[str]) -> tuple[int, ...]:
+        """The clients that are not trusted, numbered from 0."""
+        trusted = {number for client in self.trusted for number in _numbers_of(client, names)}
+        left = tuple(number for number in range(len(names)) if number not in trusted)
+        if not left:
+            raise UserError(
+                "threat.trusted lists every client, so nobody could attack. Leave at least one out."
+            )
+        if trusted and len(left) < self.corrupt:
+            raise UserError(
+                f"threat.corrupt={self.corrupt} is not possible when threat.trusted leaves only "
+                f"{len(left)} of {len(names)} clients. Corrupt fewer, or trust fewer."
+            )
+        return left
+
+    def range_over(self, pool: int | None) -> str:
+        """Whose values give the range: the `sample`'s, the `batch`'s or the `pool`'s."""
+        if not self.shares_a_range:
+            return "sample"  # no other sample under attack matters
+        if self.range != "auto":
+            return self.range
+        return "batch" if pool is None else "pool"
+
+    def allowance(self, own: Tensor, company: Tensor | None = None) -> Box:
+        """What the paper's bound lets clients send, given their (samples, columns) clean values.
+
+        `company` has those of the whole batch or pool, if `own` is only a part of it.
+        """
+        if self.range == "sample":
+            company = None
+        elif company is None:
+            company = own
+        kind = ClampedBox if self.clamp else Box
+        box = kind(own, self.beta, company)
+        if self.bound_on == "offsets":
+            box.probe_limit = 2  # within the bound of a point that is within the bound
+        return box
+
+    def check_target(self, classes: int) -> None:
+        if self.target is None:
+            return
+        if self.target >= classes:
+            raise UserError(
+                f"threat.target={self.target} is not a class. Use a number from 0 to {classes - 1}."
+            )
+        if not self.targeted:
+            raise UserError(
+                "threat.target needs threat.goal=targeted. Add that, or drop the target."
+            )
+
+    def goals(self, labels: np.ndarray, classes: int, seed: int) -> np.ndarray:
+        """Per sample, the class to reach if targeted, or else the class to leave."""
+        if not self.targeted:
+            return labels
+        if self.target is not None:
+            return np.full_like(labels, self.target)
+        if self.one_target:
+            drawn = np.random.default_rng([seed, 2]).integers(min(classes, DRAWN_CLASSES))
+            return np.full_like(labels, drawn)
+        shifts = np.random.default_rng([seed, 1]).integers(1, classes, len(labels))
+        return (labels + shifts) % classes
+
+
+def _numbers_of(client: int | str, names: Sequence[str]) -> list[int]:
+    """The clients, numbered from 0, that an entry of `threat.trusted` stands for."""
+    if not isinstance(client, str):
+        return [whole_number("threat.trusted", client, 1, len(names)) - 1]
+    if client in names:
+        return [number for number, name in enumerate(names) if name == client]
+    shown = ", ".join(map(repr, names[:NAMES_SHOWN]))
+    if len(names) > NAMES_SHOWN:
+        shown += " …"
+    raise UserError(
+        f"threat.trusted names {client!r}, which is not a client. Use a number from 1 to "
+        f"{len(names)}, or one of: {shown}.{did_you_mean(client, names)}"
+    )
+
 
 class Box:
-    """Each value may move by its sample's `epsilon`. Perturbations are in units of that bound.
+    """What the corrupted clients of some samples may send. A threat builds it; the oracle asks it.
 
+    Each value may move by its sample's `epsilon`, and perturbations are in units of that bound.
     The range is each sample's own, or that of all the rows in `company` together with 0.
     """
 
     probe_limit = 1  # how far a row may go that is sent only to learn from
-    # If an attack is not to see the embeddings in their own units: what it sees instead. If its
-    # coordinates are not their columns: where they lie among how many of all clients.
+    # What an attack sees, if that is not the embeddings in their own units.
     view: Tensor | None = None
+    # If an attack's coordinates are not embedding columns: theirs, and how many all clients have.
     place: tuple[Tensor, int] | None = None
 
     def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
@@ -95,158 +252,3 @@ class ClampedBox(Box):
     def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
         offsets = super().offsets(samples, perturbations)
         return offsets.clamp(self._down[samples, None], self._up[samples, None])
-
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-MAX_QUERIES = 10**9
-NAMES_SHOWN = 12
-DRAWN_CLASSES = 9  # the E-TS authors' code never draws the tenth
-
-
-@dataclass(frozen=True)
-class Threat:
-    """`corrupt` clients may each move their embedding by `beta` times its range, per value.
-
-    `target` is a class's number, or None for a seeded wrong class per sample. Each query is sent
-    `repeats` times and its replies are averaged; every copy counts against `queries`.
-    The next five fields are where the E-TS authors' code departs from that: see docs/protocols.md.
-
-    With `reach="any"` they send whatever the server accepts. `clip=True` states that it clips each
-    value to its range on training data. With None, a built-in model's server does, and a user's
-    model has only the clip that it holds. With "features" they move their features by a `share` of
-    their ranges.
-    `trusted` clients, by name or number from 1, are never corrupted. See docs/robustness.md.
-    """
-
-    goal: str = "untargeted"
-    corrupt: int = 2
-    beta: float = 0.3
-    queries: int = 2000
-    target: int | None = None
-    repeats: int = 1
-    one_target: bool = False
-    range: str = "sample"
-    bound_on: str = "rows"
-    clamp: bool = False
-    success: str = "any_row"
-    reach: str = "bounded"
-    trusted: Sequence[int | str] = ()
-    clip: bool | None = None
-    share: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_choice("threat.goal", self.goal, ("targeted", "untargeted"))
-        require_choice("threat.range", self.range, ("sample", "value", "batch", "pool", "auto"))
-        require_choice("threat.reach", self.reach, ("bounded", "any", "features"))
-        if self.clip is not None:
-            require_flag("threat.clip", self.clip)
-        require_choice("threat.bound_on", self.bound_on, ("rows", "offsets"))
-        require_choice("threat.success", self.success, ("any_row", "steps"))
-        require_flag("threat.one_target", self.one_target)
-        require_flag("threat.clamp", self.clamp)
-        if not self.shares_a_range and (self.clamp or self.bound_on == "offsets"):
-            raise UserError(
-                "threat.clamp=true and threat.bound_on=offsets, as in protocol=authors, need the "
-                "paper's bound. Use protocol=strict, or threat.reach=bounded with a shared range."
-            )
-        trusted: Any = () if self.trusted is None else self.trusted
-        listed = isinstance(trusted, Iterable) and not isinstance(trusted, str)
-        checked: dict[str, Any] = {
-            "trusted": tuple(
-                one if isinstance(one, str) else require_int("threat.trusted", one, 1)
-                for one in (trusted if listed else [trusted])
-            ),
-            "share": require_number("threat.share", self.share, 0, 1),
-            "corrupt": require_int("threat.corrupt", self.corrupt, 1),
-            "beta": require_number("threat.beta", self.beta),
-            "queries": require_int("threat.queries", self.queries, 1, MAX_QUERIES),
-            "repeats": require_int("threat.repeats", self.repeats, 1),
-        }
-        if self.target is not None:
-            checked["target"] = require_int("threat.target", self.target)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-
-    @property
-    def targeted(self) -> bool:
-        return self.goal == "targeted"
-
-    @property
-    def shares_a_range(self) -> bool:
-        """Whether it is the paper's bound, which depends on the clients' units."""
-        return self.reach == "bounded" and self.range != "value"
-
-    def for_model(self, built_in: bool) -> Threat:
-        """With `clip` settled: no clip is assumed for a user's model."""
-        return replace(self, clip=built_in) if self.clip is None else self
-
-    def corruptible(self, names: Sequence[str]) -> tuple[int, ...]:
-        """The clients that are not trusted, numbered from 0."""
-        trusted = set()
-        for one in self.trusted:
-            if not isinstance(one, str):
-                trusted.add(require_int("threat.trusted", one, 1, len(names)) - 1)
-            elif one in names:
-                trusted |= {number for number, name in enumerate(names) if name == one}
-            else:
-                shown = ", ".join(map(repr, names[:NAMES_SHOWN])) + " …" * (
-                    len(names) > NAMES_SHOWN
-                )
-                raise UserError(
-                    f"threat.trusted names {one!r}, which is not a client. Use a number from 1 to "
-                    f"{len(names)}, or one of: {shown}.{did_you_mean(one, names)}"
-                )
-        left = tuple(number for number in range(len(names)) if number not in trusted)
-        if not left:
-            raise UserError(
-                "threat.trusted lists every client, so nobody could attack. Leave at least one out."
-            )
-        if trusted and len(left) < self.corrupt:
-            raise UserError(
-                f"threat.corrupt={self.corrupt} is not possible when threat.trusted leaves only "
-                f"{len(left)} of {len(names)} clients. Corrupt fewer, or trust fewer."
-            )
-        return left
-
-    def range_over(self, pool: int | None) -> str:
-        """Whose values give the range: the `sample`'s, the `batch`'s or the `pool`'s."""
-        if not self.shares_a_range:
-            return "sample"  # no other sample under attack matters
-        return self.range if self.range != "auto" else "batch" if pool is None else "pool"
-
-    def allowance(self, own: Tensor, company: Tensor | None = None) -> Box:
-        """What the paper's bound lets clients send, given their (samples, columns) clean values.
-
-        `company` has those of the whole batch or pool, if `own` is only a part of it.
-        """
-        shared = None if self.range == "sample" else own if company is None else company
-        box = (ClampedBox if self.clamp else Box)(own, self.beta, shared)
-        if self.bound_on == "offsets":
-            box.probe_limit = 2  # within the bound of a point that is within the bound
-        return box
-
-    def check_target(self, classes: int) -> None:
-        if self.target is None:
-            return
-        if self.target >= classes:
-            raise UserError(
-                f"threat.target={self.target} is not a class. Use a number from 0 to {classes - 1}."
-            )
-        if not self.targeted:
-            raise UserError(
-                "threat.target needs threat.goal=targeted. Add that, or drop the target."
-            )
-
-    def goals(self, labels: np.ndarray, classes: int, seed: int) -> np.ndarray:
-        """Per sample, the class to reach if targeted, or else the class to leave."""
-        if not self.targeted:
-            return labels
-        if self.target is not None:
-            return np.full_like(labels, self.target)
-        if self.one_target:
-            drawn = np.random.default_rng([seed, 2]).integers(min(classes, DRAWN_CLASSES))
-            return np.full_like(labels, drawn)
-        shifts = np.random.default_rng([seed, 1]).integers(1, classes, len(labels))
-        return (labels + shifts) % classes

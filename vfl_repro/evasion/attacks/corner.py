@@ -1,66 +1,38 @@
-"""Corner search with a prior learned from counted queries.
-
-What counted queries have taught about how each column moves each class's score.
-"""
+"""Corner search, with a prior on the model's slopes that is learned from counted queries."""
 
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_int, require_number
 from vfl_repro.evasion.attacks.base import Attack, Incumbents, corner_of, unit_rms
 from vfl_repro.evasion.oracle import Oracle
+from vfl_repro.evasion.settings import CornerSettings
 
 # How far one sample's slopes stray from the shared ones, as a ratio of variances.
 SAMPLE_SPREAD = 1.0
 MAX_OBSERVATIONS = 256  # a batch's update solves a system of this size
-
-
-class SlopePrior:
-    """A Kalman filter, with diagonal covariance, over the top model's mean Jacobian.
-
-    It covers all clients' columns, so what one arm teaches serves every arm that shares a client.
-    Variances are in units of the prior's, which spares knowing the model's scale.
-    """
-
-    def __init__(self, classes: int, width: int, device: torch.device) -> None:
-        self.slopes = torch.zeros(classes, width, device=device)
-        self.variance = torch.ones(width, device=device)
-
-    def update(self, columns: Tensor, moves: Tensor, changes: Tensor) -> None:
-        """Learn from (rows, columns) moves and the (rows, classes) changes in score they caused."""
-        lengths = moves.norm(dim=1, keepdim=True)
-        usable = (lengths.squeeze(1) > 0).nonzero().squeeze(1)[:MAX_OBSERVATIONS]
-        moves = moves[usable] / lengths[usable]
-        changes = changes[usable] / lengths[usable]
-        weighted = moves * self.variance[columns]
-        innovation = weighted @ moves.T
-        innovation.diagonal().add_(SAMPLE_SPREAD)
-        gain = torch.cholesky_solve(weighted, torch.linalg.cholesky(innovation))
-        self.slopes[:, columns] += (changes - moves @ self.slopes[:, columns].T).T @ gain
-        self.variance[columns] -= (gain * weighted).sum(0)
-
-
 TEACHING_STEPS = 48  # later steps crowd around one corner, and would only slow the attack
 AIMING_STEPS = (2, 4, 8, 16, 32)  # at these the search jumps to the model's best corner
 HALVING_STEPS = 150  # a query flips half as many columns after each run of this many
 FORGETTING = 0.003  # slopes change as the corner moves, so certainty about them fades
 
 
-class Corner(Attack):
+class Corner(CornerSettings, Attack):
     """Starts each sample at the corner that earlier samples point to, and improves on it.
 
     Every reply updates a linear model of the sample's scores. The next query flips the columns
-    that this model, plus `optimism` times its uncertainty, expects to help most: at first a
-    `blocks`-th of them. Every `restart` queries, by default two for each column and at least 150,
-    the search begins anew, to escape local optima.
+    that this model, with a bonus for its uncertainty, expects to help most.
+
+    Args:
+        blocks: A query at first flips one in this many columns.
+        optimism: The weight of the uncertainty in choosing them.
+        restart: The queries after which the search begins anew, to escape local optima. None is
+            two for each column, and at least 150.
     """
 
     has_memory = True
 
-    def __init__(self, blocks: int = 48, optimism: float = 2.0, restart: int | None = None) -> None:
-        self.blocks = require_int("attack.blocks", blocks, 1)
-        self.optimism = require_number("attack.optimism", optimism)
-        self.restart = None if restart is None else require_int("attack.restart", restart, 2)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._prior: SlopePrior | None = None
 
     @property
@@ -91,11 +63,35 @@ class Corner(Attack):
                 points = search.flip(samples, flips, self.optimism)
             reply = oracle.query(samples, points.unsqueeze(1))
             best.keep(samples, points, reply.loss.squeeze(1))
-            search.observe(
-                samples, points, reply.scores.squeeze(1), age == 0, step < TEACHING_STEPS
-            )
+            scores = reply.scores.squeeze(1)
+            search.observe(samples, points, scores, fresh=age == 0, teach=step < TEACHING_STEPS)
             step += 1
         return best.points
+
+
+class SlopePrior:
+    """A Kalman filter, with diagonal covariance, over the top model's mean Jacobian.
+
+    It covers all clients' columns, so what one arm teaches serves every arm that shares a client.
+    Variances are in units of the prior's, which spares knowing the model's scale.
+    """
+
+    def __init__(self, classes: int, width: int, device: torch.device) -> None:
+        self.slopes = torch.zeros(classes, width, device=device)
+        self.variance = torch.ones(width, device=device)
+
+    def update(self, columns: Tensor, moves: Tensor, changes: Tensor) -> None:
+        """Learn from (rows, columns) moves and the (rows, classes) changes in score they caused."""
+        lengths = moves.norm(dim=1, keepdim=True)
+        usable = (lengths.squeeze(1) > 0).nonzero().squeeze(1)[:MAX_OBSERVATIONS]
+        moves = moves[usable] / lengths[usable]
+        changes = changes[usable] / lengths[usable]
+        weighted = moves * self.variance[columns]
+        innovation = weighted @ moves.T
+        innovation.diagonal().add_(SAMPLE_SPREAD)
+        gain = torch.cholesky_solve(weighted, torch.linalg.cholesky(innovation))
+        self.slopes[:, columns] += (changes - moves @ self.slopes[:, columns].T).T @ gain
+        self.variance[columns] -= (gain * weighted).sum(0)
 
 
 class _Search:
@@ -131,15 +127,19 @@ class _Search:
         return corner_of(noise - gradient)
 
     def aim(self, samples: Tensor) -> Tensor:
+        """The best corner by the linear model."""
         scores = self.scores[samples] if self.oracle.targeted else self._reach(samples)
         return corner_of(-self._gradient(samples, scores))
 
     def flip(self, samples: Tensor, flips: int, optimism: float) -> Tensor:
+        """The current corner, with its `flips` most promising columns flipped."""
         points = self.points[samples]
-        doubt = (self.variance[samples] + self.prior.variance[self.oracle.columns]).sqrt()
-        doubt *= 0.5 + torch.rand(doubt.shape, generator=self.generator).to(doubt.device)
+        uncertainty = (self.variance[samples] + self.prior.variance[self.oracle.columns]).sqrt()
+        uncertainty *= 0.5 + torch.rand(uncertainty.shape, generator=self.generator).to(
+            uncertainty.device
+        )
         promise = points * unit_rms(self._gradient(samples, self.scores[samples]))
-        chosen = (promise + optimism * doubt).topk(flips, dim=1, sorted=False).indices
+        chosen = (promise + optimism * uncertainty).topk(flips, dim=1, sorted=False).indices
         return points.scatter(1, chosen, -corner_of(points.gather(1, chosen)))
 
     def observe(
@@ -161,6 +161,7 @@ class _Search:
         self.scores[samples] = scores
 
     def _learn(self, samples: Tensor, moves: Tensor, changes: Tensor, teach: bool) -> None:
+        """A Kalman step on each sample's own slopes and, if `teach`, on the shared ones."""
         if teach:
             self.prior.update(self.oracle.columns, moves, changes)
             self.shared = self.prior.slopes[:, self.oracle.columns]

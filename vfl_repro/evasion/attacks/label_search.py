@@ -3,25 +3,30 @@
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_number
 from vfl_repro.evasion.attacks.base import Attack, corner_of, unit_rms
 from vfl_repro.evasion.oracle import Oracle
+from vfl_repro.evasion.settings import LabelSearchSettings
+
+REFUSED = -1
+STRAYING_STEPS = 20  # over these the random share of a direction grows to its largest
 
 
-class LabelSearch(Attack):
+class LabelSearch(LabelSearchSettings, Attack):
     """Tries corners drawn around the direction that leads from one class to another.
 
     Boundary attacks start outside the bound, which the oracle forbids, and inside it a label says
     little until the attack has won. So the direction comes from other samples: from the mean of
     the attacker's own embeddings for each predicted class, and from corners that changed a label.
-    `noise` is the largest random share of a direction, and `trust` the weight of those corners.
+
+    Args:
+        noise: The largest random share of a direction.
+        trust: The weight of corners that changed a label, against that of the class means.
     """
 
     has_memory = True
 
-    def __init__(self, noise: float = 1.0, trust: float = 1.0) -> None:
-        self.noise = require_number("attack.noise", noise)
-        self.trust = require_number("attack.trust", trust)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._memory: Tensor | None = None
 
     @property
@@ -34,7 +39,9 @@ class LabelSearch(Attack):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         if self._memory is None:
             self._memory = torch.zeros(4, oracle.classes, oracle.joint_width, device=oracle.device)
-        sums, squares, counts, moves = memory = self._memory[:, :, oracle.columns]
+        memory = self._memory[:, :, oracle.columns]
+        # For each class: the moments of its embeddings, and the corners that led into it.
+        sums, squares, counts, moves = memory
         final = torch.zeros_like(oracle.embeddings)
         origins = _labels(oracle, oracle.active(), final).clamp_min(0)
         sums.index_add_(0, origins, oracle.embeddings)
@@ -50,17 +57,18 @@ class LabelSearch(Attack):
             direction = unit_rms(profiles[aims] - profiles[start])
             direction += self.trust * unit_rms(moves[aims] - moves[start])
             # The first tries follow the direction; later ones stray from it by a random amount.
-            strength = self.noise * min(1.0, step / 20) * torch.rand((), generator=generator)
+            largest = self.noise * min(1.0, step / STRAYING_STEPS)
+            strength = largest * torch.rand((), generator=generator)
             jitter = torch.randn(direction.shape, generator=generator) * strength
             points = corner_of(unit_rms(direction) + jitter.to(oracle.device))
             labels = _labels(oracle, samples, points)
+            answered = labels != REFUSED
             # A sample teaches once, so that an easy one cannot drown out the others.
-            news = (labels != start) & (labels >= 0) & ~moved[samples]
-            moves.index_add_(0, labels[news], points[news]).index_add_(
-                0, start[news], -points[news]
-            )
+            news = (labels != start) & answered & ~moved[samples]
+            moves.index_add_(0, labels[news], points[news])
+            moves.index_add_(0, start[news], -points[news])
             moved[samples[news]] = True
-            reached = (labels >= 0) & ((labels == oracle.goals[samples]) == oracle.targeted)
+            reached = answered & ((labels == oracle.goals[samples]) == oracle.targeted)
             keep = reached | ~won[samples]
             final[samples[keep]] = points[keep]
             won[samples] |= reached
@@ -70,9 +78,9 @@ class LabelSearch(Attack):
 
 
 def _labels(oracle: Oracle, samples: Tensor, points: Tensor) -> Tensor:
-    """The predicted classes, with -1 for a refusal."""
+    """The predicted classes, or `REFUSED`."""
     scores = oracle.query(samples, points.unsqueeze(1)).scores.squeeze(1)
-    return scores.argmax(1).masked_fill(scores[:, 0].isnan(), -1)
+    return scores.argmax(1).masked_fill(scores[:, 0].isnan(), REFUSED)
 
 
 def _class_profiles(sums: Tensor, squares: Tensor, counts: Tensor) -> Tensor:

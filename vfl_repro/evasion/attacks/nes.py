@@ -3,44 +3,30 @@
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import UserError, require_choice, require_int, require_number
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.oracle import Oracle, Reply
+from vfl_repro.evasion.settings import NesSettings
 
 # Bounds the noise held at once. It is not the chunk size, on which no outcome may depend.
 PAIRS_PER_CALL = 32
 
 
-class Nes(Attack):
-    """`sigma` and `step` are shares of the bound, or with `units="absolute"` the embeddings' own.
+class Nes(NesSettings, Attack):
+    """Estimates the gradient from pairs of opposite Gaussian probes, and steps against it.
 
-    `update="sign"` steps by the estimate's sign, as the authors' code does, and "gradient" by the
-    estimate itself, as the paper does. `noise` is `shared` by the samples, or each has its `own`.
+    Args:
+        population: The probes for each estimate, an even number.
+        sigma: Their spread.
+        step: The length of a step.
+        momentum: The share of the last direction that is added to the next.
+        update: "sign" steps by the estimate's sign, as the authors' code does, and "gradient" by
+            the estimate itself, as the paper does.
+        loss: "margin" or "cross_entropy".
+        units: `sigma` and `step` are shares of the "bound", or "absolute" in the embeddings' units.
+        noise: The probes' noise is "shared" by the samples, or each has its "own".
     """
 
     independent = True
-
-    def __init__(
-        self,
-        population: int = 20,
-        sigma: float = 0.1,
-        step: float = 0.25,
-        momentum: float = 0.0,
-        update: str = "sign",
-        loss: str = "margin",
-        units: str = "bound",
-        noise: str = "shared",
-    ) -> None:
-        self.population = require_int("attack.population", population, 2)
-        if self.population % 2:
-            raise UserError(f"attack.population={population} must be even: probes come in pairs.")
-        self.sigma = require_number("attack.sigma", sigma, above=True)
-        self.step = require_number("attack.step", step, above=True)
-        self.momentum = require_number("attack.momentum", momentum, 0, 1)
-        self.update = require_choice("attack.update", update, ("sign", "gradient"))
-        self.loss = require_choice("attack.loss", loss, ("margin", "cross_entropy"))
-        self.units = require_choice("attack.units", units, ("bound", "absolute"))
-        self.noise = require_choice("attack.noise", noise, ("shared", "own"))
 
     @property
     def min_queries(self) -> int:
@@ -54,9 +40,8 @@ class Nes(Attack):
             current = points[samples]
             direction = self.estimate(oracle, samples, current, generator)
             if self.momentum:
-                direction = velocity[samples] = direction.add_(
-                    velocity[samples], alpha=self.momentum
-                )
+                direction.add_(velocity[samples], alpha=self.momentum)
+                velocity[samples] = direction
             if self.update == "sign":
                 direction = direction.sign()
             if self.units == "absolute":
@@ -97,10 +82,13 @@ class Nes(Attack):
                     probes = points[part].unsqueeze(1) + spread.clamp(-1, 1)
                 else:
                     probes = (points[part].unsqueeze(1) + spread).clamp_(-1, 1)
-                losses = self._losses(oracle, samples[part], oracle.query(samples[part], probes))
+                reply = oracle.query(samples[part], probes)
+                losses = self._losses(oracle, samples[part], reply)
                 differences = (losses[:, :pairs] - losses[:, pairs:]).nan_to_num_(0.0)
                 gradient[part].addmm_(differences, noise)
-        return (gradient if signs is None else gradient * signs).div_(self.sigma * self.population)
+        if signs is not None:
+            gradient *= signs
+        return gradient.div_(self.sigma * self.population)
 
     def _losses(self, oracle: Oracle, samples: Tensor, reply: Reply) -> Tensor:
         if self.loss == "margin":

@@ -3,25 +3,25 @@
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_number
 from vfl_repro.evasion.attacks.base import Attack, Incumbents, random_signs
 from vfl_repro.evasion.oracle import Oracle
+from vfl_repro.evasion.settings import SquareSettings
 
 # The original's schedule for 10,000 queries. Not rescaled, so that no step depends on the budget.
 HALVED_AFTER = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
-class Square(Attack):
+class Square(SquareSettings, Attack):
     """Random search over corners.
 
-    Embeddings have no neighbourhoods, so a "square" is a random set of columns: at first `share`
-    of them, then ever fewer. They are flipped, so that no query repeats the current point.
+    Embeddings have no neighbourhoods, so a "square" is a random set of columns. They are flipped,
+    so that no query repeats the current point.
+
+    Args:
+        share: The share of the columns that a query flips at first. It halves again and again.
     """
 
     independent = True
-
-    def __init__(self, share: float = 0.1) -> None:
-        self.share = require_number("attack.share", share, 0, 1, above=True)
 
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         best = Incumbents(oracle)
@@ -32,7 +32,8 @@ class Square(Attack):
         untried = torch.arange(0)
         while len(samples := oracle.active()):
             step += 1
-            size = max(1, round(width * self.share / 2 ** sum(step > n for n in HALVED_AFTER)))
+            halvings = sum(step > limit for limit in HALVED_AFTER)
+            size = max(1, round(width * self.share / 2**halvings))
             if len(untried) < size:
                 untried = torch.randperm(width, generator=generator)
             columns = untried[:size].to(oracle.device, non_blocking=True)

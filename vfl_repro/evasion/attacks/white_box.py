@@ -6,27 +6,29 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_int
 from vfl_repro.evasion.attacks.base import Attack, Incumbents, random_signs
 from vfl_repro.evasion.oracle import Oracle, WhiteBoxOracle, margin
+from vfl_repro.evasion.settings import WhiteBoxSettings
 
 MOMENTUM = 0.5
 # Each pass over the restarts softens the maximum over rival classes differently.
 TEMPERATURES = (1.0, 4.0, 0.25)
+EXACT_FROM = 0.7  # the share of a restart after which it follows the margin itself
 
 
-class WhiteBox(Attack):
-    """Signed gradient steps that shrink from the box's width, restarted until the budget ends.
+class WhiteBox(WhiteBoxSettings, Attack):
+    """Signed gradient steps that shrink from the box's width, with restarts.
 
     Each gradient counts as one query. Restarts vary the start and the loss; without a target they
     also aim at each rival class in turn.
+
+    Args:
+        steps: The gradient steps of each restart.
+        restarts: How many there are. None restarts until the budget ends.
     """
 
-    independent = white_box = True
-
-    def __init__(self, steps: int = 30, restarts: int | None = None) -> None:
-        self.steps = require_int("attack.steps", steps, 2)
-        self.restarts = None if restarts is None else require_int("attack.restarts", restarts, 1)
+    independent = True
+    white_box = True
 
     @property
     def min_queries(self) -> int:
@@ -35,7 +37,8 @@ class WhiteBox(Attack):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         assert isinstance(oracle, WhiteBoxOracle)
         best = Incumbents(oracle)
-        for restart in count() if self.restarts is None else range(self.restarts):
+        restarts = count() if self.restarts is None else range(self.restarts)
+        for restart in restarts:
             if not len(oracle.active()):
                 break
             points = torch.zeros_like(best.points)
@@ -58,7 +61,9 @@ class WhiteBox(Attack):
                 goals = oracle.goals[samples]
                 with torch.enable_grad():
                     scores = oracle.traced_scores(samples, current)
-                    loss = _loss(scores, goals, oracle.targeted, restart, step / self.steps)
+                    loss = _loss(
+                        scores, goals, oracle.targeted, restart, progress=step / self.steps
+                    )
                     (gradient,) = torch.autograd.grad(loss.sum(), current)
                 current = current.detach()
                 best.keep(samples, current, margin(scores.detach(), goals, oracle.targeted))
@@ -68,9 +73,10 @@ class WhiteBox(Attack):
 
 
 def _loss(scores: Tensor, goals: Tensor, targeted: bool, restart: int, progress: float) -> Tensor:
+    """What one restart descends, once it has taken the share `progress` of its steps."""
     classes = scores.shape[1]
     own = scores.gather(1, goals.unsqueeze(1)).squeeze(1)
-    if progress >= 0.7:
+    if progress >= EXACT_FROM:
         return margin(scores, goals, targeted)
     if not targeted and restart % classes:
         return own - scores.gather(1, (goals.unsqueeze(1) + restart) % classes).squeeze(1)

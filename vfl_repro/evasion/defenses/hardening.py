@@ -9,12 +9,13 @@ import torch
 from torch import Generator, Tensor, nn
 
 from vfl_repro.data.types import VerticalData
-from vfl_repro.errors import UserError, require_int, require_number
-from vfl_repro.evasion.threat import Threat
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.threat import Reach, Threat
 from vfl_repro.federation.defense import Plan, Received, TrainingDefense
-from vfl_repro.federation.modules import Federation, TopModel
+from vfl_repro.federation.modules import Federation, TopModel, both_classes
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Clip, with_clip
+from vfl_repro.support.settings import whole_number
 
 # How fast a tracked range forgets an extreme. A clip forgets sooner, which keeps it narrow.
 FORGETTING = 0.005
@@ -22,10 +23,20 @@ CLIP_FORGETTING = 0.1
 
 
 class Hardening(TrainingDefense):
-    """Trains for `length` times the model's epochs, unless `model.epochs` is set.
+    """The base of the defences that train a model against evasion.
 
-    `corrupt` is the number of clients to withstand, by default the run's.
+    Attributes:
+        corrupt: The number of clients to withstand. None is the threat's.
+        length: The training's length as a multiple of the model's epochs, unless those are set.
+        batch_size: Of the training.
+        learning_rate: At the start. It falls to 0.
+        clients: Those that may be corrupted, numbered from 0. `against` sets them.
     """
+
+    corrupt: int | None
+    length: float
+    batch_size: int
+    learning_rate: float
 
     suits = ("decisions",)
     protects = "decisions"
@@ -33,20 +44,12 @@ class Hardening(TrainingDefense):
     keeps_last_epoch = True  # the most accurate epoch is often the least robust
     clients: tuple[int, ...] = ()
 
-    def __init__(
-        self, corrupt: int | None, length: float, batch_size: int, learning_rate: float
-    ) -> None:
-        self.batch_size = require_int("defense.batch_size", batch_size, 2)
-        self.corrupt = None if corrupt is None else require_int("defense.corrupt", corrupt, 1)
-        self.length = require_number("defense.length", length, 0, 1000, above=True)
-        self.learning_rate = require_number("defense.learning_rate", learning_rate, above=True)
-
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         """A copy that holds just what training needs of the threat, since that keys its weights."""
         bound = copy.copy(self)
         bound.corrupt = self.corrupt or threat.corrupt
         bound.clients = threat.corruptible(names)
-        require_int("defense.corrupt", bound.corrupt, 1, len(bound.clients))
+        whole_number("defense.corrupt", bound.corrupt, 1, len(bound.clients))
         return bound
 
     def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
@@ -56,6 +59,7 @@ class Hardening(TrainingDefense):
         return model
 
     def threat_in_words(self) -> str:
+        """The end of a sentence that begins "It was trained against 2 corrupted clients"."""
         return " that may send anything"
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
@@ -65,6 +69,7 @@ class Hardening(TrainingDefense):
         return _Annealed(list(federation.bottoms), top, plan.rounds, self.learning_rate)
 
     def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
+        """The top to train, given the model's own."""
         return top
 
 
@@ -80,10 +85,9 @@ class _Annealed(Federation):
         optimizer = super().configure_optimizers()
 
         def anneal(*_: Any) -> None:
-            done = float(next(iter(optimizer.state.values()), {"step": 0})["step"])
-            optimizer.param_groups[0]["lr"] = (
-                self.peak * math.cos(done / self.rounds * math.pi / 2) ** 2
-            )
+            state = next(iter(optimizer.state.values()), {"step": 0})
+            done = float(state["step"]) / self.rounds
+            optimizer.param_groups[0]["lr"] = self.peak * math.cos(done * math.pi / 2) ** 2
 
         optimizer.register_step_pre_hook(anneal)
         return optimizer
@@ -102,7 +106,8 @@ class _Tracking(nn.Module):
     @torch.no_grad()
     def track(self, joined: Tensor, first: bool) -> None:
         low, high = joined.aminmax(dim=0)
-        rate = 1.0 if first else CLIP_FORGETTING if self.clips else FORGETTING
+        forgetting = CLIP_FORGETTING if self.clips else FORGETTING
+        rate = 1.0 if first else forgetting
         self.range.low.lerp_(low, rate)
         self.range.high.lerp_(high, rate)
         if not self.clips:
@@ -116,18 +121,20 @@ class _Tracking(nn.Module):
 class BoxTraining(Hardening):
     """Each sample draws an arm, and the loss is that of the worst case in the arm's box.
 
-    The box grows over the first `ramp` of training. A `clean` share of the loss is the plain one.
-    `reach` and `beta` default to the run's. Against `any` and `features` the top learns a clip.
+    Attributes:
+        reach: The threat to train for. None is the run's. Against "any" and "features" the top
+            learns a clip.
+        beta: The bound to train for. None is the run's.
+        clean: The share of the plain loss.
+        ramp: The share of the training over which the box grows.
+        by_value: Whether `beta` is a share of each value's own range. `against` sets it.
     """
 
-    def __init__(
-        self, reach: str | None, beta: float | None, clean: float, ramp: float, *training: Any
-    ) -> None:
-        super().__init__(*training)
-        self.reach = None if reach is None else Threat(reach=reach).reach
-        self.beta = None if beta is None else require_number("defense.beta", beta)
-        self.clean = require_number("defense.clean", clean, 0, 1)
-        self.ramp = require_number("defense.ramp", ramp, 0, 1)
+    reach: Reach | None
+    beta: float | None
+    clean: float
+    ramp: float
+    by_value = False
 
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         bound = super().against(threat, names)
@@ -135,14 +142,17 @@ class BoxTraining(Hardening):
             bound.reach = "any"
             bound.beta = None
         else:
-            bound.reach = "value" if threat.range == "value" else "bounded"
+            bound.reach = "bounded"
+            bound.by_value = threat.range == "value"
             bound.beta = threat.beta if self.beta is None else self.beta
         return bound
 
     def threat_in_words(self) -> str:
         if self.beta is None:
             return " that may send anything within a clip, which is now a part of its top"
-        return f" with β={self.beta:g}" + " of each value's range" * (self.reach == "value")
+        if self.by_value:
+            return f" with β={self.beta:g} of each value's range"
+        return f" with β={self.beta:g}"
 
     def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
         return _Tracking(top, sum(plan.widths), plan.rounds, clips=self.reach == "any")
@@ -158,9 +168,12 @@ class BoxTraining(Hardening):
         high: Tensor,
         labels: Tensor,
         grown: float,
-        rng: Generator,
+        generator: Generator,
     ) -> Tensor:
-        """`net` is in evaluation mode, as it will be under attack."""
+        """The loss of the worst case between `low` and `high`, a share `grown` of the full box.
+
+        `net` is in evaluation mode, as it will be under attack.
+        """
         raise NotImplementedError
 
     def loss(self, top: nn.Module, received: Received, generator: Generator) -> Tensor:
@@ -171,11 +184,17 @@ class BoxTraining(Hardening):
         joined = tracking.range(joined) if tracking.clips else joined
         clean = cross_entropy(tracking.net(joined.clone()), received.labels)
         grown = min(1.0, (received.round + 1) / max(1.0, self.ramp * tracking.rounds))
-        down, up = self._room(joined, self._drawn(received, generator), tracking.range)
+        corrupted = self._drawn(received, generator)
+        down, up = self._room(joined, corrupted, tracking.range)
         tracking.net.eval()
-        low = joined - grown * down
-        high = joined + grown * up
-        worst = self.worst_loss(tracking.net, low, high, received.labels, grown, generator)
+        worst = self.worst_loss(
+            tracking.net,
+            low=joined - grown * down,
+            high=joined + grown * up,
+            labels=received.labels,
+            grown=grown,
+            generator=generator,
+        )
         tracking.net.train()
         return torch.lerp(worst, clean, 1 - grown * (1 - self.clean))
 
@@ -191,17 +210,17 @@ class BoxTraining(Hardening):
         return corrupted.to(received.labels.device)
 
     def _room(self, joined: Tensor, corrupted: Tensor, ends: Clip) -> tuple[Tensor, Tensor]:
+        """How far down and how far up each value may move."""
         if self.beta is None:
             return (joined - ends.low) * corrupted, (ends.high - joined) * corrupted
         span = ends.high - ends.low
-        if self.reach == "bounded":
+        if not self.by_value:
             highest = joined.masked_fill(~corrupted, -torch.inf).amax(1, keepdim=True)
             span = highest - joined.masked_fill(~corrupted, torch.inf).amin(1, keepdim=True)
-        return (self.beta * span * corrupted,) * 2
+        room = self.beta * span * corrupted
+        return room, room
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     """One logit stands for two classes."""
-    logits = logits.reshape(len(labels), -1)
-    both = nn.functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
-    return nn.functional.cross_entropy(both, labels)
+    return nn.functional.cross_entropy(both_classes(logits.reshape(len(labels), -1)), labels)

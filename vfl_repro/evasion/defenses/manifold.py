@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.errors import require_int
 from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.settings import ManifoldProjectionSettings
 from vfl_repro.evasion.top import Queries, Top
 from vfl_repro.support import cache
 from vfl_repro.support.fingerprint import identify
@@ -19,13 +19,14 @@ BATCH = 128
 LEARNING_RATE = 2e-3
 
 
-class ManifoldProjection(Server):
-    """The autoencoder has a bottleneck of `width` values and trains for `steps` batches."""
+class ManifoldProjection(ManifoldProjectionSettings, Server):
+    """Passes the joined embeddings through an autoencoder that was trained on clean ones.
 
-    def __init__(self, width: int = 32, steps: int = 1500, seed: int = 0) -> None:
-        self.width = require_int("defense.width", width, 1, 4096)
-        self.steps = require_int("defense.steps", steps, 1)
-        self.seed = require_int("defense.seed", seed, 0, 2**32)
+    Args:
+        width: The number of values in the autoencoder's bottleneck.
+        steps: The batches that it trains on.
+        seed: Of its initial weights and its batches.
+    """
 
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
         super().deploy(top, training, generator)
@@ -33,10 +34,7 @@ class ManifoldProjection(Server):
         self._centre = clean.mean(0)
         self._scale = clean.std().clamp_min(1e-12)
         with seeded(self.seed):
-            self._net = nn.Sequential(
-                *(nn.Linear(clean.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, self.width)),
-                *(nn.Linear(self.width, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, clean.shape[1])),
-            ).to(clean.device)
+            self._net = _autoencoder(clean.shape[1], self.width).to(clean.device)
         task = cache.digest(repr(self._net), self.steps, self.seed, clean.cpu().numpy())
         weights = cache.cached_arrays("weights", self._key(task), lambda: self._fit(clean))
         self._net.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
@@ -76,7 +74,20 @@ class ManifoldProjection(Server):
         return _Projected(self)
 
 
+def _autoencoder(width: int, bottleneck: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(width, HIDDEN),
+        nn.ReLU(),
+        nn.Linear(HIDDEN, bottleneck),
+        nn.Linear(bottleneck, HIDDEN),
+        nn.ReLU(),
+        nn.Linear(HIDDEN, width),
+    )
+
+
 class _Projected(nn.Module):
+    """The autoencoder and the top as one module, which a certificate can trace."""
+
     def __init__(self, server: ManifoldProjection) -> None:
         super().__init__()
         self.project = server._project

@@ -1,7 +1,4 @@
-"""Defences that leave the model as it is and tell the attacker less.
-
-Defences that make the server's replies random.
-"""
+"""Defences that leave the model as it is, and make the server's replies random or sparing."""
 
 import copy
 from collections.abc import Callable
@@ -9,27 +6,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.errors import UserError, require_flag, require_int, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.evasion.server import Server
+from vfl_repro.evasion.settings import (
+    InferenceDropoutSettings,
+    LabelOnlySettings,
+    RepeatGuardSettings,
+    ReplyNoiseSettings,
+    SmoothingSettings,
+)
 from vfl_repro.evasion.top import LOG_FLOOR, Inputs, Queries, Top
 from vfl_repro.federation.own.copies import layer_names
 
 
-def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randn(values.shape, generator=generator, device=values.device)
+class Smoothing(SmoothingSettings, Server):
+    """Replies with each class's share of several predictions on embeddings with Gaussian noise.
 
-
-class Smoothing(Server):
-    """Replies with the shares of `votes` predictions on embeddings with Gaussian noise.
-
-    `sigma` is a multiple of the standard deviation of clean embeddings.
+    Args:
+        sigma: The noise's spread, as a multiple of the standard deviation of clean embeddings.
+        votes: The number of predictions for each reply.
     """
 
     randomised = True
-
-    def __init__(self, sigma: float = 0.5, votes: int = 10) -> None:
-        self.sigma = require_number("defense.sigma", sigma)
-        self.votes = require_int("defense.votes", votes, 1, 100_000)
 
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
         super().deploy(top, training, generator)
@@ -51,15 +49,14 @@ class Smoothing(Server):
         return (tally / tally.sum(1, keepdim=True)).log()
 
 
-class InferenceDropout(Server):
-    """Leaves the top model's dropout layers on, at `rate`. If it has none, drops embeddings."""
+class InferenceDropout(InferenceDropoutSettings, Server):
+    """Leaves the top model's dropout layers on. If it has none, drops embedding values.
+
+    Args:
+        rate: The chance that a value is dropped.
+    """
 
     randomised = True
-
-    def __init__(self, rate: float = 0.3) -> None:
-        self.rate = require_number("defense.rate", rate, 0, 1)
-        if self.rate == 1:
-            raise UserError("defense.rate=1 would drop everything. Use a rate below 1.")
 
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
         model = copy.deepcopy(top.model) if isinstance(top.model, nn.Module) else nn.Identity()
@@ -84,42 +81,40 @@ class InferenceDropout(Server):
         return queries.scores() if self._has_layers else self.top(self._drop(queries.rows()))
 
 
-class ReplyNoise(Server):
-    """Adds Gaussian noise to each log-probability, which may change the class."""
+class ReplyNoise(ReplyNoiseSettings, Server):
+    """Adds Gaussian noise to each log-probability, which may change the class.
+
+    Args:
+        sigma: The noise's standard deviation.
+    """
 
     randomised = True
-
-    def __init__(self, sigma: float = 0.3) -> None:
-        self.sigma = require_number("defense.sigma", sigma)
 
     def reply(self, queries: Queries) -> Tensor:
         scores = self.scores(queries)
         return scores.add(_noise_like(scores, self.generator), alpha=self.sigma).log_softmax(1)
 
 
-class LabelOnly(Server):
-    """Replies with probability 1 for the predicted class."""
+class LabelOnly(LabelOnlySettings, Server):
+    """Replies with probability 1 for the predicted class. It takes no arguments."""
 
-    certified_model = Server.certified_model
+    certified_model = Server.certified_model  # the top decides, so its certificates hold
 
     def reply(self, queries: Queries) -> Tensor:
         scores = self.scores(queries)
         return torch.full_like(scores, LOG_FLOOR).scatter_(1, scores.argmax(1, keepdim=True), 0.0)
 
 
-class RepeatGuard(Server):
-    """Refuses a query near one of the last `history` that it answered for the same sample.
+class RepeatGuard(RepeatGuardSettings, Server):
+    """Refuses a query near one that it has lately answered for the same sample.
 
-    Near means within `radius` times the length of the sample's joined embedding. With `refuse`
-    off it repeats the earlier reply, so that the attacker cannot tell.
+    Args:
+        radius: What is near, as a share of the length of the sample's joined embedding.
+        history: How many answered queries it remembers for each sample.
+        refuse: If False, it repeats the earlier reply, so that the attacker cannot tell.
     """
 
-    certified_model = Server.certified_model
-
-    def __init__(self, radius: float = 0.1, history: int = 32, refuse: bool = True) -> None:
-        self.radius = require_number("defense.radius", radius)
-        self.history = require_int("defense.history", history, 1, 1024)
-        self.refuse = require_flag("defense.refuse", refuse)
+    certified_model = Server.certified_model  # the top decides, so its certificates hold
 
     def begin(self, inputs: Inputs) -> None:
         count = len(inputs.clean)
@@ -145,3 +140,7 @@ class RepeatGuard(Server):
             self._replies[new, slots] = reply[~repeated]
             self._answered[new] += 1
         return replies.flatten(0, 1)
+
+
+def _noise_like(values: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.randn(values.shape, generator=generator, device=values.device)

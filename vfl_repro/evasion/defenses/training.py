@@ -1,9 +1,4 @@
-"""Bounded voting: no client can move the result by more than its own vote.
-
-Adversarial training (Madry et al. 2018) at the cut layer.
-
-Certified training: the loss of a bound on the worst case (Gowal et al. 2018).
-"""
+"""Defences that train the model: on attacks, on bounds, or as a vote of the clients."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -11,32 +6,34 @@ from typing import Self
 import torch
 from torch import Generator, Tensor, nn
 
-from vfl_repro.errors import UserError, require_int, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
 from vfl_repro.evasion.defenses.hardening import BoxTraining, Hardening, cross_entropy
+from vfl_repro.evasion.settings import (
+    AdversarialTrainingSettings,
+    BoundedVoteSettings,
+    CertifiedTrainingSettings,
+)
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.defense import Plan, Received
 from vfl_repro.models.hardened import Vote
 
 
-class AdversarialTraining(BoxTraining):
-    """Trains on the point that `steps` signed gradient steps find, from a random start."""
+class AdversarialTraining(AdversarialTrainingSettings, BoxTraining):
+    """Trains on the worst point that an attack finds at the cut layer (Madry et al. 2018).
 
-    def __init__(
-        self,
-        steps: int = 3,
-        reach: str | None = None,
-        beta: float | None = None,
-        corrupt: int | None = None,
-        clean: float = 0.5,
-        ramp: float = 0.2,
-        length: float = 1.0,
-        batch_size: int = 256,
-        learning_rate: float = 0.005,
-    ) -> None:
-        super().__init__(reach, beta, clean, ramp, corrupt, length, batch_size, learning_rate)
-        self.steps = require_int("defense.steps", steps, 1, 1000)
+    Args:
+        steps: The attack's signed gradient steps, from a random start.
+        reach: The threat to train for: "bounded", "any" or "features". None is the run's.
+        beta: The bound to train for. None is the run's.
+        corrupt: The number of clients to withstand. None is the run's.
+        clean: The share of the plain loss.
+        ramp: The share of the training over which the threat grows to its full size.
+        length: The training's length as a multiple of the model's epochs, unless those are set.
+        batch_size: Of the training.
+        learning_rate: At the start. It falls to 0.
+    """
 
     def worst_loss(
         self,
@@ -45,10 +42,10 @@ class AdversarialTraining(BoxTraining):
         high: Tensor,
         labels: Tensor,
         grown: float,
-        rng: Generator,
+        generator: Generator,
     ) -> Tensor:
         # From 0 at the box's lower end to 1 at its upper one.
-        place = torch.rand(low.shape, generator=rng).to(low)
+        place = torch.rand(low.shape, generator=generator).to(low)
         for step in range(self.steps):
             point = low.lerp(high, place).detach().requires_grad_()
             (slope,) = torch.autograd.grad(cross_entropy(net(point.clone()), labels), point)
@@ -56,23 +53,21 @@ class AdversarialTraining(BoxTraining):
         return cross_entropy(net(low.lerp(high, place)), labels)
 
 
-class CertifiedTraining(BoxTraining):
-    """While the box grows, the share of CROWN in the bound falls from 1 to `crown`."""
+class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
+    """Trains on a bound of the worst case, so that certificates succeed (Gowal et al. 2018).
 
-    def __init__(
-        self,
-        crown: float = 1.0,
-        reach: str | None = None,
-        beta: float | None = None,
-        corrupt: int | None = None,
-        clean: float = 0.5,
-        ramp: float = 0.4,
-        length: float = 1.0,
-        batch_size: int = 256,
-        learning_rate: float = 0.005,
-    ) -> None:
-        super().__init__(reach, beta, clean, ramp, corrupt, length, batch_size, learning_rate)
-        self.crown = require_number("defense.crown", crown, 0, 1)
+    Args:
+        crown: The share of CROWN in the bound once the threat is full; the rest is intervals.
+            While the threat grows, the share falls from 1 to this.
+        reach: The threat to train for: "bounded", "any" or "features". None is the run's.
+        beta: The bound to train for. None is the run's.
+        corrupt: The number of clients to withstand. None is the run's.
+        clean: The share of the plain loss.
+        ramp: The share of the training over which the threat grows to its full size.
+        length: The training's length as a multiple of the model's epochs, unless those are set.
+        batch_size: Of the training.
+        learning_rate: At the start. It falls to 0.
+    """
 
     def worst_loss(
         self,
@@ -81,7 +76,7 @@ class CertifiedTraining(BoxTraining):
         high: Tensor,
         labels: Tensor,
         grown: float,
-        rng: Generator,
+        generator: Generator,
     ) -> Tensor:
         try:
             chain = trace(net, (low.shape[1],), low)
@@ -91,40 +86,31 @@ class CertifiedTraining(BoxTraining):
                 "defense=adversarial_training or bounded_vote."
             ) from error
         weights = bounds.leads(labels, chain.layers[-1].size, low)
-        leads = bounds.for_training(chain, low, high, weights, 1 - grown * (1 - self.crown))
+        crown = 1 - grown * (1 - self.crown)
+        leads = bounds.for_training(chain, low, high, weights, crown)
         return nn.functional.cross_entropy(-leads, labels)
 
 
-class BoundedVote(Hardening):
-    """Replaces the top by a head for each client, of `depth` hidden layers `width` wide.
+class BoundedVote(BoundedVoteSettings, Hardening):
+    """Replaces the top by a head for each client, whose class probabilities are added up.
 
-    The loss is that of the worst case, whose leads count `sharpness` times. The plain sum's loss
-    is added with the weight `clean`, and each head's own with the weight `alone`. Each client
-    votes from its own embedding, so in a config `embedding` is the default of `model.width`.
+    So no client can move the result by more than its own vote. The loss is that of the worst case.
+
+    Args:
+        width: Of a head's hidden layers.
+        depth: Their number.
+        sharpness: The factor on a class's lead in the loss.
+        clean: The weight of the plain sum's loss.
+        alone: The weight of each head's own loss.
+        corrupt: The number of clients to withstand. None is the run's.
+        length: The training's length as a multiple of the model's epochs, unless those are set.
+        batch_size: Of the training.
+        learning_rate: At the start. It falls to 0.
+        embedding: In a config, the default of `model.width`, since each client now decides from its
+            own embedding.
     """
 
     replaces_top = True
-
-    def __init__(
-        self,
-        width: int = 128,
-        depth: int = 1,
-        sharpness: float = 2.0,
-        clean: float = 1.5,
-        alone: float = 0.1,
-        corrupt: int | None = None,
-        length: float = 2.5,
-        batch_size: int = 256,
-        learning_rate: float = 0.01,
-        embedding: int = 96,
-    ) -> None:
-        super().__init__(corrupt, length, batch_size, learning_rate)
-        require_int("defense.embedding", embedding, 1, 4096)
-        self.width = require_int("defense.width", width, 1, 4096)
-        self.depth = require_int("defense.depth", depth, 0, 8)
-        self.sharpness = require_number("defense.sharpness", sharpness, above=True)
-        self.clean = require_number("defense.clean", clean)
-        self.alone = require_number("defense.alone", alone)
 
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         for key, count in (("threat", threat.corrupt), ("defense", self.corrupt or 0)):
@@ -151,7 +137,9 @@ class BoundedVote(Hardening):
         votes = scores.exp()
         leads = own.exp() - votes
         plain = leads.sum(1)
+        # The clients that help the true class most take their lead away, and vote for the rival.
         lost = leads[:, list(self.clients)].topk(self.corrupt, dim=1).values.sum(1) + self.corrupt
         worst = (plain - lost).scatter(0, labels.unsqueeze(0), 0.0)
-        worst, plain = ((-self.sharpness * each).logsumexp(0).mean() for each in (worst, plain))
-        return worst + self.clean * plain - self.alone * own.mean()
+        worst_loss = (-self.sharpness * worst).logsumexp(0).mean()
+        plain_loss = (-self.sharpness * plain).logsumexp(0).mean()
+        return worst_loss + self.clean * plain_loss - self.alone * own.mean()
