@@ -1,39 +1,32 @@
-"""Datasets: each class takes its settings, and `load()` reads, scales and shares the data."""
+"""Datasets: each class takes its settings, and `load()` reads, scales and shares the data.
 
-from vfl_repro.data.datasets.images import (
-    Cifar10,
-    Cifar100,
-    Digits,
-    FashionMnist,
-    ImageFolder,
-    Linnaeus5,
+Names load on first use, so that importing `vfl_repro.data.types` brings no reader with it.
+"""
+
+from typing import TYPE_CHECKING
+
+from vfl_repro.support.lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from vfl_repro.data.datasets.imdb import Imdb as Imdb
+
+__all__, __getattr__ = lazy_exports(
+    __name__,
+    {
+        "datasets.credit": ["Credit"],
+        "datasets.images": [
+            "Cifar10",
+            "Cifar100",
+            "Digits",
+            "FashionMnist",
+            "ImageFolder",
+            "Linnaeus5",
+        ],
+        "datasets.imdb": ["Imdb"],
+        "datasets.libsvm": ["Libsvm", "RealSim"],
+        "datasets.multiview": ["Caltech7", "Multiview"],
+        "datasets.parties": ["Parties"],
+        "datasets.table": ["Table"],
+        "types": ["Client", "Dataset", "ImageDataset", "ImageSet", "Split", "VerticalData"],
+    },
 )
-from vfl_repro.data.datasets.imdb import Imdb
-from vfl_repro.data.datasets.libsvm import Libsvm, RealSim
-from vfl_repro.data.datasets.multiview import Caltech7, Multiview
-from vfl_repro.data.datasets.parties import Parties
-from vfl_repro.data.datasets.table import Credit, Table
-from vfl_repro.data.types import Client, Dataset, ImageDataset, ImageSet, Split, VerticalData
-
-__all__ = [
-    "Caltech7",
-    "Cifar10",
-    "Cifar100",
-    "Client",
-    "Credit",
-    "Dataset",
-    "Digits",
-    "FashionMnist",
-    "ImageDataset",
-    "ImageFolder",
-    "ImageSet",
-    "Imdb",
-    "Libsvm",
-    "Linnaeus5",
-    "Multiview",
-    "Parties",
-    "RealSim",
-    "Split",
-    "Table",
-    "VerticalData",
-]

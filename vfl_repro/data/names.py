@@ -1,7 +1,4 @@
-"""Names of columns as people type them.
-
-Turning a file's labels into class numbers.
-"""
+"""The names of columns as people type them, and of classes."""
 
 import re
 import unicodedata
@@ -13,6 +10,7 @@ from vfl_repro.data import limits
 from vfl_repro.errors import UserError, did_you_mean
 
 INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")
+FEW_FRACTIONS = 20  # so many fractional labels can still be classes, such as ratings in half stars
 
 
 def tidy(text: str) -> str:
@@ -27,6 +25,7 @@ def loosely(name: str) -> str:
 
 
 def has_name(cells: Sequence[str], name: str) -> bool:
+    """Whether a row's cells spell this name, however loosely."""
     wanted = loosely(name)
     if not wanted[-1:].isdigit():  # then the numbers of a wide table need no closer look
         cells = [cell for cell in cells if not cell[-1:].isdigit()]
@@ -44,6 +43,7 @@ def match_column(name: str, columns: Sequence[str]) -> str | None:
 def find_column(
     name: str, columns: Sequence[str], setting: str, source: object, hint: str = ""
 ) -> str:
+    """`match_column`, or a message about the `setting` that names a column which `source` lacks."""
     if found := match_column(name, columns):
         return found
     raise UserError(
@@ -53,6 +53,7 @@ def find_column(
 
 
 def listing(names: Sequence[str], most: int = 8) -> str:
+    """The first few names in quotes, for a message."""
     shown = ", ".join(repr(name[:60]) for name in names[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
@@ -70,9 +71,6 @@ def require_names(setting: str, value: object) -> tuple[str, ...]:
         return ()
     names = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     return tuple(require_name(setting, name) for name in names)
-
-
-FEW_FRACTIONS = 20  # such as ratings in half stars
 
 
 def number_classes(values: np.ndarray, source: str) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -1,9 +1,7 @@
-"""Scaling fitted on the training rows alone.
-
-Sharing features, or the pixels of images, among clients.
-"""
+"""Making the clients' shares: cutting features or images, and scaling by the training rows."""
 
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -11,7 +9,8 @@ from scipy import sparse
 from vfl_repro.data.types import Client
 from vfl_repro.errors import UserError
 
-LAYOUTS = ("columns", "rows", "pixels")
+Layout = Literal["columns", "rows", "pixels"]
+LARGEST_SCORE = 1e6  # an outlier among the test rows must not overflow a model
 
 
 def even_shares(count: int, clients: int, what: str = "features", hint: str = "") -> list[slice]:
@@ -33,13 +32,14 @@ def run_client(what: str, run: slice) -> Client:
     return Client(name, (name,))
 
 
-def image_shares(height: int, width: int, layout: str, clients: int) -> list[slice]:
+def image_shares(height: int, width: int, layout: Layout, clients: int) -> list[slice]:
+    """Each client's run of columns, rows or pixels."""
     count = {"columns": width, "rows": height, "pixels": height * width}[layout]
     hint = "" if layout == "pixels" else ", or dataset.layout=pixels"
     return even_shares(count, clients, layout, hint)
 
 
-def cut_images(images: np.ndarray, layout: str, run: slice) -> np.ndarray:
+def cut_images(images: np.ndarray, layout: Layout, run: slice) -> np.ndarray:
     """One client's share of uint8 images (samples, channels, height, width), in [-1, 1]."""
     if layout == "pixels":
         share = images.reshape(*images.shape[:2], -1)[:, :, run].reshape(len(images), -1)
@@ -49,9 +49,6 @@ def cut_images(images: np.ndarray, layout: str, run: slice) -> np.ndarray:
     scaled /= 127.5
     scaled -= 1
     return scaled
-
-
-LARGEST_SCORE = 1e6  # an outlier among the test rows must not overflow a model
 
 
 def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

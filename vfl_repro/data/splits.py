@@ -1,6 +1,4 @@
-"""Seeded, stratified choices of rows.
-
-Rows that belong together, and so must not lie on both sides of a split.
+"""Seeded, stratified splits that keep together the rows that belong together.
 
 A model that has trained on a test row's twin scores well without having learnt anything.
 """
@@ -17,14 +15,40 @@ from vfl_repro.errors import UserError
 
 TRAIN_SHARE = 0.60
 VALIDATION_SHARE = 0.15
+# Up to so many different rows, with so many copies each, repeat by chance, as yes/no columns do.
+FEW_DIFFERENT = 100
+MANY_COPIES = 10
+LARGEST_SHARE = 0.2  # of the rows: a larger group would unbalance the splits
+NO_ID = -1
 
 
-class Rows(NamedTuple):
+class SplitRows(NamedTuple):
     """The row numbers of each split."""
 
     train: np.ndarray
     validation: np.ndarray
     test: np.ndarray
+
+
+class Groups(NamedTuple):
+    """Which rows belong together.
+
+    Args:
+        numbers: A number for each row, the same for rows that must lie in one split. None if there
+            are no such rows.
+        notes: What was found.
+        keys: Each ID, and the copies, as a number for each row. These also have the groups that are
+            too large for one split.
+    """
+
+    numbers: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    keys: tuple[np.ndarray, ...] = ()
+
+    def largest(self, rows: np.ndarray) -> int:
+        """The most of these `rows` that belong together."""
+        keys = self.keys if self.numbers is None else (self.numbers, *self.keys)
+        return max((int(_group_sizes(key[rows]).max()) for key in keys), default=1)
 
 
 def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
@@ -47,7 +71,7 @@ def split_rows(
     is_train: np.ndarray | None = None,
     validation_share: float = 0.1,
     groups: np.ndarray | None = None,
-) -> Rows:
+) -> SplitRows:
     """Split 60/15/25. Or keep a given test set, and take the validation rows from the rest.
 
     Rows with the same number in `groups` stay together, apart from those of a given test set.
@@ -55,13 +79,14 @@ def split_rows(
     groups = np.arange(len(labels)) if groups is None else groups
     if is_train is None or is_train.all():
         ends = np.round(np.cumsum([TRAIN_SHARE, VALIDATION_SHARE]) * len(labels)).astype(int)
-        rows = Rows(*_cut(labels, groups, ends, seed))
+        rows = SplitRows(*_cut(labels, groups, ends, seed))
     else:
         known = np.flatnonzero(is_train)
         test = np.flatnonzero(~is_train)
         ends = np.array([max(1, round(len(known) * validation_share))])
         held, train = _cut(labels[known], groups[known], ends, seed)
-        rows = Rows(known[train], known[held], test[stratified_order(labels[test], seed)])
+        test = test[stratified_order(labels[test], seed)]
+        rows = SplitRows(known[train], known[held], test)
     if len(np.unique(labels[rows.train])) < 2 or not len(rows.validation) or not len(rows.test):
         raise UserError(
             f"{len(labels):,} samples are too few for a training, a validation and a test split. "
@@ -70,20 +95,27 @@ def split_rows(
     return rows
 
 
-def _cut(labels: np.ndarray, groups: np.ndarray, ends: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Shuffle the groups, and cut them where the count of their rows is nearest to the `ends`."""
-    rare_first = np.argsort(np.bincount(labels)[labels], kind="stable")
-    _, first, sizes = np.unique(groups[rare_first], return_index=True, return_counts=True)
-    shuffled = stratified_order(labels[rare_first[first]], seed)  # a group has its rarest class
-    parts = np.empty(len(sizes), dtype=int)
-    parts[shuffled] = np.searchsorted(ends, np.cumsum(sizes[shuffled]) - sizes[shuffled] / 2)
-    order = stratified_order(labels, seed)
-    part_of = parts[np.unique(groups, return_inverse=True)[1]][order]
-    return [order[part_of == part] for part in range(len(ends) + 1)]
+def split_keeping_copies(
+    shares: Sequence[Features], labels: np.ndarray, seed: int
+) -> tuple[SplitRows, int]:
+    """Split 60/15/25, with the copies of a row in one split. Without copies it is `split_rows`.
+
+    Args:
+        shares: Each client's features, dense or sparse, with a row for each sample.
+        labels: Each sample's class, numbered from 0.
+        seed: Draws the split.
+
+    Returns:
+        The rows of each split, and the most training rows that are copies of each other.
+    """
+    contents = np.column_stack([number_rows(_canonical(share)) for share in shares])
+    groups = find_groups(contents)
+    rows = split_rows(labels, seed, groups=groups.numbers)
+    return rows, groups.largest(rows.train)
 
 
 def gather(
-    shares: Sequence[Features], labels: np.ndarray, rows: Rows
+    shares: Sequence[Features], labels: np.ndarray, rows: SplitRows
 ) -> tuple[Split, Split, Split]:
     """The training, validation and test split of each client's share."""
 
@@ -93,15 +125,41 @@ def gather(
     return split(rows.train), split(rows.validation), split(rows.test)
 
 
-FEW_DIFFERENT, MANY_COPIES = 100, 10  # such rows repeat by chance, as three yes/no columns do
-LARGEST_SHARE = 0.2  # of the rows: a larger group would unbalance the splits
+def find_groups(
+    rows: Features, ids: Mapping[str, np.ndarray] | None = None, declared: str | None = None
+) -> Groups:
+    """Join rows that are identical or share an ID.
 
-
-class Groups(NamedTuple):
-    """A number for each row, the same within a group. None if no two rows belong together."""
-
-    numbers: np.ndarray | None
-    notes: tuple[str, ...]
+    Args:
+        rows: The features of all clients.
+        ids: For each ID's name, a number from 0 for each row, or `NO_ID`.
+        declared: The ID that the user named. It holds however large its groups are.
+    """
+    notes = []
+    keys = {name: (f"share a value of {name!r}", key) for name, key in (ids or {}).items()}
+    copies = number_rows(rows)
+    different = copies.max() + 1
+    if different <= min(FEW_DIFFERENT, len(copies) / MANY_COPIES):
+        notes.append(
+            f"Only {different} of the {len(copies):,} rows differ in their features. The repeats "
+            "are taken for chance, and lie on both sides of the split."
+        )
+    else:
+        keys[""] = ("repeat another row's features", copies)
+    groups = np.arange(len(copies))
+    for name, (what, key) in keys.items():
+        largest = np.inf if name == declared else max(2, LARGEST_SHARE * len(groups))
+        groups, tied = _tie(groups, key, largest)
+        crowded = (_group_sizes(key) > 1) & ~tied
+        if tied.any():
+            notes.append(f"{tied.sum():,} rows {what}. Each such group lies in one split.")
+        if crowded.any():
+            notes.append(
+                f"{crowded.sum():,} rows {what} in groups too large for one split. They lie on "
+                "both sides, which can raise the accuracy."
+            )
+    numbers = groups if groups.max() + 1 < len(groups) else None
+    return Groups(numbers, tuple(notes), tuple(key for _, key in keys.values()))
 
 
 def number_rows(rows: Features) -> np.ndarray:
@@ -116,51 +174,60 @@ def number_rows(rows: Features) -> np.ndarray:
     return np.array([seen.setdefault(hashlib.sha1(row).digest(), len(seen)) for row in contents])
 
 
-def find_groups(
-    rows: Features, ids: Mapping[str, np.ndarray] | None = None, declared: str | None = None
-) -> Groups:
-    """Join rows that are identical or share an ID, which is a number from 0, or -1 for none.
+def _canonical(share: Features) -> Features:
+    """The share in a form where equal rows have equal bytes."""
+    if not sparse.issparse(share):
+        return np.asarray(share) + 0  # which turns -0 into 0
+    matrix = sparse.csr_matrix(share, copy=True)
+    matrix.sum_duplicates()
+    matrix.eliminate_zeros()
+    return matrix
 
-    The ID that the user `declared` holds however large its groups are.
-    """
-    groups = np.arange(rows.shape[0])
-    notes = []
-    keys = {name: (f"share a value of {name!r}", key) for name, key in (ids or {}).items()}
-    copies = number_rows(rows)
-    if (different := copies.max() + 1) <= min(FEW_DIFFERENT, len(copies) / MANY_COPIES):
-        notes.append(
-            f"Only {different} of the {len(copies):,} rows differ in their features. The repeats "
-            "are taken for chance, and lie on both sides of the split."
-        )
-    else:
-        keys[""] = ("repeat another row's features", copies)
-    largest = max(2, LARGEST_SHARE * len(groups))
-    for name, (what, key) in keys.items():
-        sizes = np.where(key < 0, 1, np.bincount(key + 1)[key + 1])
-        crowded = (sizes > largest) & (name != declared)  # a placeholder, such as the ID 0
-        tied = (sizes > 1) & ~crowded
-        joined = _join(groups, np.where(tied, key, -1)) if tied.any() else groups
-        if name != declared and np.bincount(joined).max() > max(largest, np.bincount(groups).max()):
-            crowded = sizes > 1
-            tied = np.zeros_like(tied)
-            joined = groups
-        if tied.any():
-            notes.append(f"{tied.sum():,} rows {what}. Each such group lies in one split.")
-        if crowded.any():
-            notes.append(
-                f"{crowded.sum():,} rows {what} in groups too large for one split. They lie on "
-                "both sides, which can raise the accuracy."
-            )
-        groups = joined
-    return Groups(groups if groups.max() + 1 < len(groups) else None, tuple(notes))
+
+def _cut(labels: np.ndarray, groups: np.ndarray, ends: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Shuffle the groups, and cut them where the count of their rows is nearest to the `ends`."""
+    _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    shuffled = stratified_order(_rarest_classes(labels, group_of), seed)
+    middles = np.cumsum(sizes[shuffled]) - sizes[shuffled] / 2
+    parts = np.empty(len(sizes), dtype=int)
+    parts[shuffled] = np.searchsorted(ends, middles)
+    order = stratified_order(labels, seed)
+    part_of = parts[group_of[order]]
+    return [order[part_of == part] for part in range(len(ends) + 1)]
+
+
+def _rarest_classes(labels: np.ndarray, group_of: np.ndarray) -> np.ndarray:
+    """For each group, the rarest class that it has a row of."""
+    rare_first = np.argsort(np.bincount(labels)[labels], kind="stable")
+    _, first = np.unique(group_of[rare_first], return_index=True)
+    return labels[rare_first[first]]
+
+
+def _group_sizes(key: np.ndarray) -> np.ndarray:
+    """For each row, how many rows share its key."""
+    return np.where(key == NO_ID, 1, np.bincount(key + 1)[key + 1])
+
+
+def _tie(groups: np.ndarray, key: np.ndarray, largest: float) -> tuple[np.ndarray, np.ndarray]:
+    """The groups, joined by a key without growing past `largest`, and which rows it ties."""
+    sizes = _group_sizes(key)
+    tied = (sizes > 1) & (sizes <= largest)  # a larger one is a placeholder, such as the ID 0
+    if not tied.any():
+        return groups, tied
+    joined = _join(groups, np.where(tied, key, NO_ID))
+    if np.bincount(joined).max() > max(largest, np.bincount(groups).max()):
+        return groups, np.zeros_like(tied)
+    return joined, tied
 
 
 def _join(groups: np.ndarray, key: np.ndarray) -> np.ndarray:
     """The groups, merged wherever their rows share a key."""
     from scipy.sparse.csgraph import connected_components
 
-    has_key = key >= 0
+    has_key = key != NO_ID
     count = groups.max() + 1
-    links = (np.ones(has_key.sum()), (groups[has_key], count + key[has_key]))
-    graph = sparse.coo_matrix(links, shape=(count + key.max() + 1,) * 2)
-    return connected_components(graph, directed=False)[1][groups]
+    nodes = count + key.max() + 1  # the groups, then the keys
+    links = (groups[has_key], count + key[has_key])
+    graph = sparse.coo_matrix((np.ones(has_key.sum()), links), shape=(nodes, nodes))
+    _, components = connected_components(graph, directed=False)
+    return components[groups]

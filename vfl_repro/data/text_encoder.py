@@ -96,8 +96,8 @@ class TextEncoder:
             count = TOKENS_PER_BATCH // max(1, len(tokens[waiting[0]]))
             places = waiting[:count]
             waiting = waiting[count:]
-            batch = tokenizer.pad({"input_ids": [tokens[p] for p in places]}, return_tensors="pt")
-            batch = batch.to(model.device)
+            chosen = [tokens[place] for place in places]
+            batch = tokenizer.pad({"input_ids": chosen}, return_tensors="pt").to(model.device)
             with torch.inference_mode(), full_precision():  # one entry serves every device
                 mask = batch["attention_mask"][..., None]
                 total = (model(**batch).last_hidden_state * mask).sum(dim=1)

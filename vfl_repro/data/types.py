@@ -11,9 +11,12 @@ Features: TypeAlias = np.ndarray | sparse.csr_matrix
 
 @dataclass(frozen=True)
 class Split:
-    """`features[m]` is client m's share: float32, (samples, ...), dense or CSR. Labels run from 0.
+    """The training, validation or test samples.
 
-    A strip of an image is (samples, channels, height, width).
+    Args:
+        features: Each client's share: float32, (samples, ...), dense or CSR. A strip of an image
+            is (samples, channels, height, width).
+        labels: Each sample's class, numbered from 0.
     """
 
     features: tuple[Features, ...]
@@ -25,8 +28,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Coding:
-    """How a table's column became features: one for each of its `categories`, or else one for its
-    number, less `mean` and divided by `spread`."""
+    """How a table's column became features.
+
+    Args:
+        categories: The values that have a 0/1 feature each. Empty for a column of numbers.
+        mean: What was taken from each number.
+        spread: What the number was then divided by.
+        whole: Whether the column holds only whole numbers.
+    """
 
     categories: tuple[str, ...] = ()
     mean: float = 0.0
@@ -41,17 +50,22 @@ class Coding:
         """The cells nearest to (rows, width) features. A missing category is the empty text."""
         if self.categories:
             missing = 1 - features.sum(1, keepdims=True)
-            return np.array([*self.categories, ""])[np.hstack([features, missing]).argmax(1)]
+            nearest = np.hstack([features, missing]).argmax(1)
+            return np.array([*self.categories, ""])[nearest]
         numbers = self.mean + self.spread * features[:, 0].astype(np.float64)
-        return numbers.round() + 0.0 if self.whole else numbers
+        return numbers.round() + 0.0 if self.whole else numbers  # adding 0 turns -0 into 0
 
 
 @dataclass(frozen=True)
 class Client:
-    """How reports speak of a client: a short name, and the columns, views or pixels it holds.
+    """A client as reports speak of it.
 
-    For a table, `widths` has each column's number of features, and `categorical` the one-hot ones.
-    `codings` leads from those features back to the file's cells.
+    Args:
+        name: A short name.
+        holds: The columns, views or pixels that it holds.
+        widths: For a table, each column's number of features.
+        categorical: The columns that have a feature for each category.
+        codings: For each column, the way from its features back to the file's cells.
     """
 
     name: str
@@ -62,7 +76,8 @@ class Client:
 
     def cells(self, features: np.ndarray) -> dict[str, np.ndarray]:
         """Each column's cells, from (rows, features). Empty if the client holds no table."""
-        parts = np.split(features, np.cumsum([one.width for one in self.codings])[:-1], axis=1)
+        ends = np.cumsum([coding.width for coding in self.codings])
+        parts = np.split(features, ends[:-1], axis=1)
         columns = zip(self.holds, self.codings, parts, strict=False)
         return {name: coding.cells(part) for name, coding, part in columns}
 
@@ -71,8 +86,19 @@ class Client:
 class VerticalData:
     """A classification task, scaled and shared among clients.
 
-    `checksum` names the content as read, whatever its file format. `notes` has a sentence for
-    each departure from the published dataset: a sample, a stand-in, a dropped column.
+    Args:
+        name: The dataset's name in reports.
+        train: The training samples.
+        validation: The samples that choose among epochs.
+        test: The samples that are scored and attacked.
+        clients: The clients, in the order of their shares.
+        class_names: A name for each class.
+        checksum: Names the content as read, whatever its file format.
+        notes: A sentence for each departure from the published dataset: a sample, a stand-in, a
+            dropped column.
+        label_holder: The name of the client whose file holds the label, if one does.
+        largest_group: The most training rows that belong together, as one person's rows or as
+            copies do.
     """
 
     name: str
@@ -83,11 +109,23 @@ class VerticalData:
     class_names: tuple[str, ...]
     checksum: str
     notes: tuple[str, ...] = ()
+    label_holder: str | None = None
+    largest_group: int = 1
 
 
 @dataclass(frozen=True)
 class ImageSet:
-    """Whole images: uint8, (samples, channels, height, width). `is_train` is a boolean mask."""
+    """Whole images, as the leakage study takes them.
+
+    Args:
+        name: The dataset's name in reports.
+        images: uint8, (samples, channels, height, width).
+        labels: Each image's class, numbered from 0.
+        is_train: True for each training image.
+        class_names: A name for each class.
+        checksum: Names the content as read, whatever its file format.
+        notes: A sentence for each departure from the published dataset.
+    """
 
     name: str
     images: np.ndarray

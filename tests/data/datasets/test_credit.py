@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from vfl_repro.data import Credit
-from vfl_repro.data.datasets.table import FEATURES
+from vfl_repro.data.datasets.credit import FEATURES
 from vfl_repro.errors import UserError
 
 

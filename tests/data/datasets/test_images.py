@@ -74,8 +74,8 @@ def test_fashion_mnist_is_downloaded_or_found_under_the_root(
 ):
     site.files = {f"{name}.gz": content for name, content in IDX_FILES.items()}
     sums = {name: hashlib.sha256(content).hexdigest() for name, content in IDX_FILES.items()}
-    monkeypatch.setattr(fashion_mnist, "MIRRORS", (site.url,))
-    monkeypatch.setattr(fashion_mnist, "SHA256", sums)
+    monkeypatch.setattr(fashion_mnist, "FASHION_MIRRORS", (site.url,))
+    monkeypatch.setattr(fashion_mnist, "FASHION_SHA256", sums)
     monkeypatch.setattr(fashion_mnist, "DEBIAN_FOLDER", fashion / "absent")
     assert_same(FashionMnist().load(), FashionMnist(root=fashion.parent).load())
     assert len(site.requests) == 4

@@ -80,6 +80,8 @@ def test_rows_without_an_id_or_a_label_are_counted(people, load):
 def test_a_file_of_labels_alone_is_no_client(people, load):
     data = load(people[["id", "outcome"]], people[SHOP])
     assert [client.name for client in data.clients] == ["shop"]
+    assert data.label_holder is None
+    assert load(people[BANK], people[SHOP]).label_holder == "bank"
 
 
 def test_formats_can_be_mixed(people, load, write, tmp_path, assert_same):

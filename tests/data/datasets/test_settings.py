@@ -58,8 +58,9 @@ def test_a_wrong_path_is_never_replaced_by_a_download(write, tmp_path):
 
 
 def test_importing_the_datasets_loads_no_heavy_library():
-    code = "import sys, vfl_repro.data; print(*sys.modules)"
+    code = "import sys; from vfl_repro.data import *; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    assert not {"torch", "transformers", "pandas", "sklearn", "pooch"} & set(loaded.stdout.split())
+    heavy = {"torch", "transformers", "pandas", "sklearn", "h5py", "pooch"}
+    assert not heavy & set(loaded.stdout.split())

@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import sparse
 from scipy.io import savemat
 from sklearn.datasets import dump_svmlight_file
 
 from vfl_repro.data import ImageFolder, Libsvm, Multiview, Table
-from vfl_repro.data.splits import find_groups, split_rows
+from vfl_repro.data.splits import find_groups, split_keeping_copies, split_rows
 
 
 def shared_between_splits(data, width=None):
@@ -124,3 +125,28 @@ def test_a_grouped_split_has_every_row_once_and_keeps_its_shares(sizes, seed):
     assert sorted(np.concatenate(rows)) == list(range(len(groups)))
     assert sum(len(set(groups[part])) for part in rows) == len(sizes)
     assert len(rows.test) == pytest.approx(len(groups) / 4, abs=2.5)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_plain_shares_are_split_with_their_copies_together(form):
+    values = np.random.default_rng(0).normal(size=(200, 4))
+    labels = np.arange(200) % 2
+    rows, largest = split_keeping_copies([form(values[:, :2]), values[:, 2:]], labels, seed=3)
+    assert largest == 1
+    for found, usual in zip(rows, split_rows(labels, 3), strict=True):
+        np.testing.assert_array_equal(found, usual)
+
+    original = np.arange(200) % 50
+    shares = [form(values[original, :2]), np.ones((200, 1, 2, 2))]
+    rows, largest = split_keeping_copies(shares, labels, seed=3)
+    assert largest == 4
+    assert sum(len(set(original[part])) for part in rows) == 50
+
+
+def test_the_largest_group_counts_one_person_s_training_rows(load):
+    frame, person = visits(150, 4)
+    assert load(frame).largest_group == 1
+    assert load(frame.assign(patient=person)).largest_group == 4
+    # A group that is too large for one split still has many training rows.
+    crowded = load(frame.assign(id=np.where(person < 75, 0, person)))
+    assert crowded.largest_group == pytest.approx(0.6 * 300, abs=20)

@@ -4,32 +4,34 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field, SkipValidation
 
 from vfl_repro.data.downloads import Remote, fetch
 from vfl_repro.data.splits import Groups, find_groups, stratified_order
 from vfl_repro.data.types import Features
-from vfl_repro.errors import UserError, did_you_mean, require_int
+from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.support.settings import Natural, Settings
 
-FEWEST_SAMPLES = 10
+Samples = Annotated[int, Field(ge=10)]
+# Checked by `as_path`, since Hydra reads a folder called 2024 as a number.
+PathSetting = SkipValidation[str | Path | None]
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
-class Task:
-    samples: int | None = None
-    split_seed: int = 0
+class Task(Settings):
+    """What every dataset takes: the size of a sample of it, and the seed of its split."""
 
+    samples: Samples | None = None
+    split_seed: Natural = 0
+
+    group = "dataset"
     # Whether repeated rows stay in one split. A published dataset is split as others split it.
     groups_repeats: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        self.split_seed = require_int("dataset.split_seed", self.split_seed)
-        if self.samples is not None:
-            self.samples = require_int("dataset.samples", self.samples, low=FEWEST_SAMPLES)
 
     def subsample(
         self, labels: np.ndarray, is_train: np.ndarray | None = None
@@ -41,17 +43,21 @@ class Task:
         kept = np.sort(stratified_order(strata, self.split_seed)[: self.samples])
         return kept, (f"A stratified sample of {len(kept):,} of the {len(labels):,} samples read.",)
 
-    def groups(
-        self, rows: Features, ids: Mapping[str, np.ndarray] | None = None, own: str | None = None
+    def find_groups(
+        self,
+        rows: Features,
+        ids: Mapping[str, np.ndarray] | None = None,
+        declared: str | None = None,
     ) -> Groups:
-        return find_groups(rows, ids, own) if self.groups_repeats else Groups(None, ())
+        """The rows that must stay in one split."""
+        return find_groups(rows, ids, declared) if self.groups_repeats else Groups()
 
 
 @dataclass(kw_only=True)
 class OwnTask(Task):
     """The user's own data, which only `path` can point to."""
 
-    path: str | Path | None = None
+    path: PathSetting = None
 
     groups_repeats = True
 
@@ -68,8 +74,8 @@ class OwnTask(Task):
 class PublishedTask(Task):
     """A public dataset: at `path`, else under `root`, else downloaded."""
 
-    path: str | Path | None = None
-    root: str | Path | None = None
+    path: PathSetting = None
+    root: PathSetting = None
 
     folders: ClassVar[tuple[str, ...]] = ()  # where under `root` it may lie
     files: ClassVar[tuple[str, ...]] = ()  # what it may be called, complete forms first
@@ -104,9 +110,9 @@ class PublishedTask(Task):
 
 
 def as_path(name: str, value: object) -> Path | None:
+    """The path that the setting `name` gives, if it gives one."""
     if value is None:
         return None
-    # Hydra reads a folder called 2024 as a number.
     if isinstance(value, bool) or not isinstance(value, str | Path | int) or value == "":
         raise UserError(f"{name}={value} is not a path. Give one file or folder.")
     try:
@@ -116,6 +122,7 @@ def as_path(name: str, value: object) -> Path | None:
 
 
 def existing(name: str, value: object) -> Path:
+    """The file or folder that the setting `name` gives."""
     path = as_path(name, value)
     if path is not None and _exists(path):
         return path

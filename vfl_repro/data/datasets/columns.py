@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
+from pydantic import SkipValidation
 
 from vfl_repro.data import limits
 from vfl_repro.data.datasets.base import Task
@@ -12,13 +13,13 @@ from vfl_repro.data.names import listing, require_name, require_names
 from vfl_repro.data.readers.text import require_encoding
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
-from vfl_repro.errors import UserError, require_choice, require_flag
+from vfl_repro.errors import UserError
 from vfl_repro.support.cache import digest
 
 if TYPE_CHECKING:
-    from vfl_repro.data.tables.columns import Column
+    from vfl_repro.data.tables.columns import ParsedColumn
 
-Holdings = Mapping[str, Mapping[str, "Column"]]  # each client's columns
+Holdings = Mapping[str, Mapping[str, "ParsedColumn"]]  # each client's columns
 
 
 @dataclass(kw_only=True)
@@ -31,11 +32,12 @@ class ColumnTask(Task):
         labels: np.ndarray,
         class_names: tuple[str, ...],
         notes: Sequence[str],
+        *,
         scale: bool = True,
         ids: Mapping[str, np.ndarray] | None = None,
         own_id: str | None = None,
     ) -> VerticalData:
-        from vfl_repro.data.tables.columns import Column
+        from vfl_repro.data.tables.columns import ParsedColumn
         from vfl_repro.data.tables.features import coding, encode
 
         kept, sampled = self.subsample(labels)
@@ -56,11 +58,12 @@ class ColumnTask(Task):
         for place, (_, column) in enumerate(columns):
             values[place] = np.nan_to_num(column.values[kept] + 0.0, nan=np.inf)
         checksum = digest([digest(column) for column in values], labels)
-        groups = self.groups(values.T, {k: key[kept] for k, key in (ids or {}).items()}, own_id)
+        kept_ids = {name: key[kept] for name, key in (ids or {}).items()}
+        groups = self.find_groups(values.T, kept_ids, own_id)
         del values
         rows = split_rows(labels, self.split_seed, groups=groups.numbers)
 
-        def encoded(column: Column) -> np.ndarray:
+        def encoded(column: ParsedColumn) -> np.ndarray:
             return encode(column.values[kept], column.categories is not None, rows.train, scale)
 
         shares = []
@@ -69,24 +72,35 @@ class ColumnTask(Task):
             parts = list(map(encoded, held.values()))
             one_hot = tuple(name for name, column in held.items() if column.categories is not None)
             shares.append(np.hstack(parts))
-            sampled_columns = (Column(one.values[kept], one.categories) for one in held.values())
+            sampled_columns = (
+                ParsedColumn(full.values[kept], full.categories) for full in held.values()
+            )
             codings = tuple(coding(column, rows.train, scale) for column in sampled_columns)
             widths = tuple(part.shape[1] for part in parts)
             clients.append(Client(client, tuple(held), widths, one_hot, codings))
-        splits = gather(shares, labels, rows)
-        notes = (*notes, *groups.notes)
-        return VerticalData(self.name, *splits, tuple(clients), class_names, checksum, notes)
+        train, validation, test = gather(shares, labels, rows)
+        return VerticalData(
+            name=self.name,
+            train=train,
+            validation=validation,
+            test=test,
+            clients=tuple(clients),
+            class_names=class_names,
+            checksum=checksum,
+            notes=(*notes, *groups.notes),
+            largest_group=groups.largest(rows.train),
+        )
 
 
 @dataclass(kw_only=True)
 class OwnColumns(ColumnTask):
-    label: str | None = None
-    drop: Sequence[str] = ()
-    categorical: Sequence[str] = ()
+    label: SkipValidation[str | None] = None
+    drop: SkipValidation[Sequence[str]] = ()
+    categorical: SkipValidation[Sequence[str]] = ()
     scale: bool = True
-    decimal: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    encoding: SkipValidation[str | None] = None
+    sheet: SkipValidation[str | None] = None
 
     groups_repeats = True
 
@@ -97,9 +111,6 @@ class OwnColumns(ColumnTask):
         self.label = require_name("dataset.label", self.label)
         self.drop = require_names("dataset.drop", self.drop)
         self.categorical = require_names("dataset.categorical", self.categorical)
-        require_flag("dataset.scale", self.scale)
-        if self.decimal is not None:
-            require_choice("dataset.decimal", self.decimal, ("point", "comma"))
         if self.encoding is not None:
             self.encoding = require_encoding(self.encoding)
         if self.sheet is not None:

@@ -1,81 +1,130 @@
-"""What every image dataset does once it has its pixels.
-
-The 1,797 handwritten digits of 8×8 pixels that ship with scikit-learn.
-
-FashionMNIST (Xiao, Rasul and Vollgraf 2017).
-
-CIFAR-10 and CIFAR-100 (Krizhevsky 2009).
-
-Datasets of image files: the user's own, and Linnaeus 5 (Chaladze and Kalatozishvili 2017).
-"""
+"""Datasets of images, which the clients share as strips or as runs of pixels."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
+from pydantic import Field
 
 from vfl_repro.data.datasets.base import OwnTask, PublishedTask, Task
 from vfl_repro.data.downloads import Remote, fetch
 from vfl_repro.data.readers.images import Batches, Pictures, read_batches, read_idx, read_npz
-from vfl_repro.data.shares import LAYOUTS, cut_images, image_shares, run_client
+from vfl_repro.data.shares import Layout, cut_images, image_shares, run_client
 from vfl_repro.data.splits import TRAIN_SHARE, VALIDATION_SHARE, split_rows
 from vfl_repro.data.types import ImageSet, Split, VerticalData
-from vfl_repro.errors import UserError, require_choice, require_int
+from vfl_repro.errors import UserError
 from vfl_repro.records.notes import STAND_IN, Note
 from vfl_repro.support.cache import digest
+from vfl_repro.support.settings import Count
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+
+DARKEST_DIGIT = 16
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # apt's dataset-fashion-mnist
+FASHION_MIRRORS = (
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+)
+FASHION_SHA256 = {
+    "train-images-idx3-ubyte": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
+    "train-labels-idx1-ubyte": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
+    "t10k-images-idx3-ubyte": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
+    "t10k-labels-idx1-ubyte": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
+}
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+CIFAR_SITE = "https://www.cs.toronto.edu/~kriz/"
+LINNAEUS_CLASSES = ("berry", "bird", "dog", "flower", "other")
 
 
 @dataclass(kw_only=True)
 class ImageTask(Task, ABC):
-    clients: int = 8
-    layout: str = "columns"
+    """What every image dataset does once it has read its pixels."""
+
+    clients: Count = 8
+    layout: Layout = "columns"
 
     name: ClassVar[str]
     validation_share: ClassVar[float] = 0.1  # of the training images
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.clients = require_int("dataset.clients", self.clients, low=1)
-        self.layout = require_choice("dataset.layout", self.layout, LAYOUTS)
 
     @abstractmethod
     def read(self) -> Pictures: ...
 
     def load_images(self) -> ImageSet:
-        read = self.read()
-        kept, sampled = self.subsample(read.labels, read.is_train)
-        arrays = read.images[kept], read.labels[kept], read.is_train[kept]
-        return ImageSet(self.name, *arrays, read.class_names, digest(*arrays), read.notes + sampled)
+        pictures = self.read()
+        kept, sampled = self.subsample(pictures.labels, pictures.is_train)
+        images = pictures.images[kept]
+        labels = pictures.labels[kept]
+        is_train = pictures.is_train[kept]
+        return ImageSet(
+            name=self.name,
+            images=images,
+            labels=labels,
+            is_train=is_train,
+            class_names=pictures.class_names,
+            checksum=digest(images, labels, is_train),
+            notes=pictures.notes + sampled,
+        )
 
     def load(self) -> VerticalData:
         whole = self.load_images()
         height, width = whole.images.shape[2:]
         runs = image_shares(height, width, self.layout, self.clients)
-        groups, notes = self.groups(whole.images)
-        if groups is not None and not whole.is_train.all():
-            seen = np.isin(groups[~whole.is_train], groups[whole.is_train]).sum()
+        groups = self.find_groups(whole.images)
+        notes = groups.notes
+        if groups.numbers is not None and not whole.is_train.all():
+            seen = np.isin(groups.numbers[~whole.is_train], groups.numbers[whole.is_train]).sum()
             note = f"{seen:,} test images repeat a training image, which raises the accuracy."
             notes = (note,) if seen else ()
-        splits = []
-        for rows in split_rows(
-            whole.labels, self.split_seed, whole.is_train, self.validation_share, groups
-        ):
-            images = whole.images[rows]
+        rows = split_rows(
+            whole.labels,
+            self.split_seed,
+            is_train=whole.is_train,
+            validation_share=self.validation_share,
+            groups=groups.numbers,
+        )
+
+        def split(chosen: np.ndarray) -> Split:
+            images = whole.images[chosen]
             shares = tuple(cut_images(images, self.layout, run) for run in runs)
-            splits.append(Split(shares, whole.labels[rows]))
-        train, validation, test = splits
-        clients = tuple(run_client(self.layout, run) for run in runs)
-        about = whole.class_names, whole.checksum, whole.notes + notes
-        return VerticalData(whole.name, train, validation, test, clients, *about)
+            return Split(shares, whole.labels[chosen])
 
-
-DARKEST = 16
+        return VerticalData(
+            name=whole.name,
+            train=split(rows.train),
+            validation=split(rows.validation),
+            test=split(rows.test),
+            clients=tuple(run_client(self.layout, run) for run in runs),
+            class_names=whole.class_names,
+            checksum=whole.checksum,
+            notes=whole.notes + notes,
+            largest_group=groups.largest(rows.train),
+        )
 
 
 @dataclass(kw_only=True)
 class Digits(ImageTask):
+    """The 1,797 handwritten digits of 8×8 pixels that ship with scikit-learn.
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+    """
+
     name = "digits"
     validation_share = VALIDATION_SHARE / (TRAIN_SHARE + VALIDATION_SHARE)
 
@@ -83,7 +132,7 @@ class Digits(ImageTask):
         from sklearn.datasets import load_digits
 
         bundle = load_digits()
-        images = np.round(bundle.images[:, None] * (255 / DARKEST)).astype(np.uint8)
+        images = np.round(bundle.images[:, None] * (255 / DARKEST_DIGIT)).astype(np.uint8)
         labels = bundle.target.astype(np.int64)
         is_train = np.ones(len(labels), dtype=bool)
         is_train[split_rows(labels, self.split_seed).test] = False
@@ -91,26 +140,20 @@ class Digits(ImageTask):
         return Pictures(images, labels, is_train, names)
 
 
-DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")  # apt's dataset-fashion-mnist
-MIRRORS = (
-    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
-    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
-)
-SHA256 = {
-    "train-images-idx3-ubyte": "3aede38d61863908ad78613f6a32ed271626dd12800ba2636569512369268a84",
-    "train-labels-idx1-ubyte": "a04f17134ac03560a47e3764e11b92fc97de4d1bfaf8ba1a3aa29af54cc90845",
-    "t10k-images-idx3-ubyte": "346e55b948d973a97e58d2351dde16a484bd415d4595297633bb08f03db6a073",
-    "t10k-labels-idx1-ubyte": "67da17c76eaffca5446c3361aaab5c3cd6d1c2608764d35dfb1850b086bf8dd5",
-}
-CLASSES = (
-    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-)
-
-
 @dataclass(kw_only=True)
 class FashionMnist(ImageTask, PublishedTask):
-    clients: int = 7
+    """FashionMNIST (Xiao, Rasul and Vollgraf 2017).
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The folder with the four IDX files. None looks under `root`, and then downloads it.
+        root: The folder to search when there is no `path`.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+    """
+
+    clients: Count = 7
 
     name = "fashion_mnist"
     validation_share = 5_000 / 60_000
@@ -120,26 +163,26 @@ class FashionMnist(ImageTask, PublishedTask):
     def download(self) -> Path:
         if installed := self.find_under(DEBIAN_FOLDER):
             return installed
-        for file, sha256 in SHA256.items():
-            path = fetch(*(Remote(f"{mirror}{file}.gz", sha256) for mirror in MIRRORS))
+        for file, sha256 in FASHION_SHA256.items():
+            path = fetch(*(Remote(f"{mirror}{file}.gz", sha256) for mirror in FASHION_MIRRORS))
         return path
 
     def read(self) -> Pictures:
         found = self.locate()
         folder = found if found.is_dir() else found.parent
-        train = _read_part(folder, "train")
-        test = _read_part(folder, "t10k")
-        images = np.concatenate([train[0], test[0]])[:, None]
-        labels = np.concatenate([train[1], test[1]]).astype(np.int64)
-        is_train = np.arange(len(labels)) < len(train[1])
-        pictures = Pictures(images, labels, is_train, CLASSES)
+        train_images, train_labels = _read_part(folder, "train")
+        test_images, test_labels = _read_part(folder, "t10k")
+        images = np.concatenate([train_images, test_images])[:, None]
+        labels = np.concatenate([train_labels, test_labels]).astype(np.int64)
+        is_train = np.arange(len(labels)) < len(train_labels)
+        pictures = Pictures(images, labels, is_train, FASHION_CLASSES)
         return pictures.noting_size("FashionMNIST", 60_000, 10_000)
 
 
 def _read_part(folder: Path, part: str) -> tuple[np.ndarray, np.ndarray]:
     images = read_idx(_file(folder, f"{part}-images-idx3-ubyte"), dimensions=3)
     labels = read_idx(_file(folder, f"{part}-labels-idx1-ubyte"), dimensions=1)
-    if images.shape != (len(labels), 28, 28) or labels.max(initial=0) >= len(CLASSES):
+    if images.shape != (len(labels), 28, 28) or labels.max(initial=0) >= len(FASHION_CLASSES):
         raise UserError(
             f"The {part} files in {folder} are not FashionMNIST's: each image of 28×28 pixels "
             "needs one label from 0 to 9. Download them again."
@@ -154,12 +197,9 @@ def _file(folder: Path, name: str) -> Path:
     raise UserError(f"{folder} has no {name}.gz. Give the folder with FashionMNIST's four files.")
 
 
-SITE = "https://www.cs.toronto.edu/~kriz/"
-
-
 @dataclass(kw_only=True)
 class _Cifar(ImageTask, PublishedTask):
-    layout: str = "rows"
+    layout: Layout = "rows"
 
     batches: ClassVar[Batches]
 
@@ -178,12 +218,23 @@ class _Cifar(ImageTask, PublishedTask):
 
 @dataclass(kw_only=True)
 class Cifar10(_Cifar):
+    """CIFAR-10 (Krizhevsky 2009).
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The binary version, or an .npz file. None looks under `root`, and then downloads it.
+        root: The folder to search when there is no `path`.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+    """
+
     name = "cifar10"
     folders = ("cifar10", "cifar-10")
     files = ("cifar-10-batches-bin", "cifar-10-binary.tar.gz", "cifar10_subset.npz")
     remotes = (
         Remote(
-            f"{SITE}cifar-10-binary.tar.gz",
+            f"{CIFAR_SITE}cifar-10-binary.tar.gz",
             "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
         ),
     )
@@ -198,32 +249,38 @@ class Cifar10(_Cifar):
 
 @dataclass(kw_only=True)
 class Cifar100(_Cifar):
+    """CIFAR-100 (Krizhevsky 2009).
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The binary version, or an .npz file. None looks under `root`, and then downloads it.
+        root: The folder to search when there is no `path`.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+    """
+
     name = "cifar100"
     folders = ("cifar100", "cifar-100")
     files = ("cifar-100-binary", "cifar-100-binary.tar.gz", "cifar100_subset.npz")
     remotes = (
         Remote(
-            f"{SITE}cifar-100-binary.tar.gz",
+            f"{CIFAR_SITE}cifar-100-binary.tar.gz",
             "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
         ),
     )
     batches = Batches(
-        ("train.bin",), "test.bin", "fine_label_names.txt", label_bytes=2, classes=100
+        train=("train.bin",),
+        test="test.bin",
+        names="fine_label_names.txt",
+        label_bytes=2,
+        classes=100,
     )
-
-
-LARGEST_SIDE = 4096
-LINNAEUS_CLASSES = ("berry", "bird", "dog", "flower", "other")
 
 
 @dataclass(kw_only=True)
 class _ImageFiles(ImageTask):
-    size: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.size is not None:
-            self.size = require_int("dataset.size", self.size, low=1, high=LARGEST_SIDE)
+    size: Side | None = None
 
     def read_files(self, path: Path) -> Pictures:
         from vfl_repro.data.readers.image_files import read_image_files
@@ -233,7 +290,18 @@ class _ImageFiles(ImageTask):
 
 @dataclass(kw_only=True)
 class ImageFolder(_ImageFiles, OwnTask):
-    clients: int = 4
+    """The user's own images, as `<class>/*.png` or `{train,test}/<class>/*.png`.
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: A folder, or a zip or tar archive of one.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+        size: Crop and resize to this many pixels a side. None keeps the files' size.
+    """
+
+    clients: Count = 4
 
     name = "image_folder"
 
@@ -243,11 +311,29 @@ class ImageFolder(_ImageFiles, OwnTask):
 
 @dataclass(kw_only=True)
 class Linnaeus5(_ImageFiles, PublishedTask):
-    layout: str = "rows"
-    size: int | None = 32
+    """Linnaeus 5 (Chaladze and Kalatozishvili 2017).
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The folder with `train` and `test`. None looks under `root`.
+        root: The folder to search when there is no `path`.
+        clients: How many clients share each image.
+        layout: A client holds a strip of "columns" or "rows", or a run of "pixels".
+        size: Crop and resize to this many pixels a side. None keeps the files' size.
+    """
+
+    layout: Layout = "rows"
+    size: Side | None = 32
 
     name = "linnaeus5"
-    files = (*(f"Linnaeus 5 {side}X{side}" for side in (32, 64, 128, 256)), "linnaeus5")
+    files = (
+        "Linnaeus 5 32X32",
+        "Linnaeus 5 64X64",
+        "Linnaeus 5 128X128",
+        "Linnaeus 5 256X256",
+        "linnaeus5",
+    )
     folders = ("linnaeus5",)
 
     def download(self) -> Path:

@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, SkipValidation
 
 from vfl_repro.data import limits
 from vfl_repro.data.datasets.base import PublishedTask
@@ -15,7 +17,7 @@ from vfl_repro.data.shares import standardise
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.data.types import Client, VerticalData
-from vfl_repro.errors import UserError, require_int
+from vfl_repro.errors import UserError
 from vfl_repro.records.notes import PARTIAL_DATA, STAND_IN, Note
 from vfl_repro.support.cache import digest
 
@@ -37,9 +39,21 @@ def share_sentences(text: str, clients: int) -> list[str]:
 
 @dataclass(kw_only=True)
 class Imdb(PublishedTask):
-    clients: int = 6
-    encoder: str | Path = DEFAULT_ENCODER
-    device: str = "auto"  # the encoder's; a run passes its own
+    """IMDB film reviews (Maas et al. 2011). Each client embeds its share of the sentences.
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The archive, its folder or a table. None looks under `root`, and then downloads it.
+        root: The folder to search when there is no `path`.
+        clients: How many clients share each review.
+        encoder: A Hugging Face model's name, or its folder.
+        device: Where the encoder runs. A run passes its own.
+    """
+
+    clients: Annotated[int, Field(ge=1, le=100)] = 6
+    encoder: SkipValidation[str | Path] = DEFAULT_ENCODER
+    device: str = "auto"
 
     folders = ("imdb",)
     files = ("aclImdb_v1.tar.gz", "aclImdb", "imdb_subset.csv.gz")
@@ -52,7 +66,6 @@ class Imdb(PublishedTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.clients = require_int("dataset.clients", self.clients, low=1, high=100)
         if not isinstance(self.encoder, str | Path) or not self.encoder:
             raise UserError(
                 f"dataset.encoder={self.encoder} is not valid. Give a name or a folder."
@@ -88,23 +101,29 @@ class Imdb(PublishedTask):
         embeddings = self._embed(parts, path)
         shares = [standardise(embeddings[:, client], rows.train) for client in range(self.clients)]
         if self.encoder != DEFAULT_ENCODER:
-            name = (
-                Path(self.encoder).resolve().name if Path(self.encoder).is_dir() else self.encoder
-            )
-            notes.append(
-                Note(
-                    f"The encoder is {name}, {embeddings.shape[2]} wide: a stand-in for the "
-                    "paper's 512-wide BERT.",
-                    STAND_IN,
-                )
-            )
+            notes.append(self._stand_in(width=embeddings.shape[2]))
         clients = tuple(
             Client(f"part {number}", (f"part {number} of {self.clients} of a review's sentences",))
             for number in range(1, self.clients + 1)
         )
-        checksum = digest(texts, labels, is_train)
+        train, validation, test = gather(shares, labels, rows)
         return VerticalData(
-            "imdb", *gather(shares, labels, rows), clients, CLASSES, checksum, tuple(notes)
+            name="imdb",
+            train=train,
+            validation=validation,
+            test=test,
+            clients=clients,
+            class_names=CLASSES,
+            checksum=digest(texts, labels, is_train),
+            notes=tuple(notes),
+        )
+
+    def _stand_in(self, width: int) -> Note:
+        folder = Path(self.encoder)
+        name = folder.resolve().name if folder.is_dir() else self.encoder
+        return Note(
+            f"The encoder is {name}, {width} wide: a stand-in for the paper's 512-wide BERT.",
+            STAND_IN,
         )
 
     def _embed(self, parts: np.ndarray, path: Path) -> np.ndarray:

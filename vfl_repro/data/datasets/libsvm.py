@@ -14,9 +14,9 @@ from vfl_repro.data.readers.libsvm import read_libsvm
 from vfl_repro.data.shares import even_shares, run_client, scale_sparse
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import VerticalData
-from vfl_repro.errors import require_flag, require_int
 from vfl_repro.records.notes import PARTIAL_DATA, Note
 from vfl_repro.support.cache import cached_arrays, digest
+from vfl_repro.support.settings import Count
 
 REAL_SIM_ROWS = 72_309
 REAL_SIM_WIDTH = 20_958
@@ -24,22 +24,20 @@ REAL_SIM_WIDTH = 20_958
 
 @dataclass(kw_only=True)
 class _SparseTask(Task):
-    clients: int = 4
+    clients: Count = 4
 
     name: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.clients = require_int("dataset.clients", self.clients, low=1)
 
     def share(
         self,
         features: sparse.csr_matrix,
         values: np.ndarray,
         path: Path,
+        *,
         scale: bool,
         notes: tuple[str, ...] = (),
     ) -> VerticalData:
+        """Split, scale and share the features. `values` are the labels as the file has them."""
         labels, class_names = number_classes(values, str(path))
         runs = even_shares(features.shape[1], self.clients)
         kept, sampled = self.subsample(labels)
@@ -47,36 +45,53 @@ class _SparseTask(Task):
         labels = labels[kept]
         features.eliminate_zeros()
         checksum = digest(features, labels)
-        groups = self.groups(features)
+        groups = self.find_groups(features)
         rows = split_rows(labels, self.split_seed, groups=groups.numbers)
         notes += sampled + groups.notes
         if scale:
             features = scale_sparse(features, rows.train)
-        splits = gather([features[:, run] for run in runs], labels, rows)
-        clients = tuple(run_client("features", run) for run in runs)
-        return VerticalData(self.name, *splits, clients, class_names, checksum, notes)
+        train, validation, test = gather([features[:, run] for run in runs], labels, rows)
+        return VerticalData(
+            name=self.name,
+            train=train,
+            validation=validation,
+            test=test,
+            clients=tuple(run_client("features", run) for run in runs),
+            class_names=class_names,
+            checksum=checksum,
+            notes=notes,
+            largest_group=groups.largest(rows.train),
+        )
 
 
 @dataclass(kw_only=True)
 class Libsvm(_SparseTask, OwnTask):
+    """The user's own sparse data in the LIBSVM format.
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The file.
+        clients: How many clients hold a run of consecutive features each.
+        scale: False keeps the numbers as they are in the file.
+    """
+
     scale: bool = True
 
     name = "libsvm"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_flag("dataset.scale", self.scale)
-
     def load(self) -> VerticalData:
         path = self.locate()
-        return self.share(*read_libsvm(path), path, self.scale)
+        features, values = read_libsvm(path)
+        return self.share(features, values, path, scale=self.scale)
 
 
 def _verify_real_sim(path: Path) -> None:
     """No checksum is published, so the shape stands in. A file that passed is not parsed again."""
 
     def count_rows() -> dict[str, np.ndarray]:
-        return {"rows": np.array([len(read_libsvm(path, REAL_SIM_WIDTH)[1])])}
+        _, labels = read_libsvm(path, REAL_SIM_WIDTH)
+        return {"rows": np.array([len(labels)])}
 
     rows = cached_arrays("shapes", digest(path.read_bytes()), count_rows)["rows"].item()
     if rows != REAL_SIM_ROWS:
@@ -85,7 +100,17 @@ def _verify_real_sim(path: Path) -> None:
 
 @dataclass(kw_only=True)
 class RealSim(_SparseTask, PublishedTask):
-    clients: int = 10
+    """Real-sim: 72,309 articles as sparse features (Andrew McCallum).
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The LIBSVM file. None looks under `root`, and then downloads it.
+        root: The folder to search when there is no `path`.
+        clients: How many clients hold a run of consecutive features each.
+    """
+
+    clients: Count = 10
 
     name = "real_sim"
     folders = ("real_sim", "realsim")

@@ -1,11 +1,12 @@
 """One table for each party, joined on an ID."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import SkipValidation
 
 from vfl_repro.data.datasets.base import as_path, existing
 from vfl_repro.data.datasets.columns import OwnColumns
@@ -19,10 +20,24 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Parties(OwnColumns):
-    """`files` maps each party to its table. `id` is one column's name, or one for each party."""
+    """One table for each party, joined on an ID.
 
-    files: Mapping[str, str | Path] | None = None
-    id: str | Mapping[str, str] | None = None
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        label: The column with each row's class.
+        drop: Columns to leave out.
+        categorical: Columns to read as categories.
+        scale: False keeps the numbers as they are in the file.
+        decimal: "point" or "comma", where a file leaves 1,234 in doubt.
+        encoding: Of a text file. None detects it.
+        sheet: Of a workbook. None finds it.
+        files: Each party's name and file.
+        id: The column that matches the files' rows, or each party's name for it.
+    """
+
+    files: SkipValidation[Mapping[str, str | Path] | None] = None
+    id: SkipValidation[str | Mapping[str, str] | None] = None
 
     name = "parties"
 
@@ -84,7 +99,10 @@ class Parties(OwnColumns):
             else:
                 raise UserError(f"{grid.source} has no feature columns. {' '.join(grid.notes)}")
             notes += [f"{party}: {note}" for note in grid.notes]
-        return self.share_columns(holdings, labels, class_names, notes, self.scale, other_ids)
+        data = self.share_columns(
+            holdings, labels, class_names, notes, scale=self.scale, ids=other_ids
+        )
+        return replace(data, label_holder=holder if holder in holdings else None)
 
     def _read(self) -> tuple[dict[str, "Grid"], dict[str, str]]:
         """Each party's table, and its own spelling of the ID column."""

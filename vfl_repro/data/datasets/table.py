@@ -1,23 +1,21 @@
-"""The user's own table: one row for each sample, one column with its class.
-
-Default of Credit Card Clients (Yeh and Lien 2009).
-"""
+"""The user's own table: one row for each sample, one column with its class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from vfl_repro.data.datasets.base import OwnTask, PublishedTask
+from pydantic import SkipValidation
+
+from vfl_repro.data.datasets.base import OwnTask
 from vfl_repro.data.datasets.columns import ColumnTask, Holdings, OwnColumns
-from vfl_repro.data.downloads import Remote
 from vfl_repro.data.names import find_column, listing, require_name, require_names
 from vfl_repro.data.shares import even_shares
 from vfl_repro.data.types import VerticalData
-from vfl_repro.errors import UserError, require_flag, require_int
-from vfl_repro.records.notes import PARTIAL_DATA, Note
+from vfl_repro.errors import UserError
+from vfl_repro.support.settings import Count
 
 if TYPE_CHECKING:
-    from vfl_repro.data.tables.columns import Column
+    from vfl_repro.data.tables.columns import ParsedColumn
 
 Shares = Mapping[str, Sequence[str]]
 
@@ -26,8 +24,8 @@ Shares = Mapping[str, Sequence[str]]
 class TableTask(ColumnTask):
     """Columns shared evenly among `clients`, or as `columns` names them for each client."""
 
-    clients: int | None = None
-    columns: Shares | None = None
+    clients: Count | None = None
+    columns: SkipValidation[Shares | None] = None
 
     default_clients: ClassVar[int]
 
@@ -37,7 +35,6 @@ class TableTask(ColumnTask):
             self.columns = _require_shares(self.columns)
         if self.clients is None:
             self.clients = len(self.columns) if self.columns else self.default_clients
-        self.clients = require_int("dataset.clients", self.clients, low=1)
         if self.columns and self.clients != len(self.columns):
             raise UserError(
                 f"dataset.clients={self.clients}, but dataset.columns names {len(self.columns)} "
@@ -62,8 +59,27 @@ class TableTask(ColumnTask):
 
 @dataclass(kw_only=True)
 class Table(OwnColumns, TableTask, OwnTask):
+    """The user's own table: CSV, TSV, Excel, Parquet or ARFF, with a row for each sample.
+
+    Args:
+        samples: Use a stratified sample of this size.
+        split_seed: Draws the split and the sample.
+        path: The file.
+        clients: How many clients share the columns evenly. None is 4, or as many as `columns` has.
+        columns: Each client's name and columns.
+        label: The column with each row's class.
+        drop: Columns to leave out.
+        categorical: Columns to read as categories.
+        scale: False keeps the numbers as they are in the file.
+        decimal: "point" or "comma", where a file leaves 1,234 in doubt.
+        encoding: Of a text file. None detects it.
+        sheet: Of a workbook. None finds it.
+        header: False if the first row is data. Columns are then numbered from 1.
+        id: Rows that share this column's value stay in one split. None looks for IDs.
+    """
+
     header: bool = True
-    id: str | None = None
+    id: SkipValidation[str | None] = None
 
     name = "table"
     default_clients = 4
@@ -72,7 +88,7 @@ class Table(OwnColumns, TableTask, OwnTask):
         super().__post_init__()
         if self.id is not None:
             self.id = require_name("dataset.id", self.id)
-        if not require_flag("dataset.header", self.header) and not str(self.label).isdecimal():
+        if not self.header and not str(self.label).isdecimal():
             raise UserError(
                 f"dataset.label={self.label} is a name, but with dataset.header=false columns have "
                 "none. Give the column's number, counted from 1."
@@ -124,11 +140,11 @@ class Table(OwnColumns, TableTask, OwnTask):
             raise UserError(f"{grid.source} has no feature columns. {' '.join(reader.notes)}")
         holdings = hold(features, shares or self.even_shares(list(features)))
         return self.share_columns(
-            holdings, labels, class_names, reader.notes, self.scale, ids, own_id
+            holdings, labels, class_names, reader.notes, scale=self.scale, ids=ids, own_id=own_id
         )
 
 
-def hold(features: Mapping[str, "Column"], shares: Shares) -> Holdings:
+def hold(features: Mapping[str, "ParsedColumn"], shares: Shares) -> Holdings:
     return {client: {name: features[name] for name in names} for client, names in shares.items()}
 
 
@@ -157,71 +173,3 @@ def _require_shares(columns: object) -> Shares:
                 )
             owners[name] = client
     return shares
-
-
-ROWS = 30_000
-LABEL = "default payment next month"
-# An even split of the 23 columns in the file's order, which happens to follow their meaning.
-SEVEN_CLIENTS = {
-    "profile": ("LIMIT_BAL", "SEX", "EDUCATION", "MARRIAGE"),
-    "age and recent repayment": ("AGE", "PAY_0", "PAY_2", "PAY_3"),
-    "earlier repayment": ("PAY_4", "PAY_5", "PAY_6"),
-    "recent bills": ("BILL_AMT1", "BILL_AMT2", "BILL_AMT3"),
-    "earlier bills": ("BILL_AMT4", "BILL_AMT5", "BILL_AMT6"),
-    "recent payments": ("PAY_AMT1", "PAY_AMT2", "PAY_AMT3"),
-    "earlier payments": ("PAY_AMT4", "PAY_AMT5", "PAY_AMT6"),
-}
-FEATURES = tuple(name for names in SEVEN_CLIENTS.values() for name in names)
-
-
-@dataclass(kw_only=True)
-class Credit(TableTask, PublishedTask):
-    name = "credit"
-    default_clients = len(SEVEN_CLIENTS)
-    folders = ("credit",)
-    files = (
-        "UCI_Credit_Card.csv",
-        "UCI_Credit_Card.csv.gz",
-        "default of credit card clients.xls",
-        "default+of+credit+card+clients.zip",
-        "default_of_credit_card_clients.csv.gz",
-    )
-    remotes = (
-        Remote(
-            "https://huggingface.co/datasets/scikit-learn/credit-card-clients/resolve/"
-            "f809522649eaf948ad40a11ed575c4bb4d4460c1/UCI_Credit_Card.csv",
-            "a0f0ab49d6326671d6cd83be5c88dcf18007025fe9a53ecd699119c871176ca1",
-        ),
-        Remote(
-            "https://archive.ics.uci.edu/static/public/350/default+of+credit+card+clients.zip",
-            "56c885f84457f6680f8438f02bfcdac9579323d8a94465ee5f26e32baa727602",
-        ),
-    )
-
-    def load(self) -> VerticalData:
-        from vfl_repro.data.readers.table import read_table
-        from vfl_repro.data.tables.columns import ColumnReader
-        from vfl_repro.data.tables.features import read_labels
-
-        shares = self.named_shares(FEATURES, "Credit") or self.even_shares(FEATURES)
-        if not self.columns and self.clients == self.default_clients:
-            shares = SEVEN_CLIENTS
-        grid = read_table(self.locate(), LABEL)
-        names = list(grid.cells.columns)
-        label, *found = (
-            find_column(name, names, "dataset=credit", grid.source) for name in (LABEL, *FEATURES)
-        )
-        reader = ColumnReader(grid)  # without the grid's notes, which are about the file's format
-        labels, class_names = read_labels(reader, label)
-        features = {name: reader.read(own) for name, own in zip(FEATURES, found, strict=True)}
-        if class_names == ("0", "1"):
-            class_names = ("no default", "default")
-        if len(labels) != ROWS:
-            reader.notes.append(
-                Note(
-                    f"Not the complete Credit data: a sample of {len(labels):,} of its "
-                    f"{ROWS:,} rows.",
-                    PARTIAL_DATA,
-                )
-            )
-        return self.share_columns(hold(features, shares), labels, class_names, reader.notes)

@@ -1,6 +1,6 @@
-"""The files in a folder, a tar or a zip archive. Nothing is ever unpacked to disk.
+"""The bytes of a file, however it is compressed, and the files in a folder or an archive.
 
-Reading a file's bytes, whatever it is compressed with, within the size limit.
+Nothing is ever unpacked to disk, or past the size limit.
 """
 
 import bz2
@@ -23,6 +23,10 @@ DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ\x00": lzma.open,
 }
+ZIP_MAGIC = b"PK\x03\x04"
+
+Wanted = Callable[[PurePosixPath], bool]
+Members = Iterator[tuple[PurePosixPath, bytes]]
 
 
 @contextmanager
@@ -54,20 +58,13 @@ def read_bytes(path: Path) -> bytes:
     with reading(path, "a data file"):
         require_file(path)
         with path.open("rb") as packed:
-            start = packed.peek(10)
-            opener = next((f for mark, f in DECOMPRESSORS.items() if start.startswith(mark)), None)
-            file = opener(packed) if opener else packed
+            file = _decompressed(packed)
             while chunk := file.read(2**20):
                 limits.require_bytes(content.tell() + len(chunk), path)
                 content.write(chunk)
     if not content.tell():
         raise UserError(f"{path} is empty. Save or download it again.")
     return content.getvalue()
-
-
-ZIP_MAGIC = b"PK\x03\x04"
-Wanted = Callable[[PurePosixPath], bool]
-Members = Iterator[tuple[PurePosixPath, bytes]]
 
 
 def members(path: Path, wanted: Wanted) -> Members:
@@ -112,6 +109,14 @@ def checked_zip(content: bytes, source: Path) -> zipfile.ZipFile:
     for name in archive.namelist():
         _inside(name, source)
     return archive
+
+
+def _decompressed(file: io.BufferedReader) -> Any:
+    start = file.peek(10)
+    for magic, decompress in DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return decompress(file)
+    return file
 
 
 def _is_hidden(name: str) -> bool:

@@ -29,7 +29,9 @@ def is_arff(lines: Iterable[str]) -> bool:
 
 def read_arff(lines: Callable[[], Iterator[str]], path: Path, label: str) -> Grid:
     tokens = _tokens(lines(), path)
-    names, omitted, nominal = [], [], set()  # `omitted` is what a sparse row's gap stands for
+    names = []
+    omitted = []  # what a sparse row's gap stands for
+    nominal = set()
     for line, (keyword, *rest) in tokens:
         if keyword.lower() == "@data":
             break

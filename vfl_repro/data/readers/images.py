@@ -1,9 +1,4 @@
-"""CIFAR's binary version, and NumPy archives of labelled images.
-
-What the image readers return.
-
-The IDX format of MNIST and its successors.
-"""
+"""Published images in binary formats: MNIST's IDX files, CIFAR's batches and NumPy archives."""
 
 import io
 import math
@@ -18,6 +13,9 @@ from vfl_repro.data.readers.archives import checked_zip, members, read_bytes, re
 from vfl_repro.errors import UserError
 from vfl_repro.records.notes import PARTIAL_DATA, Note
 
+CIFAR_SHAPE = (3, 32, 32)
+NPZ_KEYS = ("images", "labels", "class_names", "is_train")
+
 
 class Pictures(NamedTuple):
     """`images` is uint8, (samples, channels, height, width)."""
@@ -30,15 +28,26 @@ class Pictures(NamedTuple):
 
     def noting_size(self, title: str, train: int, test: int) -> "Pictures":
         """With a note, if these are not as many images as the published dataset has."""
-        found = int(self.is_train.sum()), int((~self.is_train).sum())
-        if found == (train, test):
+        found_train = int(self.is_train.sum())
+        found_test = len(self.is_train) - found_train
+        if found_train == train and found_test == test:
             return self
         note = Note(
-            f"Not the complete {title}: a sample of {found[0]:,} training and {found[1]:,} test "
-            f"images, where it has {train:,} and {test:,}.",
+            f"Not the complete {title}: a sample of {found_train:,} training and {found_test:,} "
+            f"test images, where it has {train:,} and {test:,}.",
             PARTIAL_DATA,
         )
         return self._replace(notes=(*self.notes, note))
+
+
+class Batches(NamedTuple):
+    """The files of one CIFAR dataset. The last of a record's label bytes is the one used."""
+
+    train: tuple[str, ...]
+    test: str
+    names: str
+    label_bytes: int
+    classes: int
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -56,26 +65,12 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-SHAPE = (3, 32, 32)
-NPZ_KEYS = ("images", "labels", "class_names", "is_train")
-
-
-class Batches(NamedTuple):
-    """The files of one CIFAR dataset. The last of a record's label bytes is the one used."""
-
-    train: tuple[str, ...]
-    test: str
-    names: str
-    label_bytes: int
-    classes: int
-
-
 def read_batches(path: Path, layout: Batches) -> Pictures:
     """From the archive as published, or the folder it unpacks to."""
     needed = (*layout.train, layout.test)
     found = members(path, lambda name: name.name in (*needed, layout.names))
     files = {name.name: content for name, content in found}
-    width = layout.label_bytes + int(np.prod(SHAPE))
+    width = layout.label_bytes + int(np.prod(CIFAR_SHAPE))
     for name in needed:
         if name not in files:
             raise UserError(
@@ -92,7 +87,7 @@ def read_batches(path: Path, layout: Batches) -> Pictures:
     if len(names) != layout.classes:
         names = [str(label) for label in range(layout.classes)]
     is_train = np.arange(len(records)) < len(records) - len(files[layout.test]) // width
-    images = records[:, layout.label_bytes :].reshape(-1, *SHAPE).copy()
+    images = records[:, layout.label_bytes :].reshape(-1, *CIFAR_SHAPE).copy()
     return Pictures(images, labels, is_train, tuple(names))
 
 
@@ -106,7 +101,7 @@ def read_npz(path: Path) -> Pictures:
             raise UserError(f"{path} has no {missing[0]!r}. It needs {', '.join(NPZ_KEYS)}.")
         images, labels, names, is_train = (archive[key] for key in NPZ_KEYS)
     limits.require_values(images.size, path)
-    if images.dtype != np.uint8 or images.shape[1:] != (*SHAPE[1:], SHAPE[0]):
+    if images.dtype != np.uint8 or images.shape[1:] != (*CIFAR_SHAPE[1:], CIFAR_SHAPE[0]):
         raise UserError(
             f"'images' in {path} is {images.dtype} of shape {images.shape}. "
             "Save it as uint8 of shape (samples, 32, 32, 3)."

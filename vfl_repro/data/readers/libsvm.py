@@ -40,18 +40,20 @@ def read_libsvm(path: Path, width: int | None = None) -> tuple[sparse.csr_matrix
     if not features.nnz:
         raise UserError(f"{path} holds no features. {FORM}")
 
-    def refuse_any(bad_values: np.ndarray, bad_rows: np.ndarray, problem: str) -> None:
-        rows = np.searchsorted(features.indptr, np.flatnonzero(bad_values)[:1], side="right") - 1
-        if found := [*rows, *np.flatnonzero(bad_rows)[:1]]:
-            raise UserError(f"{path}, line {_line_of(content, min(found))}: {problem}")
+    def refuse_any(rows: np.ndarray, problem: str) -> None:
+        if len(rows):
+            raise UserError(f"{path}, line {_line_of(content, rows.min())}: {problem}")
 
-    problem = "a value is infinite, NaN or past 3e38. Replace it with a number, or leave it out."
-    refuse_any(~np.isfinite(features.data), ~np.isfinite(labels), problem)
-    limit = width or limits.MAX_SPARSE_FEATURES
-    problem = (
-        f"an index is past the limit of {limit:,} features. Check that this is the right file."
+    infinite = _rows_of(features, ~np.isfinite(features.data))
+    refuse_any(
+        np.concatenate([infinite, np.flatnonzero(~np.isfinite(labels))]),
+        "a value is infinite, NaN or past 3e38. Replace it with a number, or leave it out.",
     )
-    refuse_any(features.indices >= limit, np.zeros(0), problem)
+    limit = width or limits.MAX_SPARSE_FEATURES
+    refuse_any(
+        _rows_of(features, features.indices >= limit),
+        f"an index is past the limit of {limit:,} features. Check that this is the right file.",
+    )
     shape = (len(labels), width or features.shape[1])
     return sparse.csr_matrix((features.data, features.indices, features.indptr), shape), labels
 
@@ -70,6 +72,12 @@ def _plain_lines(content: bytes, path: Path) -> bytes:
     return content
 
 
+def _rows_of(features: sparse.csr_matrix, chosen: np.ndarray) -> np.ndarray:
+    """The row of each stored value that is `chosen`."""
+    return np.searchsorted(features.indptr, np.flatnonzero(chosen), side="right") - 1
+
+
 def _line_of(content: bytes, row: int) -> int:
     lines = enumerate(io.BytesIO(content), start=1)
-    return next(islice((n for n, line in lines if line.split(b"#")[0].strip()), row, None))
+    with_data = (number for number, line in lines if line.split(b"#")[0].strip())
+    return next(islice(with_data, row, None))

@@ -75,7 +75,7 @@ def _choose(
 ) -> str:
     """The only variable that fits, or of several the one with the most usual name."""
     names = [name for name, value in variables.items() if fits(value)]
-    for wanted in usual if len(names) > 1 else ():
+    for wanted in usual:
         if named := [name for name in names if name.lower() == wanted]:
             names = named
             break
@@ -142,10 +142,11 @@ def _read_v73(content: bytes, path: Path) -> Variables:
         result.check_format(full_check=True)
         return result
 
+    def variable(node: Any) -> Any:
+        is_cell = isinstance(node, h5py.Dataset) and h5py.check_ref_dtype(node.dtype)
+        if is_cell:
+            return [matrix(node.file[reference]) for reference in array(node).ravel()]
+        return matrix(node)
+
     with h5py.File(io.BytesIO(content), "r") as file:
-        return {
-            name: [matrix(file[reference]) for reference in array(node).ravel()]
-            if isinstance(node, h5py.Dataset) and h5py.check_ref_dtype(node.dtype)
-            else matrix(node)
-            for name, node in children(file).items()
-        }
+        return {name: variable(node) for name, node in children(file).items()}

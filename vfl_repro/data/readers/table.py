@@ -1,11 +1,4 @@
-"""A table from CSV, TSV, Excel, Parquet or ARFF, told apart by content and not by name.
-
-A CSV or TSV file.
-
-A Parquet file.
-
-An Excel workbook.
-"""
+"""A table from CSV, TSV, Excel, Parquet or ARFF, told apart by content and not by name."""
 
 import csv
 import datetime
@@ -37,10 +30,11 @@ from vfl_repro.data.tables.grid import (
     named_frame,
     text_column,
 )
-from vfl_repro.errors import UserError, require_choice
+from vfl_repro.errors import UserError, did_you_mean
 
 SEPARATORS = ",;\t|"
 SAMPLE_LINES = 100
+XLS_MAGIC = b"\xd0\xcf\x11\xe0"
 
 
 def read_delimited(lines: Callable[[], Iterator[str]], path: Path, label: str | None) -> Grid:
@@ -129,9 +123,6 @@ def read_parquet(content: bytes, path: Path) -> Grid:
     return Grid(frame, str(path), notes)
 
 
-XLS_MAGIC = b"\xd0\xcf\x11\xe0"
-
-
 def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | None) -> Grid:
     """The `chosen` sheet, or else the visible one that names the label."""
     is_xls = content.startswith(XLS_MAGIC)
@@ -159,7 +150,12 @@ def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | N
                 "Choose one with dataset.sheet=NAME."
             )
         chosen = fitting[0] if fitting else max(tops, key=lambda name: len(tops[name]))
-    source = f"{path}, sheet {require_choice('dataset.sheet', chosen, sizes)!r}"
+    if chosen not in sizes:
+        raise UserError(
+            f"dataset.sheet={chosen} is not known. Use one of: {', '.join(sizes)}."
+            f"{did_you_mean(chosen, sizes)}"
+        )
+    source = f"{path}, sheet {chosen!r}"
     limits.require_values(sizes[chosen], source, "Delete the rows and columns beside the table.")
     return build_grid(rows(chosen), label, source, is_text=False)
 

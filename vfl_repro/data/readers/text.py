@@ -10,9 +10,30 @@ from vfl_repro.errors import UserError
 
 # What spreadsheets and editors save in.
 ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"),
-    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("mac_roman", "koi8_r", "gb18030", "big5", "cp932", "euc_jp", "cp949"),
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "latin-1",
+    "cp1252",
+    "cp1250",
+    "cp1251",
+    "cp1253",
+    "cp1254",
+    "cp1255",
+    "cp1256",
+    "cp1257",
+    "cp874",
+    "mac_roman",
+    "koi8_r",
+    "gb18030",
+    "big5",
+    "cp932",
+    "euc_jp",
+    "cp949",
 )
 SAMPLE_LINES = 2_000
 WESTERN_ODDS = 2  # a table has few words to go by, and a lone £ or ñ fits many encodings alike

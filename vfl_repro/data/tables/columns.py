@@ -26,7 +26,7 @@ FEW_VALUES = 12
 
 
 @dataclass(frozen=True)
-class Column:
+class ParsedColumn:
     """Numbers, or with `categories` each row's place among them. NaN is a missing cell."""
 
     values: np.ndarray
@@ -39,10 +39,10 @@ class ColumnReader:
     decimal: str | None = None
     notes: list[str] = field(default_factory=list)
 
-    def read(self, name: str, as_categories: bool = False) -> Column:
+    def read(self, name: str, as_categories: bool = False) -> ParsedColumn:
         cells = self.grid.cells[name]
         if cells.dtype != TEXT:
-            column = Column(cells.to_numpy(np.float64))
+            column = ParsedColumn(cells.to_numpy(np.float64))
         else:
             column = self._read_text(cells, as_categories)
         if (huge := np.abs(column.values) > np.finfo(np.float32).max).any():
@@ -53,9 +53,9 @@ class ColumnReader:
             )
         return column
 
-    def _read_text(self, cells: pd.Series, as_categories: bool) -> Column:
+    def _read_text(self, cells: pd.Series, as_categories: bool) -> ParsedColumn:
         if (plain := plain_numbers(cells, self.decimal)) is not None:
-            return Column(plain)
+            return ParsedColumn(plain)
         absent = MISSING if as_categories else f"{MISSING}|{NO_NUMBER}"
         present = ~matching(cells, absent)
         known = cells if present.all() else cells[present]
@@ -64,14 +64,14 @@ class ColumnReader:
         numeric = is_number(spelled)
         if numeric.all():
             values[present] = parse_numbers(spelled, self.grid, self.decimal, lambda: self._marks)
-            return Column(values)
+            return ParsedColumn(values)
         if not as_categories and _are_codes(known[numeric], known[~numeric]):
             self.notes.append(f"{cells.name!r} mixes numbers with codes, so it is read as text.")
         elif not as_categories:
             dates = is_date(known)
             if dates.all():
                 values[present] = parse_dates(known, self.grid)
-                return Column(values)
+                return ParsedColumn(values)
             self._refuse_strays(known, numeric, "number")
             self._refuse_strays(known, dates, "date")
         return self._categories(cells)
@@ -100,7 +100,7 @@ class ColumnReader:
                 * int(may_be_name)
             )
 
-    def _categories(self, cells: pd.Series) -> Column:
+    def _categories(self, cells: pd.Series) -> ParsedColumn:
         """Spellings of one word count as one category, under the commonest of them."""
         is_sign = (cells == "-").to_numpy(bool) & (cells == "+").any()
         counts = cells[is_sign | ~matching(cells, MISSING)].value_counts()
@@ -114,7 +114,7 @@ class ColumnReader:
             )
         places = {text: place for place, group in enumerate(groups) for text in group}
         values = cells.map(places).to_numpy(np.float64, na_value=np.nan)
-        return Column(values, tuple(group[0] for group in groups))
+        return ParsedColumn(values, tuple(group[0] for group in groups))
 
 
 def _are_codes(numbers: pd.Series, others: pd.Series) -> bool:

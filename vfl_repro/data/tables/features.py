@@ -10,7 +10,7 @@ from vfl_repro.data import limits
 from vfl_repro.data.names import listing, loosely, number_classes, require_classes
 from vfl_repro.data.shares import moments, standardise
 from vfl_repro.data.tables import ids
-from vfl_repro.data.tables.columns import Column, ColumnReader
+from vfl_repro.data.tables.columns import ColumnReader, ParsedColumn
 from vfl_repro.data.tables.grid import NO_HEADER, UNNAMED, Grid
 from vfl_repro.data.types import Coding
 from vfl_repro.errors import UserError
@@ -19,7 +19,7 @@ from vfl_repro.errors import UserError
 class TableFeatures(NamedTuple):
     """`ids` has a number for each row, of each column that says who the row is about."""
 
-    columns: dict[str, Column]
+    columns: dict[str, ParsedColumn]
     ids: dict[str, np.ndarray]
 
 
@@ -54,7 +54,7 @@ def read_labels(reader: ColumnReader, label: str) -> tuple[np.ndarray, tuple[str
     return labels, column.categories
 
 
-def _is_a_value(label: str, column: Column, grid: Grid) -> bool:
+def _is_a_value(label: str, column: ParsedColumn, grid: Grid) -> bool:
     """Whether a row of data was taken for the header. Pandas's own header 0, 1, 2 … is one."""
     if column.categories is not None:
         return loosely(label) in map(loosely, column.categories)
@@ -96,7 +96,7 @@ def read_features(
         whole = reader.read(name, as_categories=are_codes)
         named_id = not wanted and ids.ID_NAME.search(ids.words(name))
         whole = _as_categories(whole) if are_codes or named_id else whole
-        column = Column(whole.values[rows], whole.categories)
+        column = ParsedColumn(whole.values[rows], whole.categories)
         if name not in categorical and column.categories and ids.looks_like_id(column, labels):
             found.ids[name] = np.nan_to_num(column.values, nan=-1).astype(np.int64)
         if not wanted and (reason := _useless(name, whole, name in found.ids)):
@@ -117,7 +117,7 @@ def read_features(
     return found
 
 
-def _useless(name: str, column: Column, is_id: bool) -> str | None:
+def _useless(name: str, column: ParsedColumn, is_id: bool) -> str | None:
     if np.isnan(column.values).all():
         return "empty"
     if column.categories is None:
@@ -128,12 +128,12 @@ def _useless(name: str, column: Column, is_id: bool) -> str | None:
     return f"past the limit of {limits.MAX_CATEGORIES:,} categories" if too_many else None
 
 
-def _as_categories(column: Column) -> Column:
+def _as_categories(column: ParsedColumn) -> ParsedColumn:
     if column.categories is not None:
         return column
     distinct = np.unique(column.values[~np.isnan(column.values)])
     places = np.where(np.isnan(column.values), np.nan, np.searchsorted(distinct, column.values))
-    return Column(places, tuple(f"{value:.15g}" for value in distinct))
+    return ParsedColumn(places, tuple(f"{value:.15g}" for value in distinct))
 
 
 def encode(values: np.ndarray, is_category: bool, train: np.ndarray, scale: bool) -> np.ndarray:
@@ -143,7 +143,7 @@ def encode(values: np.ndarray, is_category: bool, train: np.ndarray, scale: bool
     return (values[:, None] == _seen(values[train])).astype(np.float32)
 
 
-def coding(column: Column, train: np.ndarray, scale: bool) -> Coding:
+def coding(column: ParsedColumn, train: np.ndarray, scale: bool) -> Coding:
     """What `encode` does to the column."""
     values = column.values
     if column.categories is not None:

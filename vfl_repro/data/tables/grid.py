@@ -99,7 +99,8 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
         above = f"the header in {unit} {header_line}"
         below = top[place + 1 :]
         if not has_name(header, label):
-            rows, below = iter(()), []  # only the names are needed, for the message
+            rows = iter(())  # only the names are needed, for the message
+            below = []
         elif label.isdecimal() and place > 1 and _count(top[place - 2][1]) >= _count(header):
             raise UserError(f"{label} is a value in {source}, not a column's name.{NO_HEADER}")
     notes = [f"Skipped what stands above {above}."] if place else []

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.data.names import listing, loosely
-from vfl_repro.data.tables.columns import MISSING, Column
+from vfl_repro.data.tables.columns import MISSING, ParsedColumn
 from vfl_repro.data.tables.grid import TEXT, UNNAMED, Grid, matching
 from vfl_repro.errors import UserError
 
@@ -58,7 +58,7 @@ def is_named_as_id(name: str, cells: pd.Series, labels: np.ndarray) -> bool:
     return few_each and _gives_the_label_away(ids, labels)
 
 
-def looks_like_id(column: Column, labels: np.ndarray) -> bool:
+def looks_like_id(column: ParsedColumn, labels: np.ndarray) -> bool:
     """Whether these categories have too few rows each to be a feature."""
     ids = np.nan_to_num(column.values, nan=-1).astype(np.int64)
     count, rows = _counts(ids)
