@@ -10,6 +10,7 @@ device: auto  # auto, cpu, cuda or cuda:N
 threads: null  # null uses every core, or the job's share of them in a parallel sweep
 plots: true  # false leaves the plots out of each run's report, which speeds up large sweeps
 data_root: null  # a folder in which every dataset is looked for before it is downloaded
+config_version: 2  # tells a stored config from those of older releases; leave it
 
 hydra:
   job:

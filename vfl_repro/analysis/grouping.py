@@ -7,22 +7,9 @@ from typing import Any
 
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
-from vfl_repro.records.upgrade import with_added_keys
+from vfl_repro.records.upgrade import with_todays_keys
+from vfl_repro.support.keys import divides_runs
 
-# Settings that cannot change a result. The data's checksum stands in for where it lies.
-IGNORED = (
-    "plots",
-    "export",
-    "evidence",
-    "logger",
-    "threads",
-    "device",
-    "data_root",
-    "dataset.root",
-    "dataset.path",
-    "dataset.files",
-    "experiment",
-)
 DATA = "data"
 # Parts of an identity that divide no group: the first two have keys here, and ours is warned of.
 SHARED_PARTS = ("settings", "data", "code")
@@ -105,12 +92,12 @@ def labels(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[s
 
 
 def _settings(record: Record) -> dict[str, str]:
-    config = flatten(with_added_keys(record.config))
+    config = flatten(with_todays_keys(record.config))
     everything = record.choices | config | {DATA: (record.data_checksum or "")[:8]}
     return {
         key: setting_text(value)
         for key, value in everything.items()
-        if not key.endswith("seed") and not any(f"{key}.".startswith(f"{i}.") for i in IGNORED)
+        if not key.endswith("seed") and divides_runs(key)
     }
 
 

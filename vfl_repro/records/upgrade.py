@@ -1,7 +1,18 @@
 """Config keys that came after release 0.1.0, each with the value that keeps its behaviour."""
 
 import copy
+import logging
+from collections.abc import Iterable
 from typing import Any
+
+from vfl_repro.support.identity import is_ours
+
+Config = dict[str, Any]
+CONFIG_VERSION = 2  # as conf/config.yaml states it
+MOVED = {
+    "vfl_repro.leakage.inversions.rows.tableak.TabLeak": "vfl_repro.leakage.tableak.TabLeak",
+    "vfl_repro.leakage.privacy.clipping.SampleClipping": "vfl_repro.leakage.privacy.SampleClipping",
+}
 
 # By study, or by the `_target_` that takes them.
 ADDED: dict[str, dict[str, Any]] = {
@@ -15,7 +26,7 @@ ADDED: dict[str, dict[str, Any]] = {
         "threat.success": "any_row",
         "threat.reach": "bounded",
         "threat.trusted": [],
-        "threat.clip": True,
+        "threat.clip": None,
         "threat.share": 1.0,
         "certify": False,
         "cross_check": [],
@@ -33,23 +44,61 @@ ADDED: dict[str, dict[str, Any]] = {
     "vfl_repro.models.cafe.Cafe": {"final_relu": False},
 }
 
+log = logging.getLogger(__name__)
 
-def with_added_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """A stored config as today's release would compose it."""
+
+def upgrade_config(config: Config, overrides: Iterable[str] = ()) -> Config:
+    """A config of any release, ready to run today.
+
+    Args:
+        config: A plain, resolved config. It is left as it is.
+        overrides: The command's overrides, such as `threat.clip=true`. What they state stands.
+    """
+    config = with_todays_keys(config)
+    stated = {override.lstrip("+").partition("=")[0] for override in overrides}
+    if _clips_by_default(config) and "threat.clip" not in stated:
+        config["threat"]["clip"] = None
+        log.warning(
+            "This config is from a release that assumed a clip for your own model. None is "
+            "assumed now. If your server clips, add threat.clip=true."
+        )
+    return config | {"config_version": CONFIG_VERSION}
+
+
+with_added_keys = upgrade_config
+
+
+def with_todays_keys(config: Config) -> Config:
+    """A stored config in today's names, meaning just what it meant when it ran."""
     config = copy.deepcopy(config)
-    for section, key, value in _added(config):
-        section.setdefault(key, copy.copy(value))
+    study = config.get("study")
+    if isinstance(study, str):
+        _add_keys(config, ADDED.get(study, {}))
+    for part in config.values():
+        if isinstance(part, dict) and isinstance(part.get("_target_"), str):
+            part["_target_"] = MOVED.get(part["_target_"], part["_target_"])
+            _add_keys(part, ADDED.get(part["_target_"], {}))
+    model = _section(config, "model")
+    built_in = is_ours(str(model.get("_target_"))) and "network" not in model
+    if built_in and _clips_by_default(config):
+        config["threat"]["clip"] = None  # which for a built-in model means the same
     return config
 
 
-def _added(config: dict[str, Any]) -> list[tuple[dict[str, Any], str, Any]]:
-    added = []
-    for path, value in ADDED.get(config.get("study", ""), {}).items():
+def _section(config: Config, group: str) -> Config:
+    """Empty if it is missing or malformed, which the study then reports."""
+    section = config.get(group)
+    return section if isinstance(section, dict) else {}
+
+
+def _add_keys(config: Config, added: Config) -> None:
+    for path, value in added.items():
         group, _, key = path.rpartition(".")
-        added.append((config.get(group, {}) if group else config, key, value))
-    for section in config.values():
-        if isinstance(section, dict):
-            added += [
-                (section, *item) for item in ADDED.get(section.get("_target_", ""), {}).items()
-            ]
-    return added
+        section = _section(config, group) if group else config
+        section.setdefault(key, copy.copy(value))
+
+
+def _clips_by_default(config: Config) -> bool:
+    """Configs without a version are from when `threat.clip` was true unless a user said not."""
+    threat = _section(config, "threat")
+    return "config_version" not in config and threat.get("clip") is True

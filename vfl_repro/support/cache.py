@@ -20,10 +20,15 @@ from scipy import sparse
 from vfl_repro.errors import UserError
 from vfl_repro.support.files import atomic_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The name states the format too, so that older entries are told apart without opening them.
+SUFFIX = f".v{FORMAT_VERSION}.safetensors"
 Arrays = dict[str, np.ndarray]
 
 log = logging.getLogger(__name__)
+# The caches that this process has warned of.
+_unwritable: set[Path] = set()
+_outdated: set[Path] = set()
 
 
 def home() -> Path:
@@ -80,9 +85,6 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         _warn_unwritable(error)
 
 
-_unwritable: set[Path] = set()
-
-
 def _warn_unwritable(error: Exception) -> None:
     """The result is in memory, so a cache that fails costs later runs time, and this one none."""
     root = home()
@@ -99,6 +101,7 @@ def _warn_unwritable(error: Exception) -> None:
 def load_arrays(path: Path) -> Arrays | None:
     """What `save_arrays` wrote, or None if the file is missing, damaged or of another version."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises where it may not look)
+        _warn_if_outdated()
         return None
     try:
         with safe_open(path, framework="numpy") as file:
@@ -108,12 +111,25 @@ def load_arrays(path: Path) -> Arrays | None:
             return arrays
     except (SafetensorError, OSError):
         pass
-    log.warning("%s is damaged or from a newer release, and will be rebuilt.", path)
+    log.warning("%s is damaged or from another release, and will be rebuilt.", path)
     return None
 
 
+def _warn_if_outdated() -> None:
+    """Say why work is done again, until the cache holds an entry of today's format."""
+    root = home()
+    if root in _outdated or any(root.glob(f"*/*{SUFFIX}")):
+        return
+    if any(root.glob("*/*.safetensors")):
+        _outdated.add(root)
+        log.warning(
+            f"The cache in {root} is from an older release, so its models and results are "
+            "computed again. To free their space, delete all its folders but downloads."
+        )
+
+
 def entry(kind: str, key: str) -> Path:
-    return home() / kind / f"{key}.safetensors"
+    return home() / kind / f"{key}{SUFFIX}"
 
 
 @contextmanager

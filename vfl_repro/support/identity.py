@@ -1,10 +1,13 @@
-"""The identity of source code: a module's text and that of the modules it imports.
+"""The identity of source code: a hash that changes whenever the code could compute otherwise.
 
+Our own code counts by layer: a package whole, with the packages that it imports. A user's code
+counts module by module, with the user's other modules that it imports and its libraries' versions.
 Nothing is imported for this, so a finished job is recognised without loading torch.
 """
 
 import ast
 import hashlib
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -17,24 +20,16 @@ from pathlib import Path
 from vfl_repro.support.cache import digest
 
 PACKAGE = "vfl_repro"
-# Our code that computes no result: plumbing, views, and readers, whose output is hashed instead.
-INERT = (
-    "analysis",
-    "data",
-    "errors",
-    "records",
-    "studies.runner",
-    "studies.job",
-    "studies.configs",
-    "studies.messages",
-    "studies.sweeps",
-    "studies.identity",
-    "support",
-)
-NOT_INERT = ("analysis.statistics", "support.randomness", "support.runtime")
+SOURCE = Path(__file__).parents[1]
+# Layers that compute take their intervals from `analysis`. So that they do not depend on its pages
+# and plots too, each of its modules and folders counts as a layer of its own.
+DIVIDED = "analysis"
+# Parsing all our source takes seconds. Our imports are absolute, so this finds the same ones.
+OUR_IMPORT = re.compile(rf"^ *(?:from|import) ({PACKAGE}[\w.]*)", re.MULTILINE)
 
 # A module runs the text that it was loaded from, whatever its file holds by now.
 _loaded_text: dict[str, tuple[ModuleSpec | None, bytes]] = {}
+_distributions = cache(metadata.packages_distributions)
 
 
 class Unidentifiable(Exception):
@@ -46,17 +41,74 @@ def is_ours(module: str) -> bool:
 
 
 def code_identity(modules: Iterable[str]) -> str:
-    """A hash of these modules and their imports, blind to comments, docstrings and layout.
+    """A hash of the code in these modules, and of the code that they import."""
+    names = set(modules)
+    ours = {name for name in names if is_ours(name)}
+    layers = {layer: _read_layer(layer)[0] for layer in layers_under(ours)}
+    return digest(layers, _users_code(names - ours))
 
-    Our modules lead to ours. A user's lead to the user's others, and to libraries' versions.
-    """
-    roots = list(modules)
+
+def package_identity(without: str) -> str:
+    """A hash of all our code but one layer."""
+    return digest({layer: _read_layer(layer)[0] for layer in _layers() if layer != without})
+
+
+def layers_under(modules: Iterable[str]) -> set[str]:
+    """The layers that hold these modules of ours, and all that those layers import."""
+    found: set[str] = set()
+    waiting = list(modules)
+    while waiting:
+        for layer in _layers_of(waiting.pop()):
+            if layer not in found:
+                found.add(layer)
+                waiting += _read_layer(layer)[1]
+    return found
+
+
+def modules_of(package: str) -> list[str]:
+    """What stands for one of our packages in `code_identity`."""
+    return [package]
+
+
+@cache
+def _layers() -> dict[str, list[Path]]:
+    """Each layer's files."""
+    layers: dict[str, list[Path]] = {}
+    for path in SOURCE.rglob("*.py"):
+        names = path.relative_to(SOURCE).with_suffix("").parts
+        depth = 2 if names[0] == DIVIDED else 1
+        layers.setdefault(".".join([PACKAGE, *names[:depth]]), []).append(path)
+    return layers
+
+
+def _layers_of(module: str) -> list[str]:
+    """The layer that holds a module, or all the layers that a package holds."""
+    return [
+        layer
+        for layer in _layers()
+        if f"{module}.".startswith(f"{layer}.") or layer.startswith(f"{module}.")
+    ]
+
+
+@cache
+def _read_layer(layer: str) -> tuple[str, set[str]]:
+    """A layer's hash, and the modules of ours that it imports."""
+    texts = {
+        path.relative_to(SOURCE).as_posix(): path.read_text(encoding="utf-8")
+        for path in _layers()[layer]
+    }
+    imported = {module for text in texts.values() for module in OUR_IMPORT.findall(text)}
+    return digest(texts), imported
+
+
+def _users_code(roots: set[str]) -> dict[str, str]:
+    """The hash of each module of the user's that `roots` lead to, and each library's version."""
     packages = {name.partition(".")[0] for name in roots}
     found: dict[str, str] = {}
     waiting = list(roots)
     while waiting:
         name = waiting.pop()
-        if name in found:
+        if name in found or is_ours(name):
             continue
         package = name.partition(".")[0]
         if package not in packages and (version := library_version(package)):
@@ -68,12 +120,9 @@ def code_identity(modules: Iterable[str]) -> str:
                 raise Unidentifiable(f"the source of {name} cannot be found")
             continue  # a name inside a module, a namespace package, or an optional import
         found[name], imports = _parsed(_text(name, spec), spec.parent or "", spec.origin)
-        if is_ours(name):
-            waiting += [one for base, names in imports for one in _own_import(base, *names)]
-        else:
-            named = [name, *(f"{base}.{n}" for base, names in imports for n in names or [""])]
-            waiting += [parent for one in named for parent in _lineage(one) if not is_ours(parent)]
-    return digest(found)
+        for module in [name, *imports]:
+            waiting += _lineage(module)
+    return found
 
 
 @cache
@@ -82,23 +131,23 @@ def library_version(package: str) -> str | None:
     if package in sys.stdlib_module_names:
         return "standard library"
     spec = locate(package)
-    places = [*(spec.submodule_search_locations or [str(spec.origin)])] if spec else []
+    if package == PACKAGE or spec is None:
+        return None
+    places = spec.submodule_search_locations or [str(spec.origin)]
     installed = {"site-packages", "dist-packages", Path(sysconfig.get_path("purelib")).name}
-    if package == PACKAGE or not any(installed & set(Path(p).parts) for p in places):
+    if not any(installed.intersection(Path(place).parts) for place in places):
         return None
     # Listing every distribution takes a second, and most are named after their package.
-    found = [*metadata.distributions(name=package)] or [
-        metadata.distribution(name) for name in _distributions().get(package, ())
-    ]
+    found = list(metadata.distributions(name=package))
+    if not found:
+        found = [metadata.distribution(name) for name in _distributions().get(package, ())]
     if not found or "dir_info" in (found[0].read_text("direct_url.json") or ""):
         return None
-    return " ".join(one.version for one in found)
-
-
-_distributions = cache(metadata.packages_distributions)
+    return " ".join(distribution.version for distribution in found)
 
 
 def locate(name: str) -> ModuleSpec | None:
+    """Where a module lies, found without importing it or its parents."""
     if module := sys.modules.get(name):
         if module.__spec__ is None and (file := getattr(module, "__file__", None)):
             return ModuleSpec(name, None, origin=file)  # a script
@@ -118,7 +167,8 @@ def _text(name: str, spec: ModuleSpec) -> bytes:
     module = sys.modules.get(name)
     loaded = module.__spec__ if module else None
     before, text = _loaded_text.get(origin, (None, None))
-    if text is None or module is None or (before is not None and before is not loaded):
+    reloaded = before is not None and before is not loaded
+    if text is None or module is None or reloaded:
         try:
             text = Path(origin).read_bytes()
         except OSError as error:
@@ -127,25 +177,22 @@ def _text(name: str, spec: ModuleSpec) -> bytes:
     return text
 
 
-Imports = list[tuple[str, list[str]]]
-
-
 @cache
-def _parsed(text: bytes, package: str, origin: str) -> tuple[str, Imports]:
-    """A module's hash, and each module that it imports with the names that it takes from it."""
+def _parsed(text: bytes, package: str, origin: str) -> tuple[str, list[str]]:
+    """A module's hash, blind to comments, docstrings and layout, and the names that it imports."""
     if not origin.endswith(".py"):
         return hashlib.sha256(text).hexdigest(), []
-    imports: Imports = []
+    imports: list[str] = []
     try:
         tree = ast.parse(text)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                imports += [(alias.name, []) for alias in node.names]
+                imports += [alias.name for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 base = resolve_name("." * node.level + (node.module or ""), package)
-                imports.append((base, [alias.name for alias in node.names]))
+                imports += [f"{base}.{alias.name}" for alias in node.names]
             elif isinstance(node, ast.Call) and _imports_by_name(node):
-                imports.append((ast.literal_eval(node.args[0]), []))
+                imports.append(ast.literal_eval(node.args[0]))
             elif (
                 isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef)
                 and ast.get_docstring(node) is not None
@@ -162,29 +209,6 @@ def _imports_by_name(call: ast.Call) -> bool:
 
 
 def _lineage(name: str) -> list[str]:
+    """A module and the packages above it, all of which run when it is imported."""
     parts = name.strip(".").split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-
-
-def _computes(name: str) -> bool:
-    own = {one.removeprefix(f"{PACKAGE}.") for one in _lineage(name)}
-    return is_ours(name) and (not own.intersection(INERT) or bool(own.intersection(NOT_INERT)))
-
-
-@cache
-def _own_import(base: str, *names: str) -> list[str]:
-    """A package's exports may load on first use, so taking one stands for all its modules."""
-    if not is_ours(base) or base == PACKAGE:
-        return []
-    modules = [base]
-    if getattr(locate(base), "submodule_search_locations", None):
-        inner = [f"{base}.{name}" for name in names]
-        modules = inner if all(map(locate, inner)) else modules_of(base)
-    return list(filter(_computes, modules))
-
-
-def modules_of(package: str) -> list[str]:
-    """One of our packages, and all that it holds."""
-    folder = Path(__file__).parents[2].joinpath(*package.split("."))
-    paths = (path.relative_to(folder).with_suffix("") for path in folder.rglob("*.py"))
-    return [".".join([package, *path.parts]).removesuffix(".__init__") for path in paths]

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from vfl_repro.models.winograd import SmallMapConv
-from vfl_repro.support import identity as code
 from vfl_repro.support.fingerprint import identify
 
 
@@ -88,21 +87,3 @@ def test_code_counts_as_it_runs_and_not_as_its_file_now_reads(plug_in, tmp_path)
     second = identify(importlib.reload(mine).step)
     mine.STEP = 5
     assert len({first, second, identify(mine.step)}) == 3
-
-
-def test_only_our_code_that_computes_a_result_counts(monkeypatch):
-    text, roots = code._text, ("studies.evasion", "evasion.rounds.attacker", "models.small")
-    before = [code.code_identity([f"vfl_repro.{root}"]) for root in roots]
-
-    def redone(edited):
-        def edit(name, spec):
-            return text(name, spec) + b"\nedit = 1" * (name == f"vfl_repro.{edited}")
-
-        monkeypatch.setattr(code, "_text", edit)
-        return [code.code_identity([f"vfl_repro.{root}"]) not in before for root in roots]
-
-    assert redone("analysis.figures.plots") == redone("analysis.style") == [False] * 3
-    assert redone("records.tracking") == redone("leakage.trial") == [False] * 3
-    assert redone("bandits.thompson") == [True, False, False]
-    assert redone("evasion.oracle") == [True, True, False]
-    assert redone("federation.exchange")[::2] == [True, True]

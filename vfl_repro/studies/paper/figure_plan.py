@@ -14,19 +14,10 @@ from typing import Any
 from vfl_repro.analysis.grouping import flatten
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.sweeps import expand, job_folder
+from vfl_repro.support.keys import is_local
 
 Spec = Mapping[str, Any]
 Overrides = dict[str, str]
-# These say where and how a job runs, not what it measures.
-LOCAL_KEYS = (
-    "data_root=",
-    "dataset.path=",
-    "dataset.files=",
-    "logger",
-    "plots=",
-    "threads=",
-    "device=",
-)
 SAME_SEED = "${seed}"  # the value of each key in a figure's `redraws`
 
 
@@ -46,7 +37,7 @@ class FigureJob:
     @property
     def name(self) -> str:
         """Its overrides, without the machine's paths."""
-        return " ".join(item for item in self.overrides if not item.startswith(LOCAL_KEYS))
+        return " ".join(item for item in self.overrides if not is_local(item))
 
     def place(self, names: Mapping[str, str]) -> dict[str, Any]:
         """The panel, series and x that its numbers belong to. `names` prettifies values."""
@@ -80,7 +71,7 @@ def reductions(spec: Spec, scale: Spec, user: Overrides) -> list[str]:
     for sweep, changes, jobs in _sweeps(spec, scale, user):
         full = _as_published(spec, sweep)
         for key, value in changes.items():
-            if full.get(key, "null") != value and not f"{key}=".startswith(LOCAL_KEYS):
+            if full.get(key, "null") != value and not is_local(key):
                 paper = (
                     f" (paper: {full[key]})".replace(SAME_SEED, "redrawn") if key in full else ""
                 )
