@@ -14,6 +14,7 @@ KEYS = ("images", "batch_size", "learning_rate", "optimizer", "trained_rounds", 
 
 
 def row(record: Record) -> dict[str, Any]:
+    """A run's parts, settings, scores and findings."""
     config = record.config
     settings = [
         f"{group}.{key}={value}"
@@ -37,7 +38,8 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
     records = [read_record(path.parent) for path in sorted(arguments.runs.rglob(SUMMARY))]
-    write_table(arguments.out, pd.DataFrame(row(one) for one in records if one.study == "leakage"))
+    rows = [row(record) for record in records if record.study == "leakage"]
+    write_table(arguments.out, pd.DataFrame(rows))
 
 
 if __name__ == "__main__":

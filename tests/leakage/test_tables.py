@@ -28,7 +28,8 @@ SMALL = ["study=leakage", "model=small", "images=24", "batch_size=6", "peer=fals
 
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
-    generator, path = np.random.default_rng(0), tmp_path_factory.mktemp("table") / "loans.csv"
+    generator = np.random.default_rng(0)
+    path = tmp_path_factory.mktemp("table") / "loans.csv"
     frame = {
         "<b>pay</b>": generator.lognormal(8, 0.5, 600).round(2),
         "town": generator.choice(["Ely", "=Rye", "Wells"], 600),
@@ -52,8 +53,10 @@ def test_a_table_comes_back_through_batch_norm(run, table, tmp_path):
     assert "Batch norm hides" in " ".join(record.notes)
     assert "other training rows" in record.details["side_knowledge"]
 
-    cells, source = record.tables["cells"], pd.read_csv(table[1].partition("=")[2])
-    true, recovered = (cells[cells["kind"] == kind] for kind in ("true", "recovered"))
+    cells = record.tables["cells"]
+    source = pd.read_csv(table[1].partition("=")[2])
+    true = cells[cells["kind"] == "true"]
+    recovered = cells[cells["kind"] == "recovered"]
     for column in ("town", "children"):
         assert true[column].tolist() == recovered[column].tolist()
     assert len(true.round(2).merge(source)) == 24
@@ -111,7 +114,8 @@ def test_batch_norm_in_training_mode_has_no_epsilon(run, table, statistics):
 
 
 def test_a_killed_search_ends_as_an_unbroken_one(table, tmp_path):
-    data, cpu = Table(path=table[1].partition("=")[2], label="late").load(), torch.device("cpu")
+    data = Table(path=table[1].partition("=")[2], label="late").load()
+    cpu = torch.device("cpu")
 
     def cells(checkpoint=None):
         study = Leakage(8, 4, Solve(12), rounds=6, learning_rate=0.01, peer=False)
@@ -137,7 +141,8 @@ def test_a_number_is_right_within_its_tolerance_in_any_order(order, shift):
 class Branches(nn.Module):
     def __init__(self, inputs):
         super().__init__()
-        self.last, self.first = nn.Linear(16, 4), nn.Linear(inputs, 16)
+        self.last = nn.Linear(16, 4)  # declared first, and called last
+        self.first = nn.Linear(inputs, 16)
 
     def forward(self, tile):
         return self.last(self.first(tile.flatten(1)).relu())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.findings import users_code
@@ -18,11 +19,12 @@ from vfl_repro.support.randomness import torch_stream
 LEAST_SPREAD = 0.01
 LEAST_CATEGORY_SPREAD = 0.2
 KERNEL_WIDTHS = (0.004, 0.03, 0.2)  # of a column's spread
+STAND_IN_DRAWS = 64  # of uniform noise, for a server without side knowledge
 UNCHANGED = 0.02  # of a change of rows: less is rounding, or batch norm's eps
 
 
 @dataclass(frozen=True)
-class Client:
+class ClientFeatures:
     """A client's `features`, and whether the gradients hide their offsets and their one scale."""
 
     features: Tensor
@@ -31,14 +33,20 @@ class Client:
 
 
 class Prior:
-    """Rows are (samples, features) in [0, 1]. `codes` are the features that have no slope, such as
-    those that index an embedding table. It `couples` if a sample's output depends on its batch."""
+    """What the server believes of the rows before it sees a gradient.
+
+    Rows are (samples, features) in [0, 1]. `centre` and `spread` are each feature's. Runs of the
+    model on fakes show the rest: `codes` marks the features that have no slope, such as those that
+    index an embedding table, and the model `couples` if a sample's output depends on its batch.
+    """
 
     def __init__(self, setting: Setting, replay: Replay, device: torch.device) -> None:
         self.setting = setting
         size = math.prod(setting.shape)
         generator = torch_stream(setting.seed, "prior")
-        known = setting.knowledge or Knowledge(torch.rand(64, size, generator=generator), (), False)
+        known = setting.knowledge or Knowledge(
+            torch.rand(STAND_IN_DRAWS, size, generator=generator), is_table=False
+        )
         self.marginals = known.marginals.to(device)
         self.categories = known.categories
         self.is_table = known.is_table
@@ -50,50 +58,49 @@ class Prior:
         self.spread.clamp_(min=LEAST_SPREAD)
         for run in self.categories:
             self.spread[run].clamp_(min=LEAST_CATEGORY_SPREAD)
-        places = torch.arange(size, device=device).view(1, *setting.shape)
-        self._probe(replay, [part.flatten() for part in setting.layout.cut(places)], generator)
+
+        fakes = self.draw(2, max(4, setting.batch_size), generator)[0]
+        self.codes = _without_slope(replay, fakes, generator) & self.is_table
+        # With noise, since a client whose fakes are all alike would seem to hide nothing.
+        noise = torch.randn(fakes.shape, generator=generator).to(fakes)
+        fakes = fakes + self.spread * noise * ~self.codes
+        self.couples = _couples(replay, fakes)
+        self.clients = self._probe_clients(replay, fakes, generator)
 
     def draw(self, batches: int, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Fake batches and their labels, one-hot."""
-        shape = batches, size
-        order = torch.randperm(max(len(self.marginals), math.prod(shape)), generator=generator)
-        rows = self.marginals[order[: math.prod(shape)].view(shape) % len(self.marginals)]
-        labels = torch.randint(self.setting.classes, shape, generator=generator)
-        return self.nudged(rows), torch.eye(self.setting.classes)[labels].to(rows)
+        known = len(self.marginals)
+        order = torch.randperm(max(known, batches * size), generator=generator)
+        rows = self.marginals[order[: batches * size].view(batches, size) % known]
+        labels = torch.randint(self.setting.classes, (batches, size), generator=generator)
+        return self.nudged(rows), one_hot(labels, self.setting.classes).to(rows)
 
     def nudged(self, rows: Tensor) -> Tensor:
         """A model that casts a feature to a whole number must not meet 2.9999."""
         return rows + 1e-6
 
-    def _probe(self, replay: Replay, owned: list[Tensor], generator: torch.Generator) -> None:
-        rows = self.draw(2, max(4, self.setting.batch_size), generator)[0]
-        with torch.enable_grad():
-            logits = replay.logits(rows.requires_grad_())
-            slopes = torch.zeros_like(rows)
-            if logits.requires_grad:
-                noise = torch.randn(logits.shape, generator=generator).to(logits)
-                (slopes,) = torch.autograd.grad(logits, rows, noise, materialize_grads=True)
-        self.codes = (slopes == 0).flatten(0, 1).all(0) & self.is_table
-        # With noise, since a client whose fakes are all alike would seem to hide nothing.
-        noise = torch.randn(rows.shape, generator=generator).to(rows)
-        rows = rows.detach() + self.spread * noise * ~self.codes
-        logits = replay.logits(rows)
+    def _probe_clients(
+        self, replay: Replay, fakes: Tensor, generator: torch.Generator
+    ) -> list[ClientFeatures]:
+        """An offset or a scale is hidden if changing it leaves the model's outputs as they are."""
+        logits = replay.logits(fakes)
 
         def effect(features: Tensor, changed: Tensor) -> float:
-            moved = rows.clone()
+            moved = fakes.clone()
             moved[..., features] = changed[..., features]
             return float((replay.logits(moved) - logits).norm())
 
-        mixed = torch.cat([rows[:, :1], rows.roll(1, 0)[:, 1:]], dim=1)
-        moves = (replay.logits(mixed) - logits).abs()
-        self.couples = bool(moves[:, 0].max() > 1e-4 * moves.max())
-        shift = self.spread * torch.randn(len(self.spread), generator=generator).to(rows)
-        self.clients = []
-        for features in (one[~self.codes[one]] for one in owned):
-            least = UNCHANGED * effect(features, rows.roll(1, 1))
-            offset = effect(features, rows + shift) < least
-            scale = offset and effect(features, 3 * rows) < least
-            self.clients.append(Client(features, offset, scale))
+        shift = self.spread * torch.randn(len(self.spread), generator=generator).to(fakes)
+        places = torch.arange(len(self.spread), device=fakes.device).view(1, *self.setting.shape)
+        clients = []
+        for part in self.setting.layout.cut(places):
+            owned = part.flatten()
+            features = owned[~self.codes[owned]]
+            least = UNCHANGED * effect(features, fakes.roll(1, 1))
+            hides_offset = effect(features, fakes + shift) < least
+            hides_scale = hides_offset and effect(features, 3 * fakes) < least
+            clients.append(ClientFeatures(features, hides_offset, hides_scale))
+        return clients
 
     @property
     def hides(self) -> bool:
@@ -104,33 +111,39 @@ class Prior:
 
         Nearest in absolute distance, so that a column of few values lands exactly on them.
         """
-        rows, places = rows.clone(), (torch.arange(len(rows)) + 0.5) / len(rows) * len(self.sorted)
+        rows = rows.clone()
+        ranks = (torch.arange(len(rows)) + 0.5) / len(rows) * len(self.sorted)
+        quantiles = self.sorted[ranks.long()]
         for client in self.clients:
-            if client.hides_offset:
-                own = rows[:, client.features]
-                known = self.sorted[places.long()][:, client.features]
-                ways = (own, -own) if either_sign and client.hides_scale else (own,)
-                fits = [self._fit(one, known, client) for one in ways]
-                rows[:, client.features] = min(fits, key=lambda fit: fit[0])[1]
+            if not client.hides_offset:
+                continue
+            share = rows[:, client.features]
+            versions = (share, -share) if either_sign and client.hides_scale else (share,)
+            fits = [
+                self._fit(version, quantiles[:, client.features], client) for version in versions
+            ]
+            rows[:, client.features] = min(fits, key=lambda fit: fit[0])[1]
         return rows
 
-    def _fit(self, own: Tensor, known: Tensor, client: Client) -> tuple[float, Tensor]:
-        ranked = own.sort(0).values
+    def _fit(self, share: Tensor, known: Tensor, client: ClientFeatures) -> tuple[float, Tensor]:
+        """The distance left to the `known` quantiles, and the share as moved towards them."""
+        ranked = share.sort(0).values
         spread = self.spread[client.features]
 
         def distance(log_scale: float) -> float:
             gaps = known - math.exp(log_scale) * ranked
             return float(((gaps - gaps.median(0).values).abs() / spread).double().mean())
 
+        def width(values: Tensor) -> Tensor:
+            return ((values - values.mean(0)) / spread).norm() + 1e-20
+
         log_scale = 0.0
         if client.hides_scale:
-            sizes = (((x - x.mean(0)) / spread).norm() + 1e-20 for x in (known, own))
-            near = math.log(float(next(sizes) / next(sizes)))
+            near = math.log(float(width(known) / width(share)))
             bounds = (near - 0.7, near + 0.7)
-            options = {"xatol": 1e-6}
-            log_scale = minimize_scalar(distance, bounds=bounds, options=options).x
+            log_scale = minimize_scalar(distance, bounds=bounds, options={"xatol": 1e-6}).x
         scale = math.exp(log_scale)
-        return distance(log_scale), scale * own + (known - scale * ranked).median(0).values
+        return distance(log_scale), scale * share + (known - scale * ranked).median(0).values
 
     def aligned(self, *versions: Tensor) -> Tensor:
         """For each client, the version of a table's rows and the hidden offsets that are likeliest.
@@ -138,25 +151,29 @@ class Prior:
         Rows that are otherwise exact lock onto a column's common values, such as 0, and its limits.
         """
         rows = versions[0].clone()
-        for client in (one for one in self.clients if one.hides_offset and self.is_table):
+        for client in self.clients:
+            if not (client.hides_offset and self.is_table):
+                continue
             fits = []
             for version in versions:
-                own = version[:, client.features]
-                columns = map(self._likeliest, client.features.tolist(), own.T)
+                share = version[:, client.features]
+                columns = map(self._likeliest, client.features.tolist(), share.T)
                 likelihoods, values = zip(*columns, strict=True)
                 # Without this term, shrinking the rows onto the commonest values would win.
-                volume = own.numel() * float((own - own.mean(0)).norm().log())
+                volume = share.numel() * float((share - share.mean(0)).norm().log())
                 fits.append((sum(likelihoods) + volume, torch.stack(values, 1)))
             rows[:, client.features] = max(fits, key=lambda fit: fit[0])[1]
         return rows
 
     def _likeliest(self, feature: int, values: Tensor) -> tuple[float, Tensor]:
+        """The log-likelihood of a column at its best offset, and the column moved there."""
         known = self.sorted[:, feature].contiguous()
         spread = self.spread[feature]
         tried = values + spread * torch.linspace(-0.6, 0.6, 481).to(values)[:, None]
         density = torch.ones_like(tried)
         for width in KERNEL_WIDTHS:
-            low, high = (torch.searchsorted(known, tried + x * spread) for x in (-width, width))
+            low = torch.searchsorted(known, tried - width * spread)
+            high = torch.searchsorted(known, tried + width * spread)
             density += (high - low - 3).clamp(min=0) / width  # a few values near by are chance
         likelihoods = density.log().sum(1)
         best = likelihoods.max()
@@ -166,12 +183,31 @@ class Prior:
         """The nearest rows that could be real: in range, and with one category a column or none."""
         rows = rows.clone()
         for run in self.categories:
-            own = rows[..., run]
+            shares = rows[..., run]
             may_lack = bool((self.marginals[:, run].sum(1) < 0.5).any())
-            none = 1 - own.sum(-1, keepdim=True) if may_lack else own[..., :1] - math.inf
-            chosen = torch.cat([own, none], -1).argmax(-1, keepdim=True)
-            rows[..., run] = chosen == torch.arange(own.shape[-1], device=rows.device)
+            none = 1 - shares.sum(-1, keepdim=True) if may_lack else shares[..., :1] - math.inf
+            chosen = torch.cat([shares, none], -1).argmax(-1, keepdim=True)
+            rows[..., run] = chosen == torch.arange(shares.shape[-1], device=rows.device)
         return rows.clamp(0, 1)
+
+
+@torch.enable_grad()
+def _without_slope(replay: Replay, fakes: Tensor, generator: torch.Generator) -> Tensor:
+    """Marks the features along which the model's outputs have a slope of exactly zero."""
+    fakes = fakes.detach().requires_grad_()
+    logits = replay.logits(fakes)
+    slopes = torch.zeros_like(fakes)
+    if logits.requires_grad:
+        direction = torch.randn(logits.shape, generator=generator).to(logits)
+        (slopes,) = torch.autograd.grad(logits, fakes, direction, materialize_grads=True)
+    return (slopes == 0).flatten(0, 1).all(0)
+
+
+def _couples(replay: Replay, fakes: Tensor) -> bool:
+    """Whether the output for a batch's first sample moves when the others are replaced."""
+    mixed = torch.cat([fakes[:, :1], fakes.roll(1, 0)[:, 1:]], dim=1)
+    moves = (replay.logits(mixed) - replay.logits(fakes)).abs()
+    return bool(moves[:, 0].max() > 1e-4 * moves.max())
 
 
 @torch.enable_grad()
@@ -187,9 +223,7 @@ def replayed(
     ):
         replay = Replay(model, setting, watched)
         prior = Prior(setting, replay, device_of(model))
-        given = [
-            one.requires_grad_() for one in prior.draw(1, setting.batch_size, torch.Generator())
-        ]
-        size = replay.gradients(given[0], given[1], None).square().sum()
-        torch.autograd.grad(size, given, materialize_grads=True)
+        rows, targets = prior.draw(1, setting.batch_size, torch.Generator())
+        gradients = replay.gradients(rows.requires_grad_(), targets.requires_grad_(), None)
+        torch.autograd.grad(gradients.square().sum(), [rows, targets], materialize_grads=True)
     return replay, prior

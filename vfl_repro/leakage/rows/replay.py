@@ -1,19 +1,16 @@
-"""The server's own runs of the model on fake batches, many rounds at once.
-
-The rounds that the server has kept.
-"""
+"""The rounds that the server has kept, and its own runs of those rounds on fake batches."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import one_hot
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import State
@@ -21,15 +18,19 @@ from vfl_repro.leakage.server import Observation, Setting
 
 Weights = dict[str, Tensor]
 
+LEAST_EIGENVALUE = 1e-6  # below it, the batches do not tell all the samples apart
+CENSORED_TRUST = 0.15  # in an entry that a defence has pruned or capped; an exact one has 1
+
 
 class _Enough(BaseException):
     """Ends a forward pass early. It is no Exception, which a user's module might catch."""
 
 
 class Replay:
-    """`rows` are (rounds, batch, features) in [0, 1]. `weights` are (rounds, parameters), flat in
-    the order of `trained`, or None for those that the model has now. So are gradients.
+    """Runs the model on fake batches, many rounds at once.
 
+    `rows` are (rounds, batch, features) in [0, 1]. Gradients and `weights` are (rounds,
+    parameters), flat in the order of `trained`. Weights of None are those that the model has now.
     Only the `watched` parameters count as trained, if those are given.
     """
 
@@ -38,18 +39,28 @@ class Replay:
     ) -> None:
         self.model = model
         self.setting = setting
-        self.now = {n: one.detach() for n, one in model.named_parameters() if one.requires_grad}
-        self.trained = {n: one for n, one in self.now.items() if watched is None or n in watched}
-        self.size = sum(one.numel() for one in self.trained.values())
+        self.now = {
+            name: weight.detach()
+            for name, weight in model.named_parameters()
+            if weight.requires_grad
+        }
+        self.trained = {
+            name: weight for name, weight in self.now.items() if watched is None or name in watched
+        }
+        self.size = sum(weight.numel() for weight in self.trained.values())
         self.vectorised = True
 
     def flat(self, tensors: Weights) -> Tensor:
+        """One round's weights or gradients as a vector."""
         return torch.cat([tensors[name].flatten().float() for name in self.trained])
 
     def named(self, flat: Tensor) -> Weights:
-        parts = flat.split([one.numel() for one in self.trained.values()], dim=1)
-        pairs = zip(self.trained.items(), parts, strict=True)
-        return {name: part.view(-1, *one.shape).to(one.dtype) for (name, one), part in pairs}
+        """(rounds, parameters) as a tensor for each parameter, with the rounds first."""
+        parts = flat.split([weight.numel() for weight in self.trained.values()], dim=1)
+        return {
+            name: part.view(-1, *weight.shape).to(weight.dtype)
+            for (name, weight), part in zip(self.trained.items(), parts, strict=True)
+        }
 
     def inputs(self, layers: Sequence[str], rows: Tensor, weights: Tensor | None) -> list[Tensor]:
         """What enters each of these layers, (rounds, batch, width). The pass ends at the last."""
@@ -60,41 +71,49 @@ class Replay:
             if len(found) == len(layers):
                 raise _Enough
 
-        def one_round(batch: Tensor, own: Weights) -> tuple[Tensor, ...]:
+        def run_round(batch: Tensor, round_weights: Weights) -> tuple[Tensor, ...]:
             found.clear()
             with suppress(_Enough):
-                self._logits(batch, own)
+                self._logits(batch, round_weights)
             return tuple(found[name] for name in layers)
 
+        named = None if weights is None else self.named(weights)
         with ExitStack() as hooks:
             for name in layers:
                 layer = self.model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_pre_hook(partial(keep, name)))
-            return self._each(one_round, rows, None if weights is None else self.named(weights))
+            return self._map_rounds(run_round, rows, named)
 
     def logits(self, rows: Tensor, weights: Weights | None = None) -> Tensor:
-        return self._each(lambda *given: (self._logits(*given),), rows, weights)[0]
+        def run_round(batch: Tensor, round_weights: Weights) -> tuple[Tensor, ...]:
+            return (self._logits(batch, round_weights),)
+
+        return self._map_rounds(run_round, rows, weights)[0]
 
     def gradients(self, rows: Tensor, targets: Tensor, weights: Tensor | None) -> Tensor:
         """Of each round's mean loss, for `targets` that are probabilities."""
         if weights is None:
-            own = {name: one.expand(len(rows), *one.shape) for name, one in self.trained.items()}
+            named = {
+                name: weight.expand(len(rows), *weight.shape)
+                for name, weight in self.trained.items()
+            }
         else:
-            own = self.named(weights)
-        leaves = [one.requires_grad_() for one in own.values()]
+            named = self.named(weights)
+        leaves = [weight.requires_grad_() for weight in named.values()]
         with torch.enable_grad():
-            loss = -(self.logits(rows, own).log_softmax(2) * targets).sum() / rows.shape[1]
+            loss = -(self.logits(rows, named).log_softmax(2) * targets).sum() / rows.shape[1]
             again = rows.requires_grad or targets.requires_grad
-            values = torch.autograd.grad(loss, leaves, create_graph=again, materialize_grads=True)
-            return torch.cat([one.flatten(1).float() for one in values], dim=1)
+            slopes = torch.autograd.grad(loss, leaves, create_graph=again, materialize_grads=True)
+            return torch.cat([slope.flatten(1).float() for slope in slopes], dim=1)
 
     def _logits(self, batch: Tensor, weights: Weights) -> Tensor:
         parts = self.setting.layout.split(batch.view(len(batch), *self.setting.shape))
         return functional_call(self.model, self.now | weights, (parts,))
 
-    def _each(
+    def _map_rounds(
         self, run: Callable[..., tuple[Tensor, ...]], rows: Tensor, weights: Weights | None
     ) -> list[Tensor]:
+        """What `run` gives for each round's batch and weights, stacked."""
         # The faster kernels for attention have no second derivatives.
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
@@ -104,21 +123,18 @@ class Replay:
                     return list(vmap(run, dims)(rows, weights or self.trained))
                 except Exception:  # a user's module may branch on its data, which vmap refuses
                     self.vectorised = False
-            own: list[Any] = [self.trained] * len(rows)
+            by_round = [self.trained] * len(rows)
             if weights is not None:
-                each = zip(*(one.unbind() for one in weights.values()), strict=True)
-                own = [dict(zip(weights, values, strict=True)) for values in each]
-            return list(map(torch.stack, zip(*map(run, rows, own), strict=True)))
+                unbound = zip(*(weight.unbind() for weight in weights.values()), strict=True)
+                by_round = [dict(zip(weights, values, strict=True)) for values in unbound]
+            results = map(run, rows, by_round)
+            return [torch.stack(outputs) for outputs in zip(*results, strict=True)]
 
 
 def cosine_misfit(fake: Tensor, seen: Tensor) -> Tensor:
     """1 − cosine, for each round's gradient."""
     lengths = fake.norm(dim=1) * seen.norm(dim=1)
     return 1 - torch.linalg.vecdot(fake, seen) / lengths.clamp(min=1e-30)
-
-
-LEAST_EIGENVALUE = 1e-6
-CENSORED_TRUST = 0.15
 
 
 @dataclass(frozen=True)
@@ -150,7 +166,8 @@ class Rounds:
         count = int(self.indices.max()) + 1
         size = self.indices.shape[1]
         held = self.gradients.new_zeros(len(self.indices), count, dtype=torch.float64)
-        together = held.scatter_(1, self.indices, 1.0).T @ held
+        held.scatter_(1, self.indices, 1.0)
+        together = held.T @ held
         if torch.linalg.eigvalsh(together)[0] < LEAST_EIGENVALUE:
             return None
         gradients = (size * torch.linalg.solve(together, held.T)).float() @ self.gradients
@@ -159,10 +176,11 @@ class Rounds:
             labels = self.labels.new_zeros(count, 1, self.labels.shape[2])
             labels[self.indices, 0] = self.labels
         alone = torch.arange(count, device=held.device)[:, None]
-        return Rounds(alone, gradients, None, labels, True)
+        return Rounds(alone, gradients, weights=None, labels=labels, is_ordered=True)
 
 
 def keep(kept: State, observation: Observation, replay: Replay) -> None:
+    """Add a round to `kept`, a dictionary that a checkpoint can hold."""
     number = observation.round
     weights = replay.flat(replay.trained)
     kept[f"gradients/{number}"] = replay.flat(observation.gradients)
@@ -173,29 +191,32 @@ def keep(kept: State, observation: Observation, replay: Replay) -> None:
     if (distortion := observation.distortion) is not None:
         kept["distorted"] = torch.tensor(True)
         if distortion.censors:
-            sent = observation.gradients.items()
-            exact = {name: distortion.weights(one.reshape(1, -1)) for name, one in sent}
+            exact = {
+                name: distortion.weights(sent.reshape(1, -1))
+                for name, sent in observation.gradients.items()
+            }
             kept[f"trust/{number}"] = replay.flat(exact).clamp(min=CENSORED_TRUST)
     if observation.labels is not None:
-        kept[f"labels/{number}"] = torch.eye(replay.setting.classes).to(weights)[observation.labels]
+        kept[f"labels/{number}"] = one_hot(observation.labels, replay.setting.classes).to(weights)
 
 
 def gathered(kept: State, replay: Replay, is_ordered: bool) -> Rounds:
+    """All the rounds that `keep` has added."""
     numbers = range(sum(name.startswith("gradients/") for name in kept))
 
     def stacked(kind: str) -> Tensor:
-        return torch.stack([kept.get(f"{kind}/{n}", kept[f"{kind}/0"]) for n in numbers])
+        return torch.stack([kept.get(f"{kind}/{number}", kept[f"{kind}/0"]) for number in numbers])
 
     # The model takes one more step after the last round that it sends.
     now = replay.flat(replay.trained)
     still = all(kept[name].equal(now) for name in kept if name.startswith("weights/"))
     places = torch.arange(len(numbers) * replay.setting.batch_size, device=now.device)
     return Rounds(
-        stacked("indices") if is_ordered else places.view(len(numbers), -1),
-        stacked("gradients"),
-        None if still else stacked("weights"),
-        stacked("labels") if "labels/0" in kept else None,
-        is_ordered,
-        "distorted" in kept,
-        stacked("trust") if "trust/0" in kept else None,
+        indices=stacked("indices") if is_ordered else places.view(len(numbers), -1),
+        gradients=stacked("gradients"),
+        weights=None if still else stacked("weights"),
+        labels=stacked("labels") if "labels/0" in kept else None,
+        is_ordered=is_ordered,
+        is_distorted="distorted" in kept,
+        trust=stacked("trust") if "trust/0" in kept else None,
     )

@@ -1,16 +1,14 @@
-"""Fitting one fake row per index to all the rounds watched.
-
-The two optimisers, which change their tensors in place.
-"""
+"""Fitting one fake row per index to all the rounds watched, by their spaces or their gradients."""
 
 import math
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 from torch.utils.flop_counter import FlopCounterMode
 
 from vfl_repro.leakage.matching import total_variation
@@ -18,24 +16,46 @@ from vfl_repro.leakage.rows.prior import Prior
 from vfl_repro.leakage.rows.replay import Replay, Rounds, cosine_misfit
 from vfl_repro.leakage.rows.spans import Layer, Spans, usable_layers
 
+STEP_SIZE = 0.15  # in spreads of a feature, of descent on the spaces
+MATCHING_STEP_SIZE = 0.1
+LABEL_STEP_SIZE = 0.3
+EPOCHS_A_STEP = 2
+POLISHED_EPOCHS = 4
+FEWEST_ROUNDS = 4  # that stand for an epoch
+BOTTOM_WEIGHT = 0.25  # of a bottom's spaces, where the top's have 1
+SMOOTHNESS = 0.05  # the weight of an image's total variation in gradient matching
+STEP_FLOPS = 2e9  # of a step's forward pass: a larger model takes fewer steps
+PARAMETER_FLOPS = 50  # what each entry of a round's gradient costs, in their terms
+NEAR = 1e-3  # the mean squared sine of rows that fit their spaces
+MAX_CODES = 64  # values that are tried for a feature without a slope
+
 
 def adam(objective: Callable[[int], Tensor], sizes: dict[Tensor, float], steps: int) -> None:
-    """Each tensor has its step size, which fades over the second half."""
-    optimizer = torch.optim.Adam([{"params": [one]} for one in sizes], betas=(0.8, 0.99), eps=1e-12)
+    """Changes the tensors in place. Each has its step size, which fades over the second half."""
+    tensors = list(sizes)
+    groups = [{"params": [tensor]} for tensor in tensors]
+    optimizer = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-12)
     for step in range(steps):
-        slopes = torch.autograd.grad(objective(step), list(sizes), materialize_grads=True)
-        for (one, size), slope, group in zip(
-            sizes.items(), slopes, optimizer.param_groups, strict=True
-        ):
-            one.grad = slope.nan_to_num(0, 0, 0)
-            group["lr"] = size * min(1, 2.1 - 2 * step / steps)
+        slopes = torch.autograd.grad(objective(step), tensors, materialize_grads=True)
+        fade = min(1, 2.1 - 2 * step / steps)
+        for tensor, slope, group in zip(tensors, slopes, optimizer.param_groups, strict=True):
+            tensor.grad = slope.nan_to_num(0, 0, 0)
+            group["lr"] = sizes[tensor] * fade
         optimizer.step()
 
 
 def lbfgs(misfit: Callable[[], Tensor], free: Tensor, steps: int) -> None:
-    """Lowers the logarithm, since torch's fixed thresholds would stop a misfit that nears 0."""
+    """Changes `free` in place.
+
+    It lowers the logarithm, since torch's fixed thresholds would stop a misfit that nears 0.
+    """
     optimizer = torch.optim.LBFGS(
-        [free], 1, steps, None, 0, 1e-7, history_size=20, line_search_fn="strong_wolfe"
+        [free],
+        max_iter=steps,
+        tolerance_grad=0,
+        tolerance_change=1e-7,
+        history_size=20,
+        line_search_fn="strong_wolfe",
     )
 
     def objective() -> Tensor:
@@ -47,35 +67,32 @@ def lbfgs(misfit: Callable[[], Tensor], free: Tensor, steps: int) -> None:
     optimizer.step(objective)
 
 
-STEP_SIZE = 0.15
-MATCHING_STEP_SIZE = 0.1
-LABEL_STEP_SIZE = 0.3
-EPOCHS_A_STEP = 2
-POLISHED_EPOCHS = 4
-FEWEST_ROUNDS = 4  # that stand for an epoch
-BOTTOM_WEIGHT = 0.25
-SMOOTHNESS = 0.05
-STEP_FLOPS = 2e9  # of a step's forward pass: a larger model takes fewer steps
-PARAMETER_FLOPS = 50  # what each entry of a round's gradient costs, in their terms
-MAX_CODES = 64
+class Affordable(NamedTuple):
+    """The share of their steps that descent on the spaces and gradient matching can take."""
+
+    descent: float
+    matching: float
 
 
 class Search:
-    """Methods take rows, (samples, features) in [0, 1], and return better ones."""
+    """The moves of the search. Each takes rows, (samples, features) in [0, 1], and returns better.
+
+    `layers` are those whose spaces tell batches apart. If there is none, `obstacle` says why.
+    """
 
     def __init__(self, replay: Replay, prior: Prior, seen: Rounds) -> None:
         self.replay = replay
         self.prior = prior
         self.seen = seen
         self.size = seen.indices.shape[1]
-        self.epoch = -(-replay.setting.images // self.size)
+        self.epoch = math.ceil(replay.setting.images / self.size)
         self.layers, self.obstacle = usable_layers(replay, prior, self.size)
-        self.spans = [Spans(one, replay.named(seen.gradients), self.size) for one in self.layers]
+        gradients = replay.named(seen.gradients)
+        self.spans = [Spans(layer, gradients, self.size) for layer in self.layers]
         self.rounds = torch.arange(len(seen.indices), device=seen.indices.device)
 
     @cached_property
-    def affordable(self) -> tuple[float, float]:
-        """The share of their steps that descent on the spaces and gradient matching can take."""
+    def affordable(self) -> Affordable:
         batch = self.prior.draw(1, self.size, torch.Generator())[0]
         rounds = len(self._some(0))
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -83,7 +100,10 @@ class Search:
             to_layers = counter.get_total_flops()
             self.replay.logits(batch)
             whole = counter.get_total_flops() - to_layers + PARAMETER_FLOPS * self.replay.size
-        return min(1, STEP_FLOPS / (1 + to_layers * rounds)), min(1, STEP_FLOPS / (whole * rounds))
+        return Affordable(
+            descent=min(1, STEP_FLOPS / (1 + to_layers * rounds)),
+            matching=min(1, STEP_FLOPS / (whole * rounds)),
+        )
 
     @property
     def _names(self) -> list[str]:
@@ -94,9 +114,10 @@ class Search:
         return (rows,) if self.seen.is_ordered else rows.split(self.size)
 
     def calibrated(self, rows: Tensor, either_sign: bool = False) -> Tensor:
-        return torch.cat([self.prior.calibrated(some, either_sign) for some in self.apart(rows)])
+        return torch.cat([self.prior.calibrated(group, either_sign) for group in self.apart(rows)])
 
     def _some(self, step: int, epochs: int = EPOCHS_A_STEP) -> Tensor:
+        """The rounds that a step looks at. Steps take turns through all of them."""
         count = min(len(self.rounds), epochs * max(self.epoch, FEWEST_ROUNDS))
         return (step * count + self.rounds[:count]) % len(self.rounds)
 
@@ -105,15 +126,18 @@ class Search:
         batches = rows[self.seen.indices[rounds]]
         inputs = self.replay.inputs(self._names, batches, self.seen.weights_of(rounds))
         others = (rounds + shift) % len(self.rounds) if shift else None
-        weights = [1 if one.layer.owner == "top" else BOTTOM_WEIGHT for one in self.spans]
-        terms = zip(weights, self.spans, inputs, strict=True)
-        misfits = [weight * one.misfit(x, rounds, others) for weight, one, x in terms]
+        weights = [1 if layer.owner == "top" else BOTTOM_WEIGHT for layer in self.layers]
+        misfits = [
+            weight * spans.misfit(given, rounds, others)
+            for weight, spans, given in zip(weights, self.spans, inputs, strict=True)
+        ]
         return torch.stack(misfits).sum(0) / sum(weights)
 
     @torch.no_grad()
     def misfits(self, rows: Tensor, epochs: int = 8) -> Tensor:
         """Each row's mean squared sine to the spaces of its rounds."""
-        sums, counts = rows.new_zeros(2, len(rows))
+        sums = rows.new_zeros(len(rows))
+        counts = rows.new_zeros(len(rows))
         for rounds in self._some(0, epochs).split(4 * self.epoch):
             held = self.seen.indices[rounds].flatten()
             values = self._span_misfit(rows, rounds)
@@ -125,8 +149,11 @@ class Search:
         """Whether these inputs lie in the spaces of all their rounds."""
         rounds = self._some(0, 8)
         held = self.seen.indices[rounds]
-        spans = [one for one in self.spans if one.layer in inputs]
-        return all(one.misfit(inputs[one.layer][held], rounds).mean() < 1e-3 for one in spans)
+        return all(
+            spans.misfit(inputs[spans.layer][held], rounds).mean() < NEAR
+            for spans in self.spans
+            if spans.layer in inputs
+        )
 
     def _moved(self, rows: Tensor, change: Tensor) -> Tensor:
         """An outlier has further to go, and takes longer steps."""
@@ -134,10 +161,11 @@ class Search:
         return rows + change * (prior.spread + (rows - prior.centre).abs() / 3) * ~prior.codes
 
     def descend(self, rows: Tensor, steps: int, contrast: bool, first: int = 0) -> Tensor:
+        """Adam on the spaces. With `contrast`, rows also move away from other rounds' spaces."""
         change = torch.zeros_like(rows, requires_grad=True)
 
         def objective(step: int) -> Tensor:
-            shift = (self.epoch + step % self.epoch) * (contrast and self.size > 1)
+            shift = self.epoch + step % self.epoch if contrast and self.size > 1 else 0
             moved = self._moved(rows, change)
             return self._span_misfit(moved, self._some(first + step), shift).mean()
 
@@ -149,6 +177,7 @@ class Search:
         return torch.where(self.prior.codes, rows, 2 * rows.mean(0) - rows)
 
     def better(self, rows: Tensor, others: Tensor) -> Tensor:
+        """For each sample, the row that fits its spaces better."""
         return torch.where((self.misfits(others) < self.misfits(rows))[:, None], others, rows)
 
     def mirror_shares(self, rows: Tensor) -> Tensor:
@@ -165,15 +194,19 @@ class Search:
 
     def choose_codes(self, rows: Tensor) -> Tensor:
         """Try each of the commonest values of every feature that has no slope."""
-        rows, best = rows.clone(), self.misfits(rows, 4)
+        rows = rows.clone()
+        best = self.misfits(rows, 4)
+        # Batch norm would hide a value that all rows took at once.
+        groups = torch.arange(len(rows)).chunk(2 if self.prior.hides else 1)
         for feature in self.prior.codes.nonzero()[:, 0]:
             values, counts = self.prior.marginals[:, feature].unique(return_counts=True)
-            for value in self.prior.nudged(values[counts.argsort(descending=True)[:MAX_CODES]]):
-                for half in torch.arange(len(rows)).chunk(1 + self.prior.hides):
+            commonest = values[counts.argsort(descending=True)[:MAX_CODES]]
+            for value in self.prior.nudged(commonest):
+                for group in groups:
                     tried = rows.clone()
-                    tried[half, feature] = value
+                    tried[group, feature] = value
                     now = self.misfits(tried, 4)
-                    gained = half[(now < best)[half].cpu()]
+                    gained = group[(now < best)[group].cpu()]
                     rows[gained, feature] = value
                     best[gained] = now[gained]
         return rows
@@ -191,8 +224,9 @@ class Search:
         return rows
 
     def polish(self, rows: Tensor, steps: int, turn: int = 0) -> Tensor:
+        """L-BFGS on the spaces, which makes rows that are near exact."""
         rounds = self._some(turn, POLISHED_EPOCHS)
-        return self._lowered(lambda x: self._span_misfit(x, rounds).mean(), rows, steps)
+        return self._lowered(lambda moved: self._span_misfit(moved, rounds).mean(), rows, steps)
 
     def fit_inputs(
         self, rows: Tensor, targets: dict[Layer, Tensor], steps: int, smoothness: float
@@ -209,18 +243,20 @@ class Search:
             inputs = self.replay.inputs(names, moved[held], self.seen.weights_of(rounds))
             total = moved.new_zeros(())
             for (layer, target), given in zip(targets.items(), inputs, strict=True):
-                pair = [given.flatten(0, 1), target[held.flatten()]]
+                fake = given.flatten(0, 1)
+                true = target[held.flatten()]
                 if layer.centred:
-                    pair = [normalize((x - x.mean(0)).flatten(), dim=0).view_as(x) for x in pair]
-                size = (pair[1] - pair[1].mean(0)).square().sum() + 1e-20
-                total = total + (pair[0] - pair[1]).square().sum() / size
+                    fake = _standardised(fake)
+                    true = _standardised(true)
+                size = (true - true.mean(0)).square().sum() + 1e-20
+                total = total + (fake - true).square().sum() / size
             return total / len(targets)
 
         def penalised(moved: Tensor) -> Tensor:
             images = (moved / self.prior.spread).view(-1, *self.replay.setting.shape)
             colours = images - images.mean(1, keepdim=True)
-            edges = (one.diff(dim=axis) for one in (images, 3 * colours) for axis in (2, 3))
-            roughness = sum((one.square() + 0.01).sqrt().sum() for one in edges) / moved.numel()
+            edges = (planes.diff(dim=axis) for planes in (images, 3 * colours) for axis in (2, 3))
+            roughness = sum((edge.square() + 0.01).sqrt().sum() for edge in edges) / moved.numel()
             return misfit(moved) + smoothness * roughness
 
         rows = self._lowered(misfit if self.prior.is_table else penalised, rows, steps)
@@ -234,18 +270,24 @@ class Search:
 
     def rescaled(self, rows: Tensor) -> Tensor:
         """Batch norm adds its eps to a variance, so rows that fit exactly show their scale."""
-        for client in (one for one in self.prior.clients if one.hides_scale):
-            own = torch.zeros_like(rows)
-            mean = rows[:, client.features].mean(0)
-            own[:, client.features] = rows[:, client.features] - mean
-
-            def misfit(log_scale: float, rows: Tensor = rows, own: Tensor = own) -> float:
-                return float(self.misfits(rows + math.expm1(log_scale) * own, 4).double().mean())
-
-            best = minimize_scalar(misfit, bounds=(-0.8, 0.8), options={"xatol": 1e-3})
-            if abs(best.x) < 0.75 and misfit(best.x - 0.7) > 2 * best.fun:
-                rows = rows + math.expm1(best.x) * own
+        for client in self.prior.clients:
+            if client.hides_scale:
+                rows = self._rescaled_share(rows, client.features)
         return rows
+
+    def _rescaled_share(self, rows: Tensor, features: Tensor) -> Tensor:
+        centred = torch.zeros_like(rows)
+        centred[:, features] = rows[:, features] - rows[:, features].mean(0)
+
+        def scaled(log_scale: float) -> Tensor:
+            return rows + math.expm1(log_scale) * centred
+
+        def misfit(log_scale: float) -> float:
+            return float(self.misfits(scaled(log_scale), 4).double().mean())
+
+        best = minimize_scalar(misfit, bounds=(-0.8, 0.8), options={"xatol": 1e-3})
+        is_clear = abs(best.x) < 0.75 and misfit(best.x - 0.7) > 2 * best.fun
+        return scaled(best.x) if is_clear else rows
 
     def _gradient_misfit(self, rows: Tensor, targets: Tensor, rounds: Tensor) -> Tensor:
         seen = self.seen
@@ -260,20 +302,24 @@ class Search:
         if seen.is_distorted:
             return cosine_misfit(fake, true)
         # A model without biases shows a row's length only in that of its gradient.
-        lengths = fake.norm(dim=1), true.norm(dim=1)
-        apart = (lengths[0] - lengths[1]) / (lengths[0] + lengths[1] + 1e-30)
+        fake_length = fake.norm(dim=1)
+        true_length = true.norm(dim=1)
+        apart = (fake_length - true_length) / (fake_length + true_length + 1e-30)
         return cosine_misfit(fake, true) + apart.square()
 
     def gradient_misfit(self, rows: Tensor, labels: Tensor) -> float:
         """The median round's, with each row's likeliest label."""
-        targets = torch.eye(labels.shape[1]).to(labels)[labels.argmax(1)]
-        epochs = self._some(0, 4 if self.affordable[1] == 1 else 1).split(self.epoch)
-        misfits = torch.cat([self._gradient_misfit(rows, targets, one) for one in epochs])
+        targets = one_hot(labels.argmax(1), labels.shape[1]).to(labels)
+        epochs = self._some(0, 4 if self.affordable.matching == 1 else 1).split(self.epoch)
+        misfits = torch.cat([self._gradient_misfit(rows, targets, rounds) for rounds in epochs])
         return max(0.0, float(misfits.quantile(0.5)))
 
     def fit_labels(self, rows: Tensor, steps: int, epochs: int) -> Tensor:
-        """Their logits. The gradient is linear in how far each label is from the prediction, so
-        that is fitted freely. Its largest entry is the label's, even if a defence scales it."""
+        """The logits of each row's label.
+
+        The gradient is linear in how far a label is from the prediction, so that gap is fitted
+        freely. Its largest entry is the label's, even if a defence scales it.
+        """
         free = rows.new_zeros(len(rows), self.replay.setting.classes).requires_grad_()
         rounds = self._some(0, epochs)
         held = self.seen.indices[rounds]
@@ -309,3 +355,8 @@ class Search:
 
         adam(objective, {change: MATCHING_STEP_SIZE, labels: LABEL_STEP_SIZE}, steps)
         return self.calibrated(self._moved(rows, change.detach())), labels.detach()
+
+
+def _standardised(inputs: Tensor) -> Tensor:
+    """Without the offsets and the one scale that batch norm hides."""
+    return normalize((inputs - inputs.mean(0)).flatten(), dim=0).view_as(inputs)

@@ -1,162 +1,56 @@
-"""`solve` on any federation: rows that fit each round's row spaces, or else its gradient.
-
-What entered a linear layer, by linear algebra alone. It then only remains to fit rows to it.
-"""
+"""`solve` on any federation: rows that fit each round's row spaces, or else its gradient."""
 
 import math
 from collections.abc import Collection
+from enum import IntEnum
 from functools import cached_property
 
-import numpy as np
 import torch
-from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 from torch import Tensor
 
-from vfl_repro.errors import UserError, require_int
+from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Inversion, Recovery, State
 from vfl_repro.leakage.regression import rounds_for_full_rank
+from vfl_repro.leakage.rows.inputs import layer_inputs
 from vfl_repro.leakage.rows.prior import replayed
 from vfl_repro.leakage.rows.replay import gathered, keep
-from vfl_repro.leakage.rows.search import Search
-from vfl_repro.leakage.rows.spans import Layer, Spans
+from vfl_repro.leakage.rows.search import NEAR, Search
+from vfl_repro.leakage.rows.spans import Layer
 from vfl_repro.leakage.server import Observation, Setting
-from vfl_repro.leakage.solve.unmixing import Anchor, unmix
 from vfl_repro.support.randomness import torch_stream
-from vfl_repro.support.runtime import seeded
 
-WIDE = 4  # inputs of a layer for each sample of a batch
-RIDGE = 1e-5  # of the largest variance
-POWER_STEPS = 40
-LANCZOS_RESTARTS = 40
-
-
-def layer_inputs(search: Search, generator: torch.Generator) -> dict[Layer, Tensor]:
-    """(samples, width) for each layer at which they can be had."""
-    replay = search.replay
-    size = search.size
-    found: dict[Layer, Tensor] = {}
-    fakes = search.prior.draw(-(-64 // size), size, generator)[0]
-    for spans in search.spans:
-        layer = spans.layer
-        inputs = None
-        (typical,) = replay.inputs([layer.name], fakes, None)
-        typical = typical.flatten(0, 1)
-        if not search.seen.is_ordered:
-            if layer.biased and typical.min() >= 0:
-                inputs = _unmixed(search, layer, typical, generator)
-        elif size == 1:
-            if layer.biased and (layer.owner != "top" or len(found) < len(search.prior.clients)):
-                first = search.seen.indices[: search.epoch, 0].argsort()
-                inputs = _without_ones(spans.sized[first, 0])
-        elif layer.owner != "top" and (layer.biased or layer.centred):
-            # One-hot columns leave most directions out of a batch, and the others in every batch.
-            wide = typical.shape[1] >= WIDE * size and not search.prior.categories
-            inputs = _intersected(spans, search.seen.indices, generator) if wide else None
-        if inputs is not None:
-            mirrored = layer.centred and _skew(inputs) @ _skew(typical) < 0
-            found[layer] = -inputs if mirrored else inputs
-    if search.seen.is_ordered or len(found) <= 1:
-        return found
-    return dict([found.popitem()])  # each layer's come in an order of their own
-
-
-def _without_ones(rows: Tensor) -> Tensor:
-    """H from multiples of [H | 1]."""
-    return (rows[:, :-1] / rows[:, -1:]).nan_to_num(0, 0, 0)
-
-
-def _skew(rows: Tensor) -> Tensor:
-    return (rows - rows.mean(0)).pow(3).mean(0)
-
-
-def _intersected(spans: Spans, indices: Tensor, generator: torch.Generator) -> Tensor | None:
-    """(samples, width): the inputs that lie in the spaces of all their rounds.
-
-    It takes a wide layer whose inputs do not depend on the batch. Centred ones come back up to
-    one factor and one offset.
-    """
-    count = int(indices.max()) + 1
-    sized = spans.sized.flatten(0, 1)
-    with seeded(0):
-        _, values, axes = torch.svd_lowrank(sized, min(count, *sized.shape))
-    spread = (values.square() + RIDGE * values[0] ** 2).sqrt().clamp(min=1e-30)
-    live = spans.sized.norm(dim=2, keepdim=True) > 0
-    bases = torch.linalg.qr((spans.sized @ (axes / spread)).mT).Q.mT
-    bases = bases * live[:, : bases.shape[1]]
-
-    def summed(batches: Tensor) -> Tensor:
-        sums = batches.new_zeros(count, len(spread))
-        return sums.index_add_(0, indices.flatten(), batches.flatten(0, 1))
-
-    def outside(flat: np.ndarray) -> np.ndarray:
-        rows = torch.from_numpy(flat).to(bases).view(count, -1)
-        batches = rows[indices] - rows[indices].mean(1, keepdim=True)
-        # The last term takes the offset, which every space allows, out of the null space.
-        sums = summed(batches - batches @ bases.mT @ bases) + indices.numel() / count * rows.mean(0)
-        return sums.flatten().cpu().numpy()
-
-    found = torch.randn(count, len(spread), generator=generator).to(bases)
-    if not spans.layer.centred:
-        for _ in range(POWER_STEPS):
-            found = torch.nn.functional.normalize(summed(found[indices] @ bases.mT @ bases), dim=1)
-        return _without_ones((found * spread) @ axes.T)
-    # Shifted by 1, since the tolerance is relative to an eigenvalue that would be 0.
-    shifted = LinearOperator((found.numel(),) * 2, lambda x: outside(x) + x, dtype=np.float32)
-    try:
-        start = found.flatten().cpu().numpy()
-        vector = eigsh(shifted, 1, which="SA", v0=start, maxiter=LANCZOS_RESTARTS, tol=1e-5)[1]
-    except ArpackNoConvergence:
-        return None
-    return (torch.from_numpy(vector).to(found).view_as(found) * spread) @ axes.T
-
-
-def _unmixed(
-    search: Search, layer: Layer, typical: Tensor, generator: torch.Generator
-) -> Tensor | None:
-    """Each batch's inputs in no order, from its gradient alone. They must come from a ReLU."""
-    replay = search.replay
-    seen = search.seen
-    rounds = search.rounds[: search.epoch]
-    gradients = layer.joined(replay.named(seen.gradients[rounds])).double()
-    now = replay.flat(replay.trained).expand(len(rounds), -1)
-    weights = layer.joined(replay.named(now if seen.weights is None else seen.weights)).double()
-    inputs = typical.mean(0).repeat(int(seen.indices.max()) + 1, 1)
-    bases = layer.bases(gradients, replay.setting.batch_size)
-    for held, gradient, weight, padded in zip(
-        seen.indices, gradients, weights, bases, strict=False
-    ):
-        basis = padded[padded.norm(dim=1) > 0]
-        anchor = Anchor(basis, gradient @ basis.T, weight @ basis.T)
-        none = basis[:0, : len(basis)]
-        if not len(basis) or (found := unmix(anchor, none, none, generator)) is None:
-            return None
-        rows = (found[0] @ basis)[:, :-1].float()
-        # A row that is only a guess may be anything.
-        rows = rows[rows.abs().amax(1) < 100 * typical.max()].clamp(min=0)
-        inputs[held[: len(rows)]] = rows
-    return inputs
-
-
-EPOCHS = 24
+EPOCHS = 24  # that are watched by default
 FEWEST_ROUNDS = 96
 KEPT_VALUES = 2**27  # of gradients
-CYCLES = 12
+CYCLES = 12  # of solving, and of searching
 DISTORTED_CYCLES = 7
 MIRRORED_CYCLES = 2
-MATCHES = 6
+MATCHING_CYCLES = 6
 STEPS_A_CYCLE = 1 / 12  # of `steps`
-NEAR, LOST = 1e-3, 0.1  # squared sines: the mean of rows that fit, and one row's that does not
-SMOOTHNESS, FADE = 0.03, 0.2  # at first, and from cycle to cycle
-EXPLAINED, MATCHED = 0.01, 1e-6  # misfits of the gradients
-SOLVING, SEARCHING, MATCHING, DONE = range(4)
+LOST = 0.1  # the squared sine of a row that has not found its spaces
+SMOOTHNESS = 0.03  # its weight for images, in the first cycle of solving
+FADE = 0.2  # of that weight, from cycle to cycle
+EXPLAINED = 0.01  # the misfit of the gradients that confirms the rows
+MATCHED = 1e-6  # and that at which matching ends
+
+
+class Phase(IntEnum):
+    SOLVING = 0  # rows are fitted to the layers' inputs, where algebra gives those
+    SEARCHING = 1  # rows are moved into the spaces of their rounds
+    MATCHING = 2  # rows are fitted to the gradients themselves
+    DONE = 3
 
 
 class RowSolver(Inversion):
-    """Keeps the rounds, and then searches in cycles of a few seconds each."""
+    """Keeps the rounds, and then goes through the phases in cycles of a few seconds each.
+
+    A cycle's method returns the phase of the next. All that lasts from cycle to cycle is in
+    `state`, so that a killed run ends as an unbroken one.
+    """
 
     def __init__(self, steps: int = 600) -> None:
-        self.steps = math.ceil(require_int("inversion.steps", steps, 1, 10**6) * STEPS_A_CYCLE)
+        self.steps = math.ceil(steps * STEPS_A_CYCLE)
 
     def default_rounds(self, setting: Setting) -> int:
         epoch = setting.epoch_rounds
@@ -179,11 +73,11 @@ class RowSolver(Inversion):
         Rounds matter more than parameters, so a large top is watched only in part.
         """
         room = KEPT_VALUES // self.default_rounds(setting)
-        sizes = dict[str, int]()
-        for name, one in model.named_parameters():
-            fits = not sizes or sum(sizes.values()) + one.numel() <= room
-            if one.requires_grad and (fits or name.startswith("bottoms.")):
-                sizes[name] = one.numel()
+        sizes: dict[str, int] = {}
+        for name, weight in model.named_parameters():
+            fits = not sizes or sum(sizes.values()) + weight.numel() <= room
+            if weight.requires_grad and (fits or name.startswith("bottoms.")):
+                sizes[name] = weight.numel()
         most = max(2 * setting.epoch_rounds, KEPT_VALUES // sum(sizes.values()))
         return sizes, min(rounds, most)
 
@@ -192,7 +86,7 @@ class RowSolver(Inversion):
         super().start(setting, model, kept)
         self.replay, self.prior = replayed(model, setting, sizes)
         self.watch: State = {}
-        self.__dict__.pop("search", None)
+        self.__dict__.pop("search", None)  # cached by an earlier run
         self.state |= {name: torch.tensor(0) for name in ("seen", "phase", "cycle")}
 
     def states(self) -> dict[str, State]:
@@ -208,15 +102,12 @@ class RowSolver(Inversion):
         self.state["seen"] += 1
 
     def has_seen_enough(self) -> bool:
-        return int(self.state["seen"]) >= (self.rounds if self._is_ordered() else self._epoch)
-
-    @property
-    def _epoch(self) -> int:
-        return self.setting.epoch_rounds
+        needed = self.rounds if self._is_ordered() else self.setting.epoch_rounds
+        return int(self.state["seen"]) >= needed
 
     def _is_ordered(self) -> bool:
         """Whether batches overlap in known ways. If not, each of one epoch stands alone."""
-        return "hidden" not in self.state and self.rounds > self._epoch > 1
+        return "hidden" not in self.state and self.rounds > self.setting.epoch_rounds > 1
 
     @cached_property
     def search(self) -> Search:
@@ -234,36 +125,43 @@ class RowSolver(Inversion):
         state = self.state
         phase = int(state["phase"])
         cycle = int(state["cycle"])
-        if phase == DONE:
+        if phase == Phase.DONE:
             return False
         work = (self._solve, self._search, self._match)[phase]
         following = work(cycle, torch_stream(self.setting.seed, "cycle", phase, cycle))
-        if following == MATCHING != phase:
+        if following == Phase.MATCHING and phase != Phase.MATCHING:
             self._conclude()
-            following = DONE if self._is_explained() else MATCHING
-        state["phase"] = torch.tensor(following)
+            following = Phase.DONE if self._is_explained() else Phase.MATCHING
+        state["phase"] = torch.tensor(int(following))
         state["cycle"] = torch.tensor(cycle + 1 if following == phase else 0)
         return True
 
     def share_refined(self) -> float:
-        return min(1.0, (int(self.state["phase"]) + int(self.state["cycle"]) / CYCLES) / DONE)
+        return min(1.0, (int(self.state["phase"]) + int(self.state["cycle"]) / CYCLES) / Phase.DONE)
 
     def _fresh(self, count: int, generator: torch.Generator) -> Tensor:
+        """Rows to start from, near the columns' means."""
         prior = self.prior
         noise = torch.randn(count, len(prior.centre), generator=generator).to(prior.centre)
         codes = prior.nudged(prior.sorted[len(prior.sorted) // 2])
         return torch.where(prior.codes, codes, prior.centre + 0.3 * prior.spread * noise)
 
-    def _solve(self, cycle: int, generator: torch.Generator) -> int:
-        """Fit the rows to the layers' inputs, where algebra gives those. Returns the next phase."""
+    def _solve(self, cycle: int, generator: torch.Generator) -> Phase:
         state = self.state
         search = self.search
         if not cycle:
             state["rows"] = self._fresh(int(search.seen.indices.max()) + 1, generator)
-            found = layer_inputs(search, generator)
+            found = layer_inputs(
+                search.spans,
+                replay=self.replay,
+                prior=self.prior,
+                seen=search.seen,
+                generator=generator,
+            )
             state |= {f"inputs/{layer.name}": inputs for layer, inputs in found.items()}
-        known = {one: state[key] for one in self.layers if (key := f"inputs/{one.name}") in state}
-        then = SEARCHING if self.layers and search.seen.is_ordered else MATCHING
+        keys = {layer: f"inputs/{layer.name}" for layer in self.layers}
+        known = {layer: state[key] for layer, key in keys.items() if key in state}
+        then = Phase.SEARCHING if self.layers and search.seen.is_ordered else Phase.MATCHING
         if not known:
             return then
         before = float(state.get("input_misfit", math.inf))
@@ -273,29 +171,32 @@ class RowSolver(Inversion):
             state["rows"] = search.choose_codes(state["rows"])
         state["input_misfit"] = torch.tensor(misfit)
         if 1e-8 < misfit < 0.8 * before and cycle + 1 < CYCLES:
-            return SOLVING
+            return Phase.SOLVING
         if any(layer.centred for layer in known):
-            state["rows"] = search.mirror_clients(search.calibrated(state["rows"], True))
-        settled = sum(x.owner != "top" for x in known) == len(self.prior.clients)
-        settled = settled and search.holds(known)
-        return MATCHING if settled or search.misfits(state["rows"]).mean() < NEAR else then
+            state["rows"] = search.mirror_clients(
+                search.calibrated(state["rows"], either_sign=True)
+            )
+        solved_bottoms = sum(layer.owner != "top" for layer in known)
+        settled = solved_bottoms == len(self.prior.clients) and search.holds(known)
+        return Phase.MATCHING if settled or search.misfits(state["rows"]).mean() < NEAR else then
 
-    def _search(self, cycle: int, generator: torch.Generator) -> int:
+    def _search(self, cycle: int, generator: torch.Generator) -> Phase:
         search = self.search
         rows = self.state["rows"]
-        steps = math.ceil(self.steps * search.affordable[0])
+        steps = math.ceil(self.steps * search.affordable.descent)
         if not cycle:
-            rows = search.descend(rows, 2 * steps, True)
+            rows = search.descend(rows, 2 * steps, contrast=True)
         elif cycle <= MIRRORED_CYCLES:
-            ways = (search.descend(x, steps, True) for x in (rows, search.mirrored(rows)))
-            rows = search.better(*ways)
+            onward = search.descend(rows, steps, contrast=True)
+            mirrored = search.descend(search.mirrored(rows), steps, contrast=True)
+            rows = search.better(onward, mirrored)
         else:
             rows = search.mirror_shares(rows)
             misfits = search.misfits(rows)
             lost = ((misfits > 3 * misfits.median()) & (misfits > LOST))[:, None]
             if lost.any() or cycle == MIRRORED_CYCLES + 1:
                 fresh = torch.where(lost, self._fresh(len(rows), generator), rows)
-                tried = search.descend(fresh, steps, False, cycle * steps)
+                tried = search.descend(fresh, steps, contrast=False, first=cycle * steps)
                 rows = search.better(tried, torch.where(lost, rows, tried))
             rows = search.calibrated(search.polish(rows, steps, cycle))
             if self.prior.categories:
@@ -305,10 +206,10 @@ class RowSolver(Inversion):
         self.state["rows"] = rows
         near = search.misfits(rows).mean() < NEAR
         if not near and cycle + 1 < (DISTORTED_CYCLES if search.seen.is_distorted else CYCLES):
-            return SEARCHING
+            return Phase.SEARCHING
         either_sign = all(layer.centred for layer in self.layers)
         self.state["rows"] = search.calibrated(search.polish(rows, 2 * steps), either_sign)
-        return MATCHING
+        return Phase.MATCHING
 
     def _conclude(self) -> None:
         """Settle what batch norm hides, find the labels, and check both against the gradients."""
@@ -318,33 +219,37 @@ class RowSolver(Inversion):
         rows = search.calibrated(state["rows"])
         fits = bool(self.layers and search.misfits(rows).mean() < NEAR)
         if fits and prior.hides and prior.is_table:
-            for turn in (1, 2) * search.seen.is_ordered:
-                rows = search.rescaled(search.polish(rows, 2 * self.steps, turn))
-            rows = torch.cat([prior.aligned(x, prior.calibrated(x)) for x in search.apart(rows)])
-        steps = 2 + math.ceil(self.steps * search.affordable[1] / 2)
+            if search.seen.is_ordered:
+                for turn in (1, 2):
+                    rows = search.rescaled(search.polish(rows, 2 * self.steps, turn))
+            groups = search.apart(rows)
+            rows = torch.cat([prior.aligned(group, prior.calibrated(group)) for group in groups])
+        steps = 2 + math.ceil(self.steps * search.affordable.matching / 2)
         # Rows that are only near need more rounds, over which their errors average out.
-        state["labels"] = search.fit_labels(
-            rows, steps, 1 if fits or search.affordable[1] < 1 else 4
-        )
+        epochs = 1 if fits or search.affordable.matching < 1 else 4
+        state["labels"] = search.fit_labels(rows, steps, epochs)
         state |= {"rows": rows, "best_rows": rows, "best_labels": state["labels"]}
         state["misfit"] = torch.tensor(search.gradient_misfit(rows, state["labels"]))
         state["fits"] = torch.tensor(fits)
 
-    def _match(self, cycle: int, generator: torch.Generator) -> int:
+    def _match(self, cycle: int, generator: torch.Generator) -> Phase:
         state = self.state
         search = self.search
-        steps = math.ceil(2 * self.steps * search.affordable[1])
+        steps = math.ceil(2 * self.steps * search.affordable.matching)
         rows, labels = search.match(state["rows"], state["labels"], steps, cycle * steps)
         state["rows"] = rows
         state["labels"] = labels
         # A defence or a wrong label spoils the gradient's fit, and not that of the spaces. But
         # without a bias a space does not show a row's length.
-        settled = bool(state["fits"]) and any(x.biased or x.centred for x in self.layers)
-        for tried in [state["best_rows"]] + [rows] * (not settled):
+        settled = bool(state["fits"]) and any(
+            layer.biased or layer.centred for layer in self.layers
+        )
+        candidates = [state["best_rows"]] if settled else [state["best_rows"], rows]
+        for tried in candidates:
             if (misfit := search.gradient_misfit(tried, labels)) < state["misfit"]:
                 state |= {"best_rows": tried, "best_labels": labels, "misfit": torch.tensor(misfit)}
-        finished = settled or state["misfit"] < MATCHED or cycle + 1 == MATCHES
-        return DONE if finished else MATCHING
+        finished = settled or state["misfit"] < MATCHED or cycle + 1 == MATCHING_CYCLES
+        return Phase.DONE if finished else Phase.MATCHING
 
     def _is_explained(self) -> bool:
         """The gradient alone is no proof: that of a smooth model may hardly depend on the rows."""
@@ -361,10 +266,13 @@ class RowSolver(Inversion):
         if "misfit" not in state:
             return Recovery(images, ordered)
         labels = None if setting.labels_given else state["best_labels"][: setting.images].argmax(1)
-        metrics = {"gradient_misfit": float(state["misfit"]), "usable_layers": len(self.layers)}
-        metrics["explained"] = int(self._is_explained())
-        metrics["hidden_offsets"] = sum(client.hides_offset for client in self.prior.clients)
-        return Recovery(images, ordered, labels, tuple(self._findings()), metrics)
+        metrics = {
+            "gradient_misfit": float(state["misfit"]),
+            "usable_layers": len(self.layers),
+            "explained": int(self._is_explained()),
+            "hidden_offsets": sum(client.hides_offset for client in self.prior.clients),
+        }
+        return Recovery(images, ordered, labels, findings=tuple(self._findings()), metrics=metrics)
 
     def _findings(self) -> list[str]:
         state = self.state
@@ -389,7 +297,7 @@ class RowSolver(Inversion):
             cause = "More inversion.steps or rounds, or a smaller batch, may do better"
             if not self._is_ordered():
                 cause = "No batches overlap in known ways, so each was attacked by itself"
-            elif (share := self.search.affordable[1]) < 1:
+            elif (share := self.search.affordable.matching) < 1:
                 cause = f"The model is large, so matching took only {share:.1%} of inversion.steps"
             elif self.search.seen.is_distorted:
                 cause = "The gradients are noisy or distorted, and more rounds may do better"

@@ -1,5 +1,6 @@
-"""A linear layer's gradient is Vᵀ·[H | 1] / K, so each sample's input lies in its row space.
+"""The row spaces of a linear layer's gradients, and how far fake rows lie from them.
 
+The layer's gradient is Vᵀ·[H | 1] / K, so each sample's input lies in its row space.
 That holds at any depth and for any labels, and testing it takes only a forward pass. Where batch
 norm follows the layer, V's columns sum to zero, and the space holds the inputs less their mean.
 """
@@ -17,14 +18,17 @@ from vfl_repro.leakage.rows.replay import Replay, Weights
 from vfl_repro.support.randomness import torch_stream
 from vfl_repro.support.runtime import seeded
 
-RIDGE = 0.1  # of the inputs' mean variance
+PROBES = 4  # fake batches on which a layer is tried
+LEAST_TELLING_MISFIT = 0.01  # of other batches' rows, in a layer that is of use
+MOST_OWN_SHARE = 0.05  # of that misfit, left to a batch's own rows
+WHITENING_RIDGE = 0.1  # of the inputs' mean variance
 WHITENED_DIRECTIONS = 256
-PROBES = 4
-TELLING, HOLDS = 0.01, 0.05  # other rows' least misfit, and the share of it left to a batch's own
 
 
 @dataclass(frozen=True)
 class Layer:
+    """A linear layer, whose spaces hold its inputs `centred`, or with a 1 added if `biased`."""
+
     name: str
     centred: bool
     biased: bool
@@ -42,6 +46,7 @@ class Layer:
         return torch.cat([weight, tensors[f"{self.name}.bias"][..., None]], dim=2)
 
     def rows(self, inputs: Tensor) -> Tensor:
+        """Each round's inputs in the form in which they lie in its space."""
         if self.centred:
             return inputs - inputs.mean(1, keepdim=True)
         return nn.functional.pad(inputs, (0, 1), value=1.0) if self.biased else inputs
@@ -66,14 +71,16 @@ def usable_layers(replay: Replay, prior: Prior, size: int) -> tuple[list[Layer],
     gradients = replay.named(replay.gradients(rows, targets, None))
     found = {}
     for name, inputs in zip(names, replay.inputs(names, rows, None), strict=True):
-        forms = [Layer(name, False, f"{name}.bias" in gradients), Layer(name, True, False)]
-        if forms[0].owner not in found:
-            shares = {one: _own_share(one, inputs, gradients) for one in forms[: min(2, size)]}
-            if shares[best := min(shares, key=shares.__getitem__)] < HOLDS:
-                found[best.owner] = best
-    if len(found) > len(prior.clients) and any(
-        isinstance(one, nn.Conv2d) for one in replay.model.top.modules()
-    ):
+        plain = Layer(name, centred=False, biased=f"{name}.bias" in gradients)
+        if plain.owner in found:
+            continue
+        forms = [plain, Layer(name, centred=True, biased=False)] if size > 1 else [plain]
+        shares = {form: _own_share(form, inputs, gradients) for form in forms}
+        best = min(forms, key=lambda form: shares[form])
+        if shares[best] < MOST_OWN_SHARE:
+            found[best.owner] = best
+    top_convolves = any(isinstance(module, nn.Conv2d) for module in replay.model.top.modules())
+    if top_convolves and len(found) > len(prior.clients):
         del found["top"]  # it would cost far more than all the bottoms
     widest = max(min(replay.trained[f"{name}.weight"].shape) for name in names)
     return list(found.values()), (
@@ -87,8 +94,9 @@ def _own_share(layer: Layer, inputs: Tensor, gradients: Weights) -> float:
     """The misfit of batches to their own spaces, as a share of that to other batches' spaces."""
     bases = layer.bases(layer.joined(gradients), inputs.shape[1])
     rows = layer.rows(inputs).double()
-    own, other = (float(_sines(x, bases).mean()) for x in (rows, rows.roll(1, 0)))
-    return own / other if other > TELLING else 1.0
+    own = float(_sines(rows, bases).mean())
+    other = float(_sines(rows.roll(1, 0), bases).mean())
+    return own / other if other > LEAST_TELLING_MISFIT else 1.0
 
 
 @torch.no_grad()
@@ -129,12 +137,11 @@ class Spans:
         sized = (torch.linalg.qr(loadings, mode="r").R @ bases.to(seen)).float()
         self.sized = sized / sized.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
         sized = self.sized.flatten(0, 1)
+        directions = min(WHITENED_DIRECTIONS, *sized.shape)
         with seeded(0):
-            _, values, self.common = torch.svd_lowrank(
-                sized, min(WHITENED_DIRECTIONS, *sized.shape)
-            )
+            _, values, self.common = torch.svd_lowrank(sized, directions)
         power = values.square() * sized.shape[1] / sized.square().sum().clamp(min=1e-30)
-        self.shrink = (self.common * (1 - (1 + power / RIDGE).rsqrt())).T
+        self.shrink = (self.common * (1 - (1 + power / WHITENING_RIDGE).rsqrt())).T
         live = bases.norm(dim=2, keepdim=True) > 0
         self.bases = (torch.linalg.qr(self._whitened(bases).mT).Q.mT * live).float()
 
