@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.functional import one_hot
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.findings import users_code
+from vfl_repro.federation.privacy import batch_effect
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.rows.replay import Replay
 from vfl_repro.leakage.server import Knowledge, Setting
@@ -20,6 +22,7 @@ LEAST_SPREAD = 0.01
 LEAST_CATEGORY_SPREAD = 0.2
 KERNEL_WIDTHS = (0.004, 0.03, 0.2)  # of a column's spread
 STAND_IN_DRAWS = 64  # of uniform noise, for a server without side knowledge
+COUPLED = 1e-4  # of how much outputs vary: a smaller effect of the batch is rounding
 UNCHANGED = 0.02  # of a change of rows: less is rounding, or batch norm's eps
 
 
@@ -205,9 +208,13 @@ def _without_slope(replay: Replay, fakes: Tensor, generator: torch.Generator) ->
 
 def _couples(replay: Replay, fakes: Tensor) -> bool:
     """Whether the output for a batch's first sample moves when the others are replaced."""
-    mixed = torch.cat([fakes[:, :1], fakes.roll(1, 0)[:, 1:]], dim=1)
-    moves = (replay.logits(mixed) - replay.logits(fakes)).abs()
-    return bool(moves[:, 0].max() > 1e-4 * moves.max())
+    size = fakes.shape[1]
+    samples = fakes.flatten(0, 1)
+
+    def answer(numbers: np.ndarray) -> Tensor:
+        return replay.logits(samples[numbers][None])[0]
+
+    return batch_effect(answer, size, kept=[0], others=range(size + 1, 2 * size)) > COUPLED
 
 
 @torch.enable_grad()
