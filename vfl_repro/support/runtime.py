@@ -1,9 +1,4 @@
-"""Where and how torch and Lightning run: the device, seeded randomness, a quiet trainer.
-
-Checks on tensors that can wait, since reading a GPU's tensor stalls its queue of work.
-
-A Lightning logger that hands each row on, whatever the process's rank.
-"""
+"""Where and how torch runs: the device, seeds, threads, precision and a quiet Lightning."""
 
 import logging
 import signal
@@ -21,30 +16,41 @@ from torch import Tensor
 
 from vfl_repro.errors import UserError
 
+CUDNN_FLAGS = {"allow_tf32": False, "deterministic": True, "benchmark": False}
+LIGHTNING = ("pytorch_lightning", "lightning_fabric")
+
 
 def choose_device(name: str = "auto") -> torch.device:
+    """The device called `name`, once it is seen to work. "auto" prefers CUDA to the CPU."""
+    advice = "Use device=auto, cpu or cuda:N."
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        advice = "torch finds a card, but cannot compute on it. Use device=cpu."
     try:
         device = torch.device(str(name))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise UserError(
-            f"device={name} is not available here. Use device=auto, cpu or cuda:N."
-        ) from error
+        raise UserError(f"device={name} is not available here. {advice}") from error
     return device
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the layers that take no generator, and restore the global state afterwards."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
+    # With a driver that is too old, torch counts cards whose generators it cannot read.
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    with torch.random.fork_rng(devices=range(cards), device_type="cuda"):
+        if torch.accelerator.is_available():
+            torch.manual_seed(seed)
+        else:
+            # The same draws, without the cost of queueing a seed for each absent kind of device.
+            torch.default_generator.manual_seed(int(seed))
         yield
 
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
+    """Compute on `count` threads of the CPU."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -60,7 +66,6 @@ def full_precision() -> Iterator[None]:
     mkldnn = torch.backends.mkldnn
     kernels: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     kernels += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
-    older = {"allow_tf32": False, "deterministic": True, "benchmark": False}
     with ExitStack() as undo:
         for kernel in kernels:
             undo.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
@@ -68,7 +73,7 @@ def full_precision() -> Iterator[None]:
         with suppress(RuntimeError):
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("highest")
-        for name, value in older.items():
+        for name, value in CUDNN_FLAGS.items():
             with suppress(RuntimeError):
                 undo.callback(setattr, cudnn, name, getattr(cudnn, name))
                 setattr(cudnn, name, value)
@@ -81,15 +86,21 @@ def full_precision() -> Iterator[None]:
 
 
 @contextmanager
-def quiet_trainer(**options: Any) -> Iterator[Trainer]:
+def _silent_lightning() -> Iterator[None]:
+    with warnings.catch_warnings(), ExitStack() as undo:
+        for package in LIGHTNING:
+            warnings.filterwarnings("ignore", module=package)
+            logger = logging.getLogger(package)
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
+def quiet_trainer(logger: Logger | bool = False, **options: Any) -> Iterator[Trainer]:
     """A single-process trainer that prints nothing and writes no files. It moves no tensor."""
-    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(), full_precision():
-            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+        with _silent_lightning(), full_precision():
             trainer = Trainer(
                 accelerator="cpu",
                 devices=1,
@@ -98,7 +109,8 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
-                **{"logger": False, **options},
+                logger=logger,
+                **options,
             )
             yield trainer
             if trainer.received_sigterm:
@@ -111,13 +123,13 @@ def quiet_trainer(**options: Any) -> Iterator[Trainer]:
         if isinstance(error.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         raise
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
 
 
 class Alarms:
-    """While `deferred`, a failed requirement raises at the next `check` and not at once."""
+    """Checks on tensors that can wait, since reading a GPU's tensor stalls its queue of work.
+
+    While `deferred`, a failed requirement raises at the next `check` and not at once.
+    """
 
     def __init__(self) -> None:
         self.deferred = False
@@ -138,7 +150,10 @@ class Alarms:
 
 
 class RowLogger(Logger):
-    """Lightning's own loggers are silent where SLURM_PROCID is above 0, also in a lone job."""
+    """Hands each row to `log`, whatever the process's rank.
+
+    Lightning's own loggers are silent where SLURM_PROCID is above 0, also in a lone job.
+    """
 
     def __init__(self, log: Callable[[Mapping[str, Any]], None]) -> None:
         super().__init__()
