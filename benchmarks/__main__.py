@@ -15,7 +15,7 @@ from vfl_repro.records.tables import write_table
 NAMES = (
     *("tasks", "attacks", "wide_attacks", "defenses", "bandits", "regret"),
     *("speed", "sweep", "memory", "scaling", "leakage", "fourier", "inference", "certificates"),
-    *("audit", "ranking"),
+    *("audit", "ranking", "cuda"),
 )
 
 

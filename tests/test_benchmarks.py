@@ -174,3 +174,11 @@ def test_ranking(tiny, monkeypatch):
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
     (row,) = tiny("ranking", SEEDS=[0], ROWS=600, WEIGHTS={"planted": 5.0}).run()
     assert (row["planted_first"], row["trusted_named"]) == (1, 0)
+
+
+def test_cuda(tiny):
+    jobs = {"digits": ("rounds=1 pool=4 threat.queries=22", "clean_accuracy")}
+    rows = tiny("cuda", JOBS=jobs).run()
+    accuracy = common.record(jobs["digits"][0]).metrics["clean_accuracy"]
+    assert "CPU" in rows[0]["device"]
+    assert [row["value"] for row in rows] == pytest.approx([accuracy] * len(rows), abs=0.02)
