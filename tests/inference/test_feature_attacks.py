@@ -15,7 +15,7 @@ from vfl_repro.inference import (
     SideKnowledge,
     UnSplit,
 )
-from vfl_repro.inference.features.leak import Scorer
+from vfl_repro.inference.features.scores import Scorer
 from vfl_repro.models import SmallModel
 from vfl_repro.support.runtime import seeded
 

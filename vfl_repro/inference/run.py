@@ -103,7 +103,7 @@ class Inference:
         if len(np.unique(data.train.labels)) < 2:
             raise UserError("The training rows are all of one class. Use data with two or more.")
         if self.secret == "features":
-            features.Rows.of(data, party, self.known_rows, self.scored_rows)
+            features.RowCounts.of(data, party, self.known_rows, self.scored_rows)
 
     def measure(self, trial: Trial, model: TrainedModel) -> Record:
         """Attack a finished training of `model`, for the trial's party."""
@@ -114,7 +114,7 @@ class Inference:
             if self.secret == "labels":
                 leak = labels.measure(trial, self.attacks)
             else:
-                rows = features.Rows.of(data, party, self.known_rows, self.scored_rows)
+                rows = features.RowCounts.of(data, party, self.known_rows, self.scored_rows)
                 leak = features.measure(trial, self.attacks, rows)
             seconds = {"training_seconds": trial.seconds}
             seconds["attack_seconds"] = time.perf_counter() - started

@@ -1,4 +1,4 @@
-"""What every defence at the cut layer says of itself, and the parts that several share."""
+"""The base of the defences at the cut layer, and the parts that several share."""
 
 from collections.abc import Callable
 
@@ -15,18 +15,23 @@ SECRETS = ("labels", "features")
 class InferenceDefense(TrainingDefense):
     """The base of a defence against leaks at the cut layer. It changes nothing.
 
-    A subclass sets `protects` to the secret that it is meant for, "labels" or "features".
+    A subclass overrides `protect_gradient`, `protect_embedding`, `protect_labels`, `loss`,
+    `client_loss`, `adapt` or `guarantee`, which `TrainingDefense` describes.
+
+    Attributes:
+        protects: The secret that it is meant for, "labels" or "features".
     """
 
     suits = SECRETS
 
 
 def normal_like(values: Tensor, generator: Generator) -> Tensor:
+    """Standard normal noise. It is drawn on the CPU, so that every device gets the same."""
     return torch.randn(values.shape, generator=generator).to(values)
 
 
-def with_bottoms(federation: Federation, net: Callable[[int, nn.Module], nn.Module]) -> Federation:
-    """Each bottom becomes `net(client, bottom)`."""
-    bottoms = enumerate(federation.bottoms)
-    federation.bottoms = nn.ModuleList([BottomModel(net(*numbered)) for numbered in bottoms])
+def with_bottoms(federation: Federation, wrap: Callable[[int, nn.Module], nn.Module]) -> Federation:
+    """Each bottom becomes `wrap(client, bottom)`."""
+    wrapped = [wrap(client, bottom) for client, bottom in enumerate(federation.bottoms)]
+    federation.bottoms = nn.ModuleList(map(BottomModel, wrapped))
     return federation

@@ -1,7 +1,4 @@
-"""Defences that change what a client sends: a few values, or only a vote.
-
-The Gaussian mechanism on embeddings, and when it amounts to a guarantee.
-"""
+"""Defences of the features. A client sends noisy embeddings, narrow ones, or only a vote."""
 
 import warnings
 from typing import Self
@@ -11,11 +8,17 @@ import torch
 from torch import Generator, Tensor, nn
 
 from vfl_repro.data.types import Features
-from vfl_repro.errors import require_flag, require_int, require_number
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.defense import Guarantee, Plan
 from vfl_repro.federation.modules import Federation, TopModel
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
+from vfl_repro.inference.settings import (
+    ClientVotesSettings,
+    EmbeddingNoiseSettings,
+    NarrowEmbeddingSettings,
+)
+
+PROBED_ROWS = 16
 
 
 class _Clipped(nn.Module):
@@ -37,28 +40,27 @@ class _Clipped(nn.Module):
         return super().train(mode and not self.frozen)
 
 
-class EmbeddingNoise(InferenceDefense):
-    """Clip each embedding's norm to `clip`, and add noise of spread `sigma`·`clip` to each value.
+class EmbeddingNoise(EmbeddingNoiseSettings, InferenceDefense):
+    """The Gaussian mechanism: clip each embedding, and add noise, in predictions too.
 
-    `frozen` bottoms keep their initial weights, and stay in evaluation mode.
+    Args:
+        clip: The largest norm of an embedding.
+        sigma: The noise's standard deviation for each value, as a multiple of `clip`.
+        frozen: Whether the bottoms keep their initial weights and stay in evaluation mode, which
+            an ε needs.
+        delta: The δ at which ε is stated.
     """
 
     protects = "features"
-
-    def __init__(
-        self, clip: float = 3.0, sigma: float = 0.3, frozen: bool = False, delta: float = 1e-5
-    ) -> None:
-        self.clip = require_number("defense.clip", clip, high=1e6, above=True)
-        self.sigma = require_number("defense.sigma", sigma, high=1e4)
-        self.frozen = require_flag("defense.frozen", frozen)
-        self.delta = require_number("defense.delta", delta, high=0.5, above=True)
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         # A row is sent in each epoch, and once more to the finished model.
         self._releases = plan.epochs + 1
         with_bottoms(federation, lambda _, bottom: _Clipped(bottom, self.clip, self.frozen))
         pairs = zip(federation.bottoms, plan.data.train.features, strict=True)
-        self._rows_apart = all(_keeps_rows_apart(*pair, federation.device) for pair in pairs)
+        self._rows_apart = all(
+            _keeps_rows_apart(bottom, share, federation.device) for bottom, share in pairs
+        )
         return federation
 
     def protect_embedding(self, embedding: Tensor, client: int, generator: Generator) -> Tensor:
@@ -93,13 +95,14 @@ class EmbeddingNoise(InferenceDefense):
 @torch.no_grad()
 def _keeps_rows_apart(bottom: nn.Module, share: Features, device: torch.device) -> bool:
     """Whether in training a row's embedding depends on that row alone."""
-    inner = [module for module in bottom.modules() if not list(module.children())]
-    if any(one.requires_grad for one in bottom.parameters()):
+    if any(parameter.requires_grad for parameter in bottom.parameters()):
         return False
-    if any(module.training and list(module.buffers()) for module in inner):
+    layers = [module for module in bottom.modules() if not list(module.children())]
+    if any(layer.training and list(layer.buffers()) for layer in layers):
         return False
-    rows = np.arange(min(16, share.shape[0]))
-    whole, half = (bottom(*take([share], some, device)) for some in (rows, rows[: len(rows) // 2]))
+    count = min(PROBED_ROWS, share.shape[0])
+    whole = bottom(*take([share], np.arange(count), device))
+    half = bottom(*take([share], np.arange(count // 2), device))
     return torch.allclose(whole[: len(half)], half, atol=1e-5)
 
 
@@ -116,22 +119,26 @@ class _Widened(nn.Module):
         return torch.cat([layer(part) for layer, part in pairs], dim=1)
 
 
-class NarrowEmbedding(InferenceDefense):
-    """Each client projects its embedding to `width` values."""
+class NarrowEmbedding(NarrowEmbeddingSettings, InferenceDefense):
+    """Each client projects its embedding to a few values, and the server widens them again.
+
+    Args:
+        width: How many values a client sends for a row.
+    """
 
     protects = "features"
 
-    def __init__(self, width: int = 2) -> None:
-        self.width = require_int("defense.width", width, 1, 4096)
-
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
+        def narrowed(client: int, bottom: nn.Module) -> nn.Module:
+            return nn.Sequential(bottom, nn.Linear(plan.widths[client], self.width))
+
         federation.top = TopModel(nn.Sequential(_Widened(self.width, plan.widths), federation.top))
-        return with_bottoms(
-            federation, lambda n, net: nn.Sequential(net, nn.Linear(plan.widths[n], self.width))
-        )
+        return with_bottoms(federation, narrowed)
 
 
 class _MeanVote(nn.Module):
+    """The logarithm of the clients' mean probabilities."""
+
     def __init__(self, classes: int) -> None:
         super().__init__()
         self.classes = classes
@@ -140,23 +147,28 @@ class _MeanVote(nn.Module):
         return votes.unflatten(1, (-1, self.classes)).mean(1).clamp(min=1e-12).log()
 
 
-class ClientVotes(InferenceDefense):
+class ClientVotes(ClientVotesSettings, InferenceDefense):
     """Bounded voting with the heads at the clients, who send only class probabilities.
 
     The server's mean of the votes replaces the top.
+
+    Args:
+        width: Of the hidden layer in a client's head.
     """
 
     protects = "features"
-
-    def __init__(self, width: int = 64) -> None:
-        self.width = require_int("defense.width", width, 1, 4096)
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         classes = len(plan.data.class_names)
 
         def voter(client: int, bottom: nn.Module) -> nn.Module:
-            hidden = nn.Linear(plan.widths[client], self.width), nn.ReLU()
-            return nn.Sequential(bottom, *hidden, nn.Linear(self.width, classes), nn.Softmax(1))
+            return nn.Sequential(
+                bottom,
+                nn.Linear(plan.widths[client], self.width),
+                nn.ReLU(),
+                nn.Linear(self.width, classes),
+                nn.Softmax(1),
+            )
 
         federation.top = TopModel(_MeanVote(classes))
         return with_bottoms(federation, voter)

@@ -1,11 +1,4 @@
-"""Clients that learn alone, and so hear nothing of the labels.
-
-Noise on the gradients that the server sends down, scaled by each batch's largest.
-
-Marvell (Li et al., ICLR 2022): the noise that makes two classes' gradients most alike.
-
-Label differential privacy by randomised response.
-"""
+"""Defences of the labels: noise on the gradients, noise on the labels, or no gradients at all."""
 
 import math
 from typing import NamedTuple
@@ -15,24 +8,33 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Generator, Tensor, nn
 
-from vfl_repro.errors import UserError, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.federation.defense import Guarantee, Plan, Received
 from vfl_repro.federation.modules import Federation
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
+from vfl_repro.inference.settings import (
+    IsotropicNoiseSettings,
+    LabelDPSettings,
+    MarvellSettings,
+    MaxNormSettings,
+    NoGradientsSettings,
+)
 
 PATENTS = (
     "The authors of Marvell and max-norm say that they filed patents on both. Check before you "
     "deploy either."
 )
+SMALLEST_VARIANCE = 1e-12  # a class with one sample in the batch has none
 
 
-class IsotropicNoise(InferenceDefense):
-    """Noise whose norm is about `ratio` times the batch's largest gradient's."""
+class IsotropicNoise(IsotropicNoiseSettings, InferenceDefense):
+    """Gaussian noise on each gradient that the server sends down.
+
+    Args:
+        ratio: The noise's typical norm, over that of the batch's largest gradient.
+    """
 
     protects = "labels"
-
-    def __init__(self, ratio: float = 2.0) -> None:
-        self.ratio = require_number("defense.ratio", ratio, high=1e4)
 
     def protect_gradient(
         self, gradient: Tensor, labels: Tensor, client: int, generator: Generator
@@ -41,7 +43,7 @@ class IsotropicNoise(InferenceDefense):
         return gradient + spread * normal_like(gradient, generator)
 
 
-class MaxNorm(InferenceDefense):
+class MaxNorm(MaxNormSettings, InferenceDefense):
     """Noise along each gradient, which gives all the same expected squared norm (Li et al.)."""
 
     protects = "labels"
@@ -58,9 +60,6 @@ class MaxNorm(InferenceDefense):
         return (exact + missing * normal_like(norms, generator) * directions).to(gradient)
 
 
-SMALLEST_VARIANCE = 1e-12  # a class with one sample in the batch has none
-
-
 class Noise(NamedTuple):
     """A class's noise variances, along the gap between the classes' means and across it."""
 
@@ -69,46 +68,60 @@ class Noise(NamedTuple):
 
 
 def solve(u: float, v: float, p: float, width: int, strength: float) -> tuple[Noise, Noise]:
-    """The noise for negatives and positives, whose variances are `u` and `v`.
+    """Marvell's noise for the negatives, and for the positives. The letters are the paper's.
 
-    `p` is the share of positives. All variances are in units of the squared gap.
+    Args:
+        u: The negatives' variance. All variances are in units of the squared gap.
+        v: The positives' variance.
+        p: The share of positives.
+        width: Of a gradient.
+        strength: The noise's power.
     """
     if u > v:
-        return solve(v, u, 1 - p, width, strength)[::-1]
+        positives, negatives = solve(u=v, v=u, p=1 - p, width=width, strength=strength)
+        return negatives, positives
     u = max(u, SMALLEST_VARIANCE)
     v = max(v, SMALLEST_VARIANCE)
     q = 1 - p
 
     def along(across: float) -> tuple[float, float]:
+        """Each class's best noise along the gap, if the negatives get this much across it."""
         # With x and y the classes' total variances along the gap, the budget is q·x + p·y = total.
         # On that line the objective is (total/p + 1)/x + (total/q + 1)/y and a constant.
         budget = strength - q * (width - 1) * across
         total = budget + q * u + p * v
-        x = math.sqrt((total / p + 1) / q)
-        y = math.sqrt((total / q + 1) / p)
-        negatives = min(max(total * x / (q * x + p * y) - u, across), budget / q)
-        return negatives, max((budget - q * negatives) / p, 0.0)
+        x_weight = math.sqrt((total / p + 1) / q)
+        y_weight = math.sqrt((total / q + 1) / p)
+        best_x = total * x_weight / (q * x_weight + p * y_weight)
+        for_negatives = min(max(best_x - u, across), budget / q)
+        for_positives = max((budget - q * for_negatives) / p, 0.0)
+        return for_negatives, for_positives
 
     def divergence(across: float) -> float:
-        a0, a1 = along(across)
+        for_negatives, for_positives = along(across)
         ratio = (across + u) / v
-        return (width - 1) * (ratio + 1 / ratio) + (a0 + u + 1) / (a1 + v) + (a1 + v + 1) / (a0 + u)
+        return (
+            (width - 1) * (ratio + 1 / ratio)
+            + (for_negatives + u + 1) / (for_positives + v)
+            + (for_positives + v + 1) / (for_negatives + u)
+        )
 
     most = min(v - u, strength / (q * width)) if width > 1 else 0.0
-    share = minimize_scalar(lambda t: divergence(t * most), bounds=(0, 1), method="bounded").x
-    across = min(0.0, float(share) * most, most, key=divergence)
-    negatives, positives = along(across)
-    return Noise(negatives, across), Noise(positives, 0.0)
+    best = minimize_scalar(lambda share: divergence(share * most), bounds=(0, 1), method="bounded")
+    across = min(0.0, float(best.x) * most, most, key=divergence)
+    for_negatives, for_positives = along(across)
+    return Noise(for_negatives, across), Noise(for_positives, 0.0)
 
 
-class Marvell(InferenceDefense):
-    """The noise's power is `strength` times the squared gap between the classes' mean gradients."""
+class Marvell(MarvellSettings, InferenceDefense):
+    """The noise that makes two classes' gradients most alike (Li et al., ICLR 2022).
+
+    Args:
+        strength: The noise's power, over the squared gap between the classes' mean gradients.
+    """
 
     protects = "labels"
     notes = (PATENTS,)
-
-    def __init__(self, strength: float = 4.0) -> None:
-        self.strength = require_number("defense.strength", strength, high=1e6, above=True)
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         if (classes := len(plan.data.class_names)) != 2:
@@ -128,26 +141,33 @@ class Marvell(InferenceDefense):
         negatives = negatives if len(negatives) else -exact
         positives = positives if len(positives) else -exact
         gap = positives.mean(0) - negatives.mean(0)
-        squared = float(gap.square().sum())
-        if not 0 < squared < math.inf:
+        squared_gap = float(gap.square().sum())
+        if not 0 < squared_gap < math.inf:
             return gradient
-        u, v = (float(one.var(0, correction=0).mean()) / squared for one in (negatives, positives))
-        share = len(positives) / (len(positives) + len(negatives))
-        noises = torch.tensor(solve(u, v, share, len(gap), self.strength)).to(exact)
-        along, across = noises[labels].split(1, dim=1)
+        by_class = solve(
+            u=float(negatives.var(0, correction=0).mean()) / squared_gap,
+            v=float(positives.var(0, correction=0).mean()) / squared_gap,
+            p=len(positives) / (len(positives) + len(negatives)),
+            width=len(gap),
+            strength=self.strength,
+        )
+        along, across = torch.tensor(by_class).to(exact)[labels].split(1, dim=1)
         noise = (along - across).clamp(min=0).sqrt() * normal_like(along, generator) * gap
-        noise += (across * squared).sqrt() * normal_like(exact, generator)
+        noise += (across * squared_gap).sqrt() * normal_like(exact, generator)
         return (exact + noise).to(gradient)
 
 
-class LabelDP(InferenceDefense):
-    """Each label is randomised once, and nothing in the training sees the true one again."""
+class LabelDP(LabelDPSettings, InferenceDefense):
+    """Label differential privacy by randomised response.
+
+    Each label is randomised once, and nothing in the training sees the true one again.
+
+    Args:
+        epsilon: The logarithm of the odds that a label stays, against its becoming a given other.
+    """
 
     protects = "labels"
-
-    def __init__(self, epsilon: float = 1.0) -> None:
-        self.epsilon = require_number("defense.epsilon", epsilon, high=30.0, above=True)
-        self._classes = 2
+    _classes = 2  # until `adapt` has seen the data
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         self._classes = len(plan.data.class_names)
@@ -177,6 +197,8 @@ class LabelDP(InferenceDefense):
 
 
 class _Autoencoder(nn.Module):
+    """A bottom that carries its decoder along, so that both are trained and saved."""
+
     def __init__(self, encoder: nn.Module, decoder: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
@@ -186,7 +208,7 @@ class _Autoencoder(nn.Module):
         return self.encoder(features)
 
 
-class NoGradients(InferenceDefense):
+class NoGradients(NoGradientsSettings, InferenceDefense):
     """Each client trains its bottom to rebuild its own features. The server trains only the top."""
 
     protects = "labels"
@@ -195,7 +217,9 @@ class NoGradients(InferenceDefense):
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         sizes = [math.prod(share.shape[1:]) for share in plan.data.train.features]
         self._decoders = list(map(nn.Linear, plan.widths, sizes))
-        return with_bottoms(federation, lambda n, bottom: _Autoencoder(bottom, self._decoders[n]))
+        return with_bottoms(
+            federation, lambda client, bottom: _Autoencoder(bottom, self._decoders[client])
+        )
 
     def client_loss(self, features: Tensor, embedding: Tensor, client: int) -> Tensor:
         rebuilt = self._decoders[client](embedding)

@@ -1,22 +1,26 @@
-"""Terms in a loss that keep a secret out of the embeddings. Either secret can be meant."""
+"""Terms in a loss that keep a secret out of the embeddings. Either secret can be meant.
+
+The server adds the term for the labels, and each client for its features. The last epoch is kept,
+since an early one may be the most accurate just because the penalty has not yet acted.
+"""
 
 import torch
 from torch import Generator, Tensor, nn
 
-from vfl_repro.errors import require_choice, require_number
 from vfl_repro.federation.defense import Plan, Received
 from vfl_repro.federation.modules import Federation, TopModel
-from vfl_repro.inference.defenses.base import SECRETS, InferenceDefense, normal_like, with_bottoms
+from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
+from vfl_repro.inference.settings import BottleneckSettings, DistanceCorrelationSettings
 
 TINY = 1e-12
 
 
 def distance_correlation(first: Tensor, second: Tensor) -> Tensor:
     """Székely's, from 0 to 1, between two descriptions of the same rows."""
-    a = _centred_distances(first)
-    b = _centred_distances(second)
-    scale = (a.square().mean() * b.square().mean() + TINY**2).sqrt()
-    return ((a * b).mean() / scale).clamp(min=TINY).sqrt()
+    first = _centred_distances(first)
+    second = _centred_distances(second)
+    scale = (first.square().mean() * second.square().mean() + TINY**2).sqrt()
+    return ((first * second).mean() / scale).clamp(min=TINY).sqrt()
 
 
 def _centred_distances(rows: Tensor) -> Tensor:
@@ -25,22 +29,15 @@ def _centred_distances(rows: Tensor) -> Tensor:
     return distances - distances.mean(0) - distances.mean(1, keepdim=True) + distances.mean()
 
 
-class _Penalty(InferenceDefense):
-    """The server adds it for the labels, and each client for its features."""
+class DistanceCorrelation(DistanceCorrelationSettings, InferenceDefense):
+    """A penalty on the distance correlation of embeddings and secret (Sun et al. 2022).
 
-    def __init__(self, weight: float, protects: str) -> None:
-        self.weight = require_number("defense.weight", weight, high=1e6)
-        self.protects = require_choice("secret", protects, SECRETS)
+    Args:
+        weight: Of each client's penalty in the loss.
+        protects: The secret, "labels" or "features".
+    """
 
-    # An early epoch may be the most accurate just because the penalty has not yet acted.
     keeps_last_epoch = True
-
-
-class DistanceCorrelation(_Penalty):
-    """Between each client's embeddings and the secret (Sun et al. 2022)."""
-
-    def __init__(self, weight: float = 0.3, protects: str = "labels") -> None:
-        super().__init__(weight, protects)
 
     def client_loss(self, features: Tensor, embedding: Tensor, client: int) -> Tensor | None:
         if self.protects == "labels":
@@ -86,24 +83,30 @@ class _BehindGaussians(nn.Module):
         super().__init__()
         self.gaussians = nn.ModuleList(gaussians)
         self.top = top
-        self.widths = [one.mean.in_features for one in gaussians]
+        self.widths = [gaussian.mean.in_features for gaussian in gaussians]
 
     def forward(self, joined: Tensor) -> Tensor:
         pairs = zip(self.gaussians, joined.split(self.widths, dim=1), strict=True)
         return self.top(torch.cat([gaussian(part) for gaussian, part in pairs], dim=1))
 
 
-class Bottleneck(_Penalty):
-    """A Gaussian layer on each embedding, held by the secret's owner (MID, Zou et al. 2023)."""
+class Bottleneck(BottleneckSettings, InferenceDefense):
+    """A Gaussian layer on each embedding, held by the secret's owner (MID, Zou et al. 2023).
 
-    def __init__(self, weight: float = 0.01, protects: str = "labels") -> None:
-        super().__init__(weight, protects)
+    Args:
+        weight: Of each layer's KL divergence in the loss.
+        protects: The secret, "labels" or "features".
+    """
+
+    keeps_last_epoch = True
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         self._gaussians = list(map(_Gaussian, plan.widths))
         self._top = federation.top
         if self.protects == "features":
-            return with_bottoms(federation, lambda n, net: nn.Sequential(net, self._gaussians[n]))
+            return with_bottoms(
+                federation, lambda client, bottom: nn.Sequential(bottom, self._gaussians[client])
+            )
         federation.top = TopModel(_BehindGaussians(self._gaussians, federation.top))
         return federation
 
@@ -120,7 +123,11 @@ class Bottleneck(_Penalty):
     def loss(self, top: nn.Module, received: Received, generator: Generator) -> Tensor:
         if self.protects == "features":
             return super().loss(top, received, generator)
-        means = [(g, g(one)) for g, one in zip(self._gaussians, received.embeddings, strict=True)]
-        drawn = [gaussian.draw(mean, generator) for gaussian, mean in means]
+        drawn = []
+        divergences = []
+        for gaussian, embedding in zip(self._gaussians, received.embeddings, strict=True):
+            mean = gaussian(embedding)
+            drawn.append(gaussian.draw(mean, generator))
+            divergences.append(gaussian.divergence(mean))
         loss = super().loss(self._top, Received(received.round, drawn, received.labels), generator)
-        return loss + self.weight * sum(gaussian.divergence(mean) for gaussian, mean in means)
+        return loss + self.weight * sum(divergences)

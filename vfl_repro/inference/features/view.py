@@ -16,11 +16,16 @@ SIDE_KNOWLEDGE = {
 
 @dataclass(frozen=True)
 class ServerView:
-    """Of some training rows, in a random order.
+    """What the server holds of some training rows, which are in a random order.
 
-    `embeddings` is (times sent, rows, width): once for each epoch, and last by the trained bottom.
-    `labels` are one-hot, and `others` are the other clients' last embeddings, joined. `shape` is
-    that of a row's features, and `pixel_range` is None unless they are an image.
+    Args:
+        embeddings: Those of the client that is spied on, (times sent, rows, width): once for each
+            epoch, and last by the trained bottom.
+        labels: One-hot, (rows, classes).
+        others: The other clients' last embeddings, joined.
+        shape: That of one row's features.
+        pixel_range: The lowest and highest value if the features are an image, and else None.
+        seed: For the attack's own random draws.
     """
 
     embeddings: Tensor
@@ -31,22 +36,41 @@ class ServerView:
     seed: int
 
     def without_client(self) -> "ServerView":
+        """What the server would hold if this client sent nothing."""
         return replace(self, embeddings=self.embeddings[:, :, :0])
 
 
 @dataclass(frozen=True)
 class SideKnowledge:
-    """Each is None unless the attack names it in `knows`. Features are flat: (rows, features)."""
+    """What the server knows from elsewhere. Each is None unless the attack names it in `knows`.
+
+    Args:
+        rows: The view of some other rows, and their true features, flat: (rows, features).
+        bottom: The client's trained bottom.
+        architecture: That bottom, with weights drawn afresh.
+        statistics: Each feature's mean, and its standard deviation.
+    """
 
     rows: tuple[ServerView, Tensor] | None = None
     bottom: nn.Module | None = None
-    architecture: nn.Module | None = None  # the bottom, with weights drawn afresh
+    architecture: nn.Module | None = None
     statistics: tuple[Tensor, Tensor] | None = None
 
 
 class FeatureAttack(ABC):
+    """The base of an attack by which the server rebuilds a client's features.
+
+    Attributes:
+        knows: The fields of `SideKnowledge` that it needs.
+    """
+
     knows: tuple[str, ...] = ()
 
     @abstractmethod
     def rebuild(self, view: ServerView, side: SideKnowledge) -> Tensor | None:
-        """The rows' features, (rows, features), or None where the attack does not apply."""
+        """The rows' features, (rows, features), or None where the attack does not apply.
+
+        Args:
+            view: What the server holds of the rows to rebuild.
+            side: What `knows` asks for.
+        """

@@ -9,11 +9,19 @@ import numpy as np
 
 @dataclass(frozen=True)
 class ClientView:
-    """Rows are in a private random order: the training rows, then some never trained on.
+    """What a client holds after the training.
 
-    `gradients` is (epochs, training rows, width), with no epochs if none were sent, and `rounds`
-    says in which round each came. `features` (flat, dense or sparse) and the trained bottom's
-    `embeddings` cover all rows. `frequencies` are the classes' shares of the training rows.
+    Rows are in a private random order: the training rows, then some that were never trained on.
+
+    Args:
+        gradients: Those that it received, (epochs, training rows, width). There are no epochs if
+            none were sent.
+        rounds: In which round each gradient came, (epochs, training rows).
+        features: Its own, of all rows: (rows, features), dense or sparse.
+        embeddings: What its trained bottom makes of them, (rows, width).
+        frequencies: The classes' shares of the training rows.
+        is_image: Whether the features are pixels.
+        seed: For the attack's own random draws.
     """
 
     gradients: np.ndarray
@@ -24,7 +32,16 @@ class ClientView:
     is_image: bool
     seed: int
 
+    @property
+    def classes(self) -> int:
+        return len(self.frequencies)
+
+    @property
+    def training_rows(self) -> int:
+        return self.rounds.shape[1]
+
     def until(self, epoch: int) -> "ClientView":
+        """With the gradients of only the first epochs."""
         return replace(self, gradients=self.gradients[:epoch], rounds=self.rounds[:epoch])
 
     def alone(self) -> "ClientView":
@@ -34,15 +51,24 @@ class ClientView:
 
 @dataclass(frozen=True)
 class KnownLabels:
+    """The few labels that an attack has asked for.
+
+    Args:
+        rows: Training rows, as the view numbers them.
+        labels: Their classes, numbered from 0.
+    """
+
     rows: np.ndarray
     labels: np.ndarray
 
 
 @dataclass(frozen=True)
 class Guess:
-    """`scores` is (rows, classes), for the training rows or for all. A row's highest is its guess.
+    """What a label attack answers.
 
-    Unless `named`, the columns are clusters, which the scoring matches to the classes.
+    Args:
+        scores: (rows, classes), for the training rows or for all. A row's highest is its guess.
+        named: False if the columns are clusters, which the scoring then matches to the classes.
     """
 
     scores: np.ndarray
@@ -50,7 +76,13 @@ class Guess:
 
 
 class LabelAttack(ABC):
-    # One that reads gradients is also run on each shorter training, for the curve by epoch.
+    """The base of an attack by which a client infers the labels.
+
+    Attributes:
+        reads_gradients: If so, it is skipped where none were sent, and also run on each shorter
+            training, for the curve by epoch.
+    """
+
     reads_gradients = True
 
     def labels_needed(self, view: ClientView) -> int:
@@ -59,7 +91,12 @@ class LabelAttack(ABC):
 
     @abstractmethod
     def guess(self, view: ClientView, known: KnownLabels | None) -> Guess | None:
-        """None where the attack does not apply."""
+        """The labels, or None where the attack does not apply.
+
+        Args:
+            view: What the client holds.
+            known: The labels that `labels_needed` asks for, or None.
+        """
 
     def guess_at(self, epoch: int, view: ClientView, known: KnownLabels | None) -> Guess | None:
         """The point of the curve at `epoch`, counted from 1."""
