@@ -116,7 +116,7 @@ def test_under_label_dp_no_true_label_reaches_the_training_or_the_choice_of_epoc
         split.labels[:] = 1 - split.labels
     trials = [Trial(SmallModel(epochs=3), d, Fixed(), 0, True, 0, CPU) for d in (data, flipped)]
     assert trials[0].tape.values.equal(trials[1].tape.values)
-    torch.testing.assert_close(*(one.federation.state_dict() for one in trials), rtol=0, atol=0)
+    torch.testing.assert_close(*(trial.federation.state_dict() for trial in trials), rtol=0, atol=0)
 
 
 def test_no_gradients_leaves_nothing_to_read(measure):
@@ -137,7 +137,8 @@ def test_distance_correlation_is_szekelys():
     x = np.random.default_rng(0).normal(size=(40, 3))
     y = x[:, :1] ** 2
     centre = np.eye(40) - 1 / 40
-    a, b = (centre @ cdist(one, one) @ centre for one in (x, y))
+    a = centre @ cdist(x, x) @ centre
+    b = centre @ cdist(y, y) @ centre
     expected = math.sqrt((a * b).sum() / math.sqrt((a * a).sum() * (b * b).sum()))
     assert distance_correlation(torch.tensor(x), torch.tensor(y)) == pytest.approx(expected, 1e-4)
     same = torch.ones(5, 2, requires_grad=True)
@@ -214,7 +215,7 @@ def test_epsilon_covers_every_release_and_needs_a_frozen_bottom(measure, make_da
 
     data, changed = make_data(), make_data()
     changed.train.features[0][0] = 1000
-    trials = [Trial(model, one, frozen, 0, False, 0, CPU) for one in (data, changed)]
+    trials = [Trial(model, rows, frozen, 0, False, 0, CPU) for rows in (data, changed)]
     moved = (trials[0].tape.values - trials[1].tape.values).norm(dim=2)
     assert (moved > 1e-5).sum(1).tolist() == [1, 1, 1]
     assert moved.max() <= 2 * 0.5

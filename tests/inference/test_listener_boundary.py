@@ -63,7 +63,7 @@ def test_a_label_attack_reaches_no_label_and_no_other_party(measure, make_data):
     arrays = arrays_behind(Spy.handed)
     assert holds(arrays, data.train.features[0])
     assert not holds(arrays, data.train.features[1])
-    assert not any(len(one) > 100 and np.isin(one, (0, 1)).all() for one in arrays)
+    assert not any(len(array) > 100 and np.isin(array, (0, 1)).all() for array in arrays)
     assert Spy.handed[1] is None
 
 
@@ -126,7 +126,7 @@ def test_a_feature_attack_gets_only_what_it_declares(knows, defense, measure, ma
     record = measure("features", defense, {"spy": Spy()}, data, ONE_EPOCH)
     side = Spy.handed[1]
     assert {name for name, value in vars(side).items() if value is not None} == set(knows)
-    everything = np.concatenate([one.astype(np.float32) for one in arrays_behind(Spy.handed)])
+    everything = np.concatenate([array.astype(np.float32) for array in arrays_behind(Spy.handed)])
     rows_held = np.isin(data.train.features[0], everything).all(1).sum()
     assert rows_held == (record.details["known_rows"] if "rows" in knows else 0)
     if side.bottom is not None:

@@ -1,6 +1,5 @@
 """Defences of the features. A client sends noisy embeddings, narrow ones, or only a vote."""
 
-import warnings
 from typing import Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from vfl_repro.data.types import Features
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.defense import Guarantee, Plan
 from vfl_repro.federation.modules import Federation, TopModel
+from vfl_repro.federation.privacy import gaussian_epsilon, keeps_samples_apart
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
 from vfl_repro.inference.settings import (
     ClientVotesSettings,
@@ -75,15 +75,7 @@ class EmbeddingNoise(EmbeddingNoiseSettings, InferenceDefense):
                 "There is no ε, because a row reaches other rows' embeddings without noise, "
                 "through the bottom's training or its batch norm. defense.frozen=true stops both.",
             )
-        from opacus.accountants import RDPAccountant
-
-        accountant = RDPAccountant()
-        # The server knows who is in a batch, so sampling gains nothing. One row's features put
-        # for another's move its embedding by up to twice the clip.
-        for _ in range(self._releases):
-            accountant.step(noise_multiplier=self.sigma / 2, sample_rate=1.0)
-        with warnings.catch_warnings(action="ignore"):  # that a tighter bound may exist
-            epsilon = max(accountant.get_epsilon(self.delta), 0.0)
+        epsilon = gaussian_epsilon(self.sigma, self._releases, self.delta)
         terms = (
             f"ε holds with δ={self.delta:g} for one row's features at one client, over the "
             f"{self._releases} times that it is sent. Each further prediction adds to it. It takes "
@@ -92,18 +84,15 @@ class EmbeddingNoise(EmbeddingNoiseSettings, InferenceDefense):
         return Guarantee(epsilon, terms, self.delta)
 
 
-@torch.no_grad()
 def _keeps_rows_apart(bottom: nn.Module, share: Features, device: torch.device) -> bool:
     """Whether in training a row's embedding depends on that row alone."""
     if any(parameter.requires_grad for parameter in bottom.parameters()):
         return False
-    layers = [module for module in bottom.modules() if not list(module.children())]
-    if any(layer.training and list(layer.buffers()) for layer in layers):
-        return False
-    count = min(PROBED_ROWS, share.shape[0])
-    whole = bottom(*take([share], np.arange(count), device))
-    half = bottom(*take([share], np.arange(count // 2), device))
-    return torch.allclose(whole[: len(half)], half, atol=1e-5)
+
+    def answer(rows: np.ndarray) -> Tensor:
+        return bottom(*take([share], rows, device))
+
+    return keeps_samples_apart(bottom, answer, min(PROBED_ROWS, share.shape[0]))
 
 
 class _Widened(nn.Module):

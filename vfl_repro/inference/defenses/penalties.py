@@ -10,7 +10,7 @@ from torch import Generator, Tensor, nn
 from vfl_repro.federation.defense import Plan, Received
 from vfl_repro.federation.modules import Federation, TopModel
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
-from vfl_repro.inference.settings import BottleneckSettings, DistanceCorrelationSettings
+from vfl_repro.inference.settings import BottleneckSettings, DistanceCorrelationSettings, Secret
 
 TINY = 1e-12
 
@@ -37,6 +37,7 @@ class DistanceCorrelation(DistanceCorrelationSettings, InferenceDefense):
         protects: The secret, "labels" or "features".
     """
 
+    protects: Secret
     keeps_last_epoch = True
 
     def client_loss(self, features: Tensor, embedding: Tensor, client: int) -> Tensor | None:
@@ -98,6 +99,7 @@ class Bottleneck(BottleneckSettings, InferenceDefense):
         protects: The secret, "labels" or "features".
     """
 
+    protects: Secret
     keeps_last_epoch = True
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
