@@ -12,7 +12,7 @@ from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.layouts import Horizontal
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
-from vfl_repro.leakage.solve.method import Solve
+from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.studies.configs import CONF, compose
@@ -32,7 +32,8 @@ def quick(name):
 
 def reachable(*roots):
     """Every object behind the roots' attributes, containers, closures and gradients."""
-    seen, stack = {}, list(roots)
+    seen = {}
+    stack = list(roots)
     while stack:
         item = stack.pop()
         if id(item) in seen or isinstance(item, type | types.ModuleType):
@@ -66,7 +67,9 @@ def leaks(side, *roots):
 
 @EVERY_INVERSION
 def test_nothing_handed_to_an_inversion_leads_to_the_secrets(workers, name):
-    side, inversion, handed = workers(Horizontal(2), count=8, learning_rate=0.01), quick(name), []
+    side = workers(Horizontal(2), count=8, learning_rate=0.01)
+    inversion = quick(name)
+    handed = []
     observe = type(inversion).observe
 
     def spy(observation):
@@ -100,7 +103,8 @@ def test_a_recovery_is_a_function_of_the_observations(workers, photos, name):
 
 
 def test_gradients_of_other_images_recover_nothing(workers, photos):
-    own, unseen = photos(8), photos(8, seed=1).roll(1, 0)
+    own = photos(8)
+    unseen = photos(8, seed=1).roll(1, 0)
     recovered = Trial(workers(Horizontal(2), images=own), Solve(60), 20).run().images
     assert psnr(recovered, own / 255).mean() > 35
     assert psnr(recovered, unseen / 255).mean() < 15
@@ -131,13 +135,16 @@ def test_a_cheating_inversion_finds_the_images_only_where_they_are_planted(worke
 
 
 def test_an_inversion_s_seed_replays_neither_batches_nor_noise(workers):
-    side, inversion = workers(Horizontal(1), defense=ClippedNoise(sigma=1)), Cheat()
+    side = workers(Horizontal(1), defense=ClippedNoise(sigma=1))
+    inversion = Cheat()
     Trial(side, inversion, 1).run()
 
     def replay(setting):
         return Workers(side.model, setting, side.images, side.labels, side.defense).respond(0)[0]
 
-    true, own, handed = side.respond(0)[0], replay(side.setting), replay(inversion.setting)
+    true = side.respond(0)[0]
+    own = replay(side.setting)
+    handed = replay(inversion.setting)
     name = "top.net.weight"
     assert own.indices.equal(true.indices)
     assert own.gradients[name].equal(true.gradients[name])

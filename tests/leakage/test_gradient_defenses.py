@@ -44,7 +44,8 @@ def test_pruning_counts_the_zeros_that_are_there(share):
 
 @given(st.integers(2, 8))
 def test_quantization_is_unbiased_on_few_levels(bits):
-    sent, step = protect(Quantization(bits)), GRADIENT.abs().max() / (2 ** (bits - 1) - 1)
+    sent = protect(Quantization(bits))
+    step = GRADIENT.abs().max() / (2 ** (bits - 1) - 1)
     assert len(sent.unique()) < 2**bits
     assert (sent - GRADIENT).abs().max() <= step * 1.001
     assert (sent - GRADIENT).mean().abs() < 0.05 * step
@@ -72,6 +73,6 @@ def test_hidden_indices_and_labels_are_not_sent(workers):
 
 def test_the_model_trains_on_the_defended_gradient(workers):
     side = workers(defense=Pruning(1.0), learning_rate=1.0)
-    before = [one.clone() for one in side.model.parameters()]
+    before = [parameter.clone() for parameter in side.model.parameters()]
     side.update(side.respond(0)[0])
     assert all(map(torch.equal, before, side.model.parameters()))

@@ -1,17 +1,25 @@
+from dataclasses import fields
+from pathlib import Path
+
 import pytest
 import torch
+import yaml
+from hydra.utils import get_object
 from torch import nn
 
+from vfl_repro.errors import UserError
+from vfl_repro.leakage import settings
 from vfl_repro.leakage.cafe import Cafe
 from vfl_repro.leakage.defenses import ClippedNoise, HiddenIndices
 from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.regression import FeatureRegression, rounds_for_full_rank
 from vfl_repro.leakage.single_batch import Dlg, InvertingGradients
-from vfl_repro.leakage.solve.method import Solve
+from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.models.cafe import Cafe as CafeModel
 from vfl_repro.models.lenet import LeNet
+from vfl_repro.studies.configs import CONF
 
 BOTH = pytest.mark.parametrize(
     "layout", [Vertical(2), Horizontal(2)], ids=["vertical", "horizontal"]
@@ -161,3 +169,32 @@ def test_the_authors_workers_end_in_a_relu():
     for final_relu in (False, True):
         (bottom, _), _ = CafeModel(final_relu=final_relu).networks((1, 8, 8), 2, 10)
         assert bool(bottom(torch.ones(4, 1, 8, 8)).min() >= 0) == final_relu
+
+
+def test_every_option_in_conf_has_settings_with_its_keys():
+    checked = set()
+    for path in Path(CONF).glob("*/*.yaml"):
+        keys = yaml.safe_load(path.read_text()) or {}
+        target = keys.pop("_target_", "")
+        if target.startswith("vfl_repro.leakage."):
+            kind = get_object(target)
+            declared = getattr(settings, f"{kind.__name__}Settings")
+            assert issubclass(kind, declared)
+            assert declared.group == path.parent.name
+            assert {field.name for field in fields(declared)} == set(keys)
+            checked.add(declared.group)
+    assert checked == {"inversion", "defense", "federation"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "message"),
+    [
+        (Solve, {"steps": 0}, "inversion.steps=0 is not valid. Use a whole number from 1 to"),
+        (Cafe, {"gate": "imgae"}, "inversion.gate=imgae is not known. Use one of: image, batch"),
+        (ClippedNoise, {"clip": 0}, "defense.clip=0 is not valid. Use a number above 0"),
+        (Vertical, {"workers": True}, "federation.workers=True is not valid"),
+    ],
+)
+def test_a_bad_setting_is_named(kind, keys, message):
+    with pytest.raises(UserError, match=message):
+        kind(**keys)

@@ -30,24 +30,29 @@ MODELS = {
 }
 
 
+def flat(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_each_sample_is_clipped_by_itself(workers, model):
     side = workers(Horizontal(1), model=MODELS[model], defense=SampleClipping(sigma=0))
-    parameters, each = list(side.model.parameters()), []
+    parameters = list(side.model.parameters())
+    by_sample = []
     for sample in side.batch(0)[:, None]:
         loss = side.model.training_step((side.parts(sample), side.labels[sample]))
-        each.append(torch.cat([one.flatten() for one in torch.autograd.grad(loss, parameters)]))
-    each = torch.stack(each)
-    norms = each.norm(dim=1, keepdim=True)
+        by_sample.append(flat(torch.autograd.grad(loss, parameters)))
+    gradients = torch.stack(by_sample)
+    norms = gradients.norm(dim=1, keepdim=True)
     side.defense.clip = float(norms.mean())
-    expected = (each * (side.defense.clip / norms).clamp(max=1)).mean(0)
-    sent = torch.cat([one.flatten() for one in side.respond(0)[0].gradients.values()])
+    expected = (gradients * (side.defense.clip / norms).clamp(max=1)).mean(0)
+    sent = flat(side.respond(0)[0].gradients.values())
     assert (sent - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_the_noise_is_sigma_clips_on_the_sum(workers):
     quiet, noisy = (workers(defense=SampleClipping(2, sigma)).respond(0)[0] for sigma in (0, 3))
-    noise = torch.cat([(noisy.gradients[k] - v).flatten() for k, v in quiet.gradients.items()])
+    noise = flat(noisy.gradients.values()) - flat(quiet.gradients.values())
     assert noise.std() == pytest.approx(3 * 2 / 4, rel=0.01)
 
 
@@ -55,7 +60,8 @@ def test_epsilon_counts_every_release_and_no_gain_from_sampling(workers):
     side = workers(defense=SampleClipping(sigma=20))
     metrics, (terms,) = privacy(side, [(side.setting, 30), (side.setting, 45)])
     # 25 Gaussian releases of sensitivity 2 and spread 20 are one with μ = 0.5.
-    tight, classic = 1.99, 0.5**2 / 2 + 0.5 * math.sqrt(2 * math.log(1e5))
+    tight = 1.99
+    classic = 0.5**2 / 2 + 0.5 * math.sqrt(2 * math.log(1e5))
     assert tight < metrics["epsilon"] < classic
     assert "25 batches" in terms
 
@@ -84,7 +90,8 @@ def test_there_is_no_epsilon_without_a_guarantee(workers, defense, middle, fresh
 def test_the_study_counts_the_training_before_the_watch(run):
     command = ["study=leakage", "images=8", "batch_size=4", "model.channels=[4,4]", "rounds=4"]
     command += ["inversion=cafe", "defense=sample_clipping", "plots=false"]
-    plain, trained = run(*command), run(*command, "trained_rounds=2")
+    plain = run(*command)
+    trained = run(*command, "trained_rounds=2")
     assert 0 < plain.metrics["epsilon"] < trained.metrics["epsilon"]
     assert any("3 batches" in note for note in trained.notes)
 

@@ -5,29 +5,38 @@ from collections.abc import Collection
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vfl_repro.errors import require_choice, require_number
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Inversion, Recovery, State, require_finite
 from vfl_repro.leakage.matching import DISTANCES, gradient_distance, total_variation
 from vfl_repro.leakage.network import device_of, first_linears
 from vfl_repro.leakage.regression import FeatureRegression, regression_bytes, rounds_for_full_rank
-from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.server import Observation, Setting, batch_in_order
+from vfl_repro.leakage.settings import CafeSettings
 from vfl_repro.support.randomness import torch_stream
 
 DEFAULT_EPOCHS = 90  # after H is known
 MOMENTUM = 0.9
 LABEL_STEP = 0.05
 FINAL_SHARE = 0.003  # of the step size and of β, which both fade once H is due
+INEXACT = 0.01  # the regression's misfit above which a finding says so
 
 
-class Cafe(Inversion):
+class Cafe(CafeSettings, Inversion):
     """Lowers distance(gradients) + β·TV·[TV ≥ ξ] + γ·‖H − Ĥ‖² by normalised gradient steps.
 
-    The last two terms are summed over the batch, so the distance is scaled to a sum too. `xi` is
-    the total variation per pixel and channel, and gates each image. With `gate="batch"`, as in the
-    authors' code, `batch_xi` gates the batch's mean instead.
+    The last two terms are summed over the batch, so the distance is scaled to a sum too.
+
+    Args:
+        beta: The weight of the total variation, TV.
+        xi: The total variation per pixel and channel below which an image is not penalised.
+        gamma: The weight of the distance to the recovered features H.
+        distance: Between gradients: "squared" or "cosine".
+        step_size: The root mean square of a step, in pixel values from 0 to 1.
+        gate: "image" compares each image with `xi`. "batch", as in the authors' code, compares
+            the batch's mean with `batch_xi`.
+        batch_xi: The threshold of `gate="batch"`.
     """
 
     notes = (
@@ -35,24 +44,6 @@ class Cafe(Inversion):
         "gradient matching waits for them. "
         "Its weights, momentum and step schedule are ours: none are published for CIFAR.",
     )
-
-    def __init__(
-        self,
-        beta: float = 0.01,
-        xi: float = 0.03,
-        gamma: float = 3.0,
-        distance: str = "squared",
-        step_size: float = 0.06,
-        gate: str = "image",
-        batch_xi: float = 0.128,
-    ) -> None:
-        self.gate = require_choice("inversion.gate", gate, ("image", "batch"))
-        self.batch_xi = require_number("inversion.batch_xi", batch_xi)
-        self.beta = require_number("inversion.beta", beta)
-        self.xi = require_number("inversion.xi", xi)
-        self.gamma = require_number("inversion.gamma", gamma)
-        self.distance = DISTANCES[require_choice("inversion.distance", distance, DISTANCES)]
-        self.step_size = require_number("inversion.step_size", step_size, high=1.0, above=True)
 
     def default_rounds(self, setting: Setting) -> int:
         return rounds_for_full_rank(setting) + DEFAULT_EPOCHS * setting.epoch_rounds
@@ -96,28 +87,29 @@ class Cafe(Inversion):
 
     def observe(self, observation: Observation) -> None:
         state = self.state
-        setting = self.setting
         batch = observation.indices
         if batch is None:
-            # Without indices, all that is left is to guess that the batches come in order.
-            first = observation.round * setting.batch_size
-            batch = torch.arange(first, first + setting.batch_size) % setting.images
+            batch = batch_in_order(self.setting, observation.round)
             state["hidden"] = torch.tensor(True)
         waiting = self._is_waiting()
         if self.layers:
             self._update_features(observation)
         state["seen"] += 1
-        images, labels = (state[name][batch].requires_grad_() for name in ("images", "labels"))
+
+        images = state["images"][batch].requires_grad_()
+        labels = state["labels"][batch].requires_grad_()
         objective = self._prior(images, observation.round)
         if not waiting:
             objective = objective + self._mismatch(images, labels, batch, observation)
         require_finite(objective, "Lower inversion.beta, inversion.gamma or learning_rate.")
-        slopes = torch.autograd.grad(objective, [images, labels], materialize_grads=True)
+        image_slope, label_slope = torch.autograd.grad(
+            objective, [images, labels], materialize_grads=True
+        )
+
         size = self.step_size * self._fade(observation.round)
-        state["images"][batch] = (
-            images.detach() - size * self._step("images", batch, slopes[0])
-        ).clamp(0, 1)
-        state["labels"][batch] -= LABEL_STEP * self._step("labels", batch, slopes[1])
+        moved = images.detach() - size * self._step("images", batch, image_slope)
+        state["images"][batch] = moved.clamp(0, 1)
+        state["labels"][batch] -= LABEL_STEP * self._step("labels", batch, label_slope)
 
     def _prior(self, images: Tensor, number: int) -> Tensor:
         variation = total_variation(images)
@@ -131,14 +123,22 @@ class Cafe(Inversion):
         self, images: Tensor, labels: Tensor, batch: Tensor, observation: Observation
     ) -> Tensor:
         features: list[Tensor] = []
+
+        def keep_features(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            features.append(inputs[0])
+
         with ExitStack() as hooks:
-            for one in self.layers:
-                hooks.enter_context(
-                    one.layer.register_forward_pre_hook(lambda _, given: features.append(given[0]))
-                )
-            total = len(images) ** 2 * gradient_distance(
-                self.model, self.setting.layout, images, labels, observation, self.distance
+            for first in self.layers:
+                hooks.enter_context(first.layer.register_forward_pre_hook(keep_features))
+            distance = gradient_distance(
+                self.model,
+                self.setting.layout,
+                images,
+                labels,
+                observation=observation,
+                distance=DISTANCES[self.distance],
             )
+        total = len(images) ** 2 * distance
         if "features" in self.state:
             misses = torch.stack(features) - self.state["features"][:, batch]
             total = total + self.gamma * misses.square().sum()
@@ -152,13 +152,14 @@ class Cafe(Inversion):
 
     def _step(self, name: str, batch: Tensor, slope: Tensor) -> Tensor:
         """Nesterov momentum on each sample's gradient, normalised to a root mean square of 1."""
-        power = slope.square().flatten(1).mean(1)
-        slope = slope / power.sqrt().clamp(min=1e-20).view(-1, *[1] * (slope.dim() - 1))
+        size = slope.square().flatten(1).mean(1).sqrt().clamp(min=1e-20)
+        slope = (slope.flatten(1) / size[:, None]).view(slope.shape)
         velocity = MOMENTUM * self.state[f"{name}_velocity"][batch] + slope
         self.state[f"{name}_velocity"][batch] = velocity
         return slope + MOMENTUM * velocity
 
     def _fade(self, number: int) -> float:
+        """Falls from 1 to `FINAL_SHARE` over the rounds after H is due."""
         first = min(rounds_for_full_rank(self.setting), self.rounds // 2)
         elapsed = max(0, number - first) / (self.rounds - first)
         return FINAL_SHARE**elapsed
@@ -174,7 +175,7 @@ class Cafe(Inversion):
                 f"H was not recovered, so the γ term was never used. That takes about {needed:,} "
                 "rounds, a batch smaller than the dataset, and gradients that are not zero."
             )
-        elif self.regression.misfit() > 0.01:
+        elif self.regression.misfit() > INEXACT:
             findings.append(
                 f"H is inexact: one V leaves {self.regression.misfit():.0%} of the bias gradients "
                 "unexplained, because the model moves or the gradients are distorted."

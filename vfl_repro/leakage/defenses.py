@@ -8,13 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_int, require_number
 from vfl_repro.federation.defense import Gradients, TrainingDefense
 from vfl_repro.leakage.server import Capped, Distortion, Pruned, Rounded
+from vfl_repro.leakage.settings import (
+    ClippedNoiseSettings,
+    FakeGradientsSettings,
+    HiddenIndicesSettings,
+    PruningSettings,
+    QuantizationSettings,
+)
 
 
 class GradientDefense(TrainingDefense):
-    """Changes nothing. Subclasses override `protect`, or `protect_tensor` to treat each apart."""
+    """The base of every defence of the parameters' gradients. It changes nothing.
+
+    A subclass overrides `protect`, or `protect_tensor` to treat each tensor apart.
+    """
 
     suits: ClassVar[tuple[str, ...]] = ("gradients",)
     protects: str | None = "gradients"
@@ -23,6 +32,7 @@ class GradientDefense(TrainingDefense):
         return {name: self.protect_tensor(value, generator) for name, value in gradients.items()}
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
+        """What is sent in the place of one parameter's gradient."""
         return gradient
 
     @property
@@ -46,21 +56,21 @@ class GradientDefense(TrainingDefense):
         return Distortion() if self.changes_gradients else None
 
 
-class HiddenIndices(GradientDefense):
-    """The workers agree on each batch among themselves."""
+class HiddenIndices(HiddenIndicesSettings, GradientDefense):
+    """The workers agree on each batch among themselves, and the server is not told of it."""
 
     hides_indices = True
 
 
-class ClippedNoise(GradientDefense):
-    """Scale the batch's gradient to a norm of at most `clip`, and add N(0, sigma²) to each entry.
+class ClippedNoise(ClippedNoiseSettings, GradientDefense):
+    """Clip the batch's gradient, and add Gaussian noise.
 
     This clips the batch and not each sample, so it gives no differential privacy guarantee.
-    """
 
-    def __init__(self, clip: float = 3.0, sigma: float = 1e-3) -> None:
-        self.clip = require_number("defense.clip", clip, above=True)
-        self.sigma = require_number("defense.sigma", sigma, high=1e6)
+    Args:
+        clip: The largest norm of the whole gradient.
+        sigma: The spread of the noise on each entry.
+    """
 
     @property
     def can_be_audited(self) -> bool:
@@ -70,10 +80,13 @@ class ClippedNoise(GradientDefense):
         norm = torch.stack([value.norm() for value in gradients.values()]).norm()
         scale = (self.clip / norm).clamp(max=1.0)
         return {
-            name: scale * value
-            + self.sigma * torch.randn(value.shape, generator=generator).to(value)
+            name: with_noise(scale * value, self.sigma, generator)
             for name, value in gradients.items()
         }
+
+
+def with_noise(gradient: Tensor, spread: float, generator: torch.Generator) -> Tensor:
+    return gradient + spread * torch.randn(gradient.shape, generator=generator).to(gradient)
 
 
 class Compression(GradientDefense):
@@ -108,62 +121,66 @@ class Compression(GradientDefense):
         return self.protect_tensor(gradient, generator) if self.protects == "labels" else gradient
 
 
-class Pruning(Compression):
-    """Zero the smallest `share` of each tensor's entries."""
+class Pruning(PruningSettings, Compression):
+    """Zero each tensor's smallest entries.
 
-    def __init__(self, share: float = 0.9) -> None:
-        self.share = require_number("defense.share", share, high=1.0)
+    Args:
+        share: Of the entries that are zeroed, from 0 to 1.
+    """
 
     @property
     def distortion(self) -> Distortion:
         return Pruned()
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
-        dropped = int(self.share * gradient.numel())
         sizes = gradient.abs()
         # NumPy's selection is several times faster than torch's, unless many values are equal.
         values = sizes.cpu().numpy().ravel()
-        values = values[values != 0]
-        dropped -= gradient.numel() - len(values)
+        nonzero = values[values != 0]
+        zeros = len(values) - len(nonzero)
+        dropped = int(self.share * len(values)) - zeros
         if dropped <= 0:
             return gradient
-        return gradient * (sizes > float(np.partition(values, dropped - 1)[dropped - 1]))
+        largest_dropped = float(np.partition(nonzero, dropped - 1)[dropped - 1])
+        return gradient * (sizes > largest_dropped)
 
 
-class Quantization(Compression):
-    """Round each tensor to 2^bits − 1 even levels about zero, at random and without bias."""
+class Quantization(QuantizationSettings, Compression):
+    """Round each tensor to even levels about zero, at random and without bias.
 
-    def __init__(self, bits: int = 4) -> None:
-        self.bits = require_int("defense.bits", bits, 2, 24)
+    Args:
+        bits: There are 2^bits − 1 levels.
+    """
+
+    @property
+    def levels(self) -> int:
+        """On either side of zero."""
+        return 2 ** (self.bits - 1) - 1
 
     @property
     def distortion(self) -> Distortion:
-        return Rounded(2 ** (self.bits - 1) - 1)
+        return Rounded(self.levels)
 
     def protect_tensor(self, gradient: Tensor, generator: torch.Generator) -> Tensor:
-        levels = 2 ** (self.bits - 1) - 1
-        step = gradient.abs().max() / levels
+        step = gradient.abs().max() / self.levels
         if step == 0:
             return gradient
         dither = torch.rand(gradient.shape, generator=generator).to(gradient)
-        return (gradient / step + dither).floor().clamp(-levels, levels) * step
+        return (gradient / step + dither).floor().clamp(-self.levels, self.levels) * step
 
 
-class FakeGradients(GradientDefense):
+class FakeGradients(FakeGradientsSettings, GradientDefense):
     """Clip each entry to the entry of the same rank in a Gaussian vector (Jin et al. 2021).
 
-    Of `candidates` vectors (ν), the one nearest to the sorted gradient is taken, and more are
-    drawn while it is further than `tau` (τ), up to `max_draws` times. `sigma` is a multiple of the
-    tensor's root mean square and `tau` of its norm, so that one setting suits every tensor.
-    """
+    `sigma` and `tau` are relative to each tensor, so that one setting suits them all.
 
-    def __init__(
-        self, sigma: float = 1.1, tau: float = 1.0, candidates: int = 2, max_draws: int = 2
-    ) -> None:
-        self.sigma = require_number("defense.sigma", sigma, high=1e6, above=True)
-        self.tau = require_number("defense.tau", tau)
-        self.candidates = require_int("defense.candidates", candidates, 1, 10_000)
-        self.max_draws = require_int("defense.max_draws", max_draws, 1, 1000)
+    Args:
+        sigma: The Gaussian's spread, as a multiple of the tensor's root mean square.
+        tau: τ, as a multiple of the tensor's norm. More vectors are drawn while the nearest to
+            the sorted gradient is further than this.
+        candidates: ν, the number of vectors in a draw.
+        max_draws: After so many draws the nearest vector is taken, however far it is.
+    """
 
     @property
     def distortion(self) -> Distortion:
@@ -173,20 +190,25 @@ class FakeGradients(GradientDefense):
         # NumPy sorts several times faster than torch on a CPU.
         sizes = gradient.abs().cpu().numpy().ravel()
         order = np.argsort(sizes)
-        ranked = sizes[order]
+        limits = np.empty_like(sizes)
+        limits[order] = self._nearest_fake(sizes[order], generator)
+        limit = torch.from_numpy(limits).view(gradient.shape).to(gradient)
+        return gradient.clamp(-limit, limit)
+
+    def _nearest_fake(self, ranked: np.ndarray, generator: torch.Generator) -> np.ndarray:
+        """The sorted sizes of the Gaussian vector that comes nearest to `ranked`."""
         norm = float(np.linalg.norm(ranked))
         scale = self.sigma * norm / math.sqrt(len(ranked))
         nearest = ranked
-        distance = math.inf
+        least = math.inf
         for _ in range(self.max_draws):
             for _ in range(self.candidates):
-                fake = scale * np.sort(torch.randn(len(ranked), generator=generator).abs().numpy())
-                if (gap := float(np.linalg.norm(fake - ranked))) < distance:
+                gaussian = torch.randn(len(ranked), generator=generator)
+                fake = scale * np.sort(gaussian.abs().numpy())
+                distance = float(np.linalg.norm(fake - ranked))
+                if distance < least:
                     nearest = fake
-                    distance = gap
-            if distance <= self.tau * norm:
+                    least = distance
+            if least <= self.tau * norm:
                 break
-        limits = np.empty_like(sizes)
-        limits[order] = nearest
-        limit = torch.from_numpy(limits).view(gradient.shape).to(gradient)
-        return gradient.clamp(-limit, limit)
+        return nearest

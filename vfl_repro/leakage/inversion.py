@@ -19,9 +19,14 @@ class Diverged(UserError):
 
 @dataclass(frozen=True)
 class Recovery:
-    """`images` is (N, channels, height, width) in [0, 1]. If `ordered`, row n claims to be image n.
+    """What an inversion has made of the rounds so far.
 
-    `findings` has a sentence for each of the method's conditions that failed.
+    Args:
+        images: (N, channels, height, width), in [0, 1].
+        ordered: Whether row n claims to be image n. If not, the scoring pairs them.
+        labels: Each row's class, if the inversion recovers it.
+        findings: A sentence for each of the method's conditions that failed.
+        metrics: The method's own figures, for the record.
     """
 
     images: Tensor
@@ -32,19 +37,24 @@ class Recovery:
 
 
 class Inversion(ABC):
-    """The caller runs `check`, `start`, `observe` for each round, then `refine` until it is done.
+    """An attack that rebuilds the private samples from the gradients that the server sees.
 
+    The caller runs `check`, `start`, `observe` for each round, then `refine` until it is done.
     Whatever must survive a kill goes in the dictionaries of `states`.
+
+    Attributes:
+        notes: A sentence for each departure from the method's paper.
     """
 
-    notes: tuple[str, ...] = ()  # a sentence for each departure from the method's paper
+    notes: tuple[str, ...] = ()
     setting: Setting
     model: Federation
     rounds: int
     state: State
 
     @abstractmethod
-    def default_rounds(self, setting: Setting) -> int: ...
+    def default_rounds(self, setting: Setting) -> int:
+        """How many rounds to watch, unless the user says."""
 
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
         """Refuse what cannot work, and estimate the bytes needed. `model` has no weights yet."""
@@ -62,7 +72,8 @@ class Inversion(ABC):
         return None
 
     @abstractmethod
-    def observe(self, observation: Observation) -> None: ...
+    def observe(self, observation: Observation) -> None:
+        """Take in one round, before the model is updated."""
 
     def has_seen_enough(self) -> bool:
         """Whether the remaining rounds may be skipped."""
@@ -77,9 +88,11 @@ class Inversion(ABC):
         return 1.0
 
     @abstractmethod
-    def recovery(self) -> Recovery: ...
+    def recovery(self) -> Recovery:
+        """The best answer so far. It is asked for after every epoch, too."""
 
     def states(self) -> dict[str, State]:
+        """What a checkpoint saves. On resuming, these dictionaries are refilled in place."""
         return {"inversion": self.state}
 
 

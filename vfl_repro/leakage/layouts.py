@@ -8,18 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import UserError, require_int
+from vfl_repro.errors import UserError
+from vfl_repro.leakage.settings import HorizontalSettings, LayoutSettings, VerticalSettings
 
 Shape = tuple[int, int, int]
 
 
-class Layout(ABC):
-    """A federation's shape. A *part* is what one bottom model sees of an image."""
+class Layout(LayoutSettings, ABC):
+    """A federation's shape. A *part* is what one bottom model sees of an image.
+
+    Args:
+        workers: How many share the images.
+    """
 
     peak = 255  # what the workers store for a value of 1
-
-    def __init__(self, workers: int = 4) -> None:
-        self.workers = require_int("federation.workers", workers, 1, 1024)
 
     @property
     @abstractmethod
@@ -79,17 +81,23 @@ class Layout(ABC):
         columns = []
         for group in range(self.groups):
             order = generator.permutation(own)
-            filler = generator.choice(order[: own - own % share], -own % share, replace=False)
+            in_full_batches = order[: own - own % share]
+            filler = generator.choice(in_full_batches, -own % share, replace=False)
             columns.append(np.concatenate([order, filler]).reshape(-1, share) + group * own)
         return torch.from_numpy(np.hstack(columns))
 
 
-class Vertical(Layout):
-    """Each worker holds one tile of every image, in the squarest grid: quadrants for four."""
+class Vertical(VerticalSettings, Layout):
+    """Each worker holds one tile of every image, in the squarest grid: quadrants for four.
+
+    Args:
+        workers: The number of tiles, each with a bottom model of its own.
+    """
 
     @property
     def grid(self) -> tuple[int, int]:
-        rows = max(n for n in range(1, math.isqrt(self.workers) + 1) if self.workers % n == 0)
+        candidates = range(1, math.isqrt(self.workers) + 1)
+        rows = max(rows for rows in candidates if self.workers % rows == 0)
         return rows, self.workers // rows
 
     @property
@@ -97,8 +105,12 @@ class Vertical(Layout):
         return 1
 
 
-class Horizontal(Layout):
-    """Each worker holds its own whole images. The server sees the mean of their gradients."""
+class Horizontal(HorizontalSettings, Layout):
+    """Each worker holds its own whole images. The server sees the mean of their gradients.
+
+    Args:
+        workers: How many share the images, and every batch, equally.
+    """
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -145,6 +157,7 @@ class Shares(Layout):
 
     def cut(self, images: Tensor) -> list[Tensor]:
         across = math.prod(images.shape[1:]) // images.shape[self.axis]
-        parts = images.split([math.prod(shape) // across for shape in self.shapes], self.axis)
+        lengths = [math.prod(shape) // across for shape in self.shapes]
+        parts = images.split(lengths, self.axis)
         pairs = zip(parts, self.shapes, strict=True)
         return [part.reshape(len(images), *shape) for part, shape in pairs]

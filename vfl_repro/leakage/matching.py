@@ -1,7 +1,4 @@
-"""The gradient that fake images would give, and its distance from an observed one.
-
-Penalties that natural images keep low. Each takes (images, channels, height, width).
-"""
+"""The terms of gradient matching: a distance between gradients, and total variation."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,24 +7,30 @@ from torch import Tensor, nn
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.layouts import Layout
+from vfl_repro.leakage.network import trainable
 from vfl_repro.leakage.server import Observation
 
 Distance = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
 
 def squared_distance(fake: Sequence[Tensor], true: Sequence[Tensor]) -> Tensor:
-    pairs = zip(fake, true, strict=True)
-    return torch.stack([nn.functional.mse_loss(a, b, reduction="sum") for a, b in pairs]).sum()
+    distances = [
+        nn.functional.mse_loss(fake_tensor, true_tensor, reduction="sum")
+        for fake_tensor, true_tensor in zip(fake, true, strict=True)
+    ]
+    return torch.stack(distances).sum()
 
 
 def cosine_distance(fake: Sequence[Tensor], true: Sequence[Tensor]) -> Tensor:
     """1 − cosine, taken from the squared distance, which keeps its digits when both are near."""
-    fake_norm, true_norm = (
-        torch.stack([one.norm() for one in side]).norm().clamp(min=1e-15) for side in (fake, true)
-    )
-    return (squared_distance(fake, true) - (fake_norm - true_norm) ** 2) / (
-        2 * fake_norm * true_norm
-    )
+    fake_norm = _norm(fake)
+    true_norm = _norm(true)
+    from_angle = squared_distance(fake, true) - (fake_norm - true_norm) ** 2
+    return from_angle / (2 * fake_norm * true_norm)
+
+
+def _norm(gradients: Sequence[Tensor]) -> Tensor:
+    return torch.stack([gradient.norm() for gradient in gradients]).norm().clamp(min=1e-15)
 
 
 DISTANCES: dict[str, Distance] = {"squared": squared_distance, "cosine": cosine_distance}
@@ -41,19 +44,18 @@ def gradient_distance(
     observation: Observation,
     distance: Distance,
 ) -> Tensor:
-    """Differentiable in `images`, and in `label_logits` unless the observation gives the labels."""
+    """How far the gradient that fake images give is from the observed one.
+
+    It is differentiable in `images`, and in `label_logits` unless the observation has the labels.
+    """
     labels = label_logits.softmax(1) if observation.labels is None else observation.labels
     loss = model.training_step((layout.split(images), labels))
-    trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
-    fake = torch.autograd.grad(loss, [*trained.values()], create_graph=True, materialize_grads=True)
+    trained = trainable(model)
+    parameters = list(trained.values())
+    fake = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
     return distance(fake, [observation.gradients[name] for name in trained])
 
 
 def total_variation(images: Tensor) -> Tensor:
     """Per image, the sum of absolute differences between neighbouring pixels."""
     return images.diff(dim=2).abs().sum((1, 2, 3)) + images.diff(dim=3).abs().sum((1, 2, 3))
-
-
-def colour_variation(images: Tensor) -> Tensor:
-    """The total variation of colour alone, which changes far more slowly than brightness."""
-    return total_variation(images - images.mean(1, keepdim=True))

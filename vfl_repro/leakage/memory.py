@@ -29,28 +29,19 @@ def check_run(
     """Run the inversion's own checks, and return an estimate of the bytes that the run needs."""
     with torch.device("meta"):
         model = build_federation(architecture, setting)
-    return check_model(model, inversion, setting, rounds, device)
+    return check_model(model, inversion, setting, rounds=rounds, device=device)
 
 
 @torch.no_grad()
 def check_model(
     model: Federation, inversion: Inversion, setting: Setting, rounds: int, device: torch.device
 ) -> int:
+    """As `check_run`, for a model that is already built."""
     weights = sum(parameter.numel() for parameter in model.parameters())
-    activations: list[int] = []
-
-    def count(_: nn.Module, __: object, output: Tensor) -> None:
-        activations.append(output.numel() if isinstance(output, Tensor) else 0)
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if not list(module.children()) and not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_hook(count))
-        batch = torch.zeros(setting.batch_size, *setting.shape, device=device_of(model))
-        model(setting.layout.split(batch))
-    needed = 4 * (WEIGHT_COPIES * weights + ACTIVATION_COPIES * sum(activations))
+    needed = 4 * (WEIGHT_COPIES * weights + ACTIVATION_COPIES * _activations(model, setting))
     needed += inversion.check(setting.public(), model, rounds)
-    if needed > (limit := memory_of(device)):
+    limit = memory_of(device)
+    if needed > limit:
         raise UserError(
             f"This run needs about {needed / 2**30:,.1f} GB of memory, and {device} has "
             f"{limit / 2**30:,.1f} GB. Lower images or batch_size, or use smaller images."
@@ -58,7 +49,25 @@ def check_model(
     return needed
 
 
+def _activations(model: Federation, setting: Setting) -> int:
+    """How many values the layers put out for one batch."""
+    sizes: list[int] = []
+
+    def count(layer: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            sizes.append(output.numel())
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not list(module.children()) and not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(count))
+        batch = torch.zeros(setting.batch_size, *setting.shape, device=device_of(model))
+        model(setting.layout.split(batch))
+    return sum(sizes)
+
+
 def memory_of(device: torch.device) -> float:
+    """In bytes: the GPU's, or the lesser of the machine's and the container's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [float("inf")]

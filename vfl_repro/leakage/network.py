@@ -1,7 +1,7 @@
 """Building the attacked federation, and finding each bottom model's first linear layer."""
 
 from dataclasses import dataclass
-from typing import Protocol, cast, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,12 @@ class ImageArchitecture(Protocol):
 
 
 def build_federation(architecture: ImageArchitecture, setting: Setting) -> Federation:
-    """In evaluation mode, where a sample's output depends on that sample alone."""
+    """A federation with fresh weights, in evaluation mode, where samples do not interact.
+
+    Args:
+        architecture: Builds the bottoms and the top.
+        setting: Gives the parts' shape and number, the classes, and the weights' seed.
+    """
     with seeded(stream_seed(setting.seed, "model")):
         bottoms, top = architecture.networks(
             setting.part_shape, setting.layout.parts, setting.classes
@@ -35,6 +40,19 @@ def build_federation(architecture: ImageArchitecture, setting: Setting) -> Feder
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that have a gradient, by name."""
+    named = model.named_parameters()
+    return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+
+def is_plain_convolution(layer: nn.Conv2d) -> bool:
+    """Whether it is one matrix product with the patches that `unfold` gives."""
+    return (
+        layer.groups == 1 and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
+    )
 
 
 @dataclass(frozen=True)
@@ -60,18 +78,21 @@ class FirstLinear:
 
 
 def first_linears(model: Federation) -> list[FirstLinear]:
-    found = []
-    for bottom in model.bottoms:
-        layers = list(bottom.net) if isinstance(bottom.net, nn.Sequential) else []
-        position = next((n for n, one in enumerate(layers) if isinstance(one, nn.Linear)), None)
-        if position is None or layers[position].bias is None:
-            raise UserError(
-                "This inversion needs each bottom model to be an nn.Sequential whose first "
-                "nn.Linear has a bias. Use model=cafe, or inversion=dlg or inverting_gradients."
-            )
-        layer = cast(nn.Linear, layers[position])
-        name = next(name for name, module in model.named_modules() if module is layer)
-        found.append(FirstLinear(name, nn.Sequential(*layers[:position]), layer))
-    if len({(one.layer.in_features, one.layer.out_features) for one in found}) > 1:
+    """Each bottom's, or a `UserError` if they cannot be found or differ in size."""
+    found = [_first_linear(model, bottom.net) for bottom in model.bottoms]
+    if len({(first.layer.in_features, first.layer.out_features) for first in found}) > 1:
         raise UserError("This inversion needs the bottom models' first linear layers of one size.")
     return found
+
+
+def _first_linear(model: Federation, bottom: object) -> FirstLinear:
+    layers = list(bottom) if isinstance(bottom, nn.Sequential) else []
+    linear = next((layer for layer in layers if isinstance(layer, nn.Linear)), None)
+    if linear is None or linear.bias is None:
+        raise UserError(
+            "This inversion needs each bottom model to be an nn.Sequential whose first "
+            "nn.Linear has a bias. Use model=cafe, or inversion=dlg or inverting_gradients."
+        )
+    name = next(name for name, module in model.named_modules() if module is linear)
+    encoder = nn.Sequential(*layers[: layers.index(linear)])
+    return FirstLinear(name, encoder, linear)

@@ -1,17 +1,13 @@
-"""Steps I and II of CAFE's NeurIPS form, as streaming least squares.
+"""Linear algebra on the gradient of a bottom's first linear layer, which is Vᵀ·[H | 1] / K.
 
-With S the rounds' batch memberships, the bias gradients are S·V / K, which gives V after a little
-more than N rounds. The weight gradients are Vᵀ·H / K, which then gives H. Both average noise
-away, and both assume that the model stands still.
-
-A linear layer's gradient is Vᵀ·[H | 1] / K, so its rows span the batch's features.
-
-An image's features are therefore the one vector that lies in the row space of every round that
-held it. V drops out, and with it the labels, the workers' offsets and all later layers.
+H has the layer's input for each image, V the loss's gradient at its output, and K is the batch
+size. One round's gradient factorises into the spans of its batch's rows of V and H. Many rounds
+give V and H themselves, by regression.
 """
 
-from collections.abc import Sequence
+import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,49 +16,37 @@ from vfl_repro.leakage.inversion import State
 from vfl_repro.leakage.network import FirstLinear
 from vfl_repro.leakage.server import Observation, Setting
 
-SKETCH_EXTRA = 8
+SKETCH_EXTRA = 8  # random directions beyond the batch size
 # Relative to the largest singular value, float32 rounding lies near 3e-8.
 ROUNDING = 1.5e-7
-# Squared sine of the angle that rounding alone puts between two rounds' copies of a vector.
-SAME_VECTOR = 2e-8
-SEPARATED = 1e-4
+OFFSET_ROUNDS = 8  # whose column spaces fix the workers' offsets
 
 
-def factorise(gradient: Tensor, batch_size: int) -> tuple[Tensor, Tensor, float]:
-    """Orthonormal bases of the columns (width, rank) and the rows (rank, features + 1), and noise.
+class Factors(NamedTuple):
+    """Orthonormal bases of a gradient's `columns` (width, rank) and `rows` (rank, features + 1).
 
-    The noise is the singular value after the K-th, relative to the first.
+    `noise` is the singular value after the K-th, relative to the first.
     """
+
+    columns: Tensor
+    rows: Tensor
+    noise: float
+
+
+def factorise(gradient: Tensor, batch_size: int) -> Factors:
+    """By a randomised singular value decomposition."""
     sketch = _sketch(batch_size + SKETCH_EXTRA, len(gradient)).to(gradient)
-    columns = torch.linalg.qr(gradient @ (sketch @ gradient).T).Q
-    turn, rows, noise = _leading(columns.T @ gradient, batch_size)
-    return columns @ turn, rows, noise
+    basis = torch.linalg.qr(gradient @ (sketch @ gradient).T).Q
+    turn, rows, noise = _leading(basis.T @ gradient, batch_size)
+    return Factors(basis @ turn, rows, noise)
 
 
 def row_space(gradient: Tensor, batch_size: int) -> tuple[Tensor, float]:
     """The rows and noise of `factorise` in a third of the time, from a gradient in float32."""
     sketch = _sketch(gradient.shape[1], batch_size + SKETCH_EXTRA).to(gradient)
-    return _leading((torch.linalg.qr(gradient @ sketch).Q.T @ gradient).double(), batch_size)[1:]
-
-
-def _leading(rows: Tensor, batch_size: int) -> tuple[Tensor, Tensor, float]:
-    power, turn = torch.linalg.eigh(rows @ rows.T)
-    values = power.flip(0).clamp(min=0).sqrt()
-    turn = turn.flip(1)
-    values = values / values[0].clamp(min=1e-300)
-    noise = float(values[batch_size]) if len(values) > batch_size else 0.0
-    turn = turn[:, : int((values[:batch_size] > ROUNDING).sum())]
-    rows = turn.T @ rows
-    return turn, orthonormalise(rows / rows.norm(dim=1, keepdim=True)), noise
-
-
-@lru_cache(maxsize=4)
-def _sketch(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def orthonormalise(rows: Tensor) -> Tensor:
-    return whitener(rows) @ rows
+    basis = torch.linalg.qr(gradient @ sketch).Q
+    _, rows, noise = _leading((basis.T @ gradient).double(), batch_size)
+    return rows, noise
 
 
 def whitener(rows: Tensor) -> Tensor:
@@ -71,64 +55,46 @@ def whitener(rows: Tensor) -> Tensor:
     return (turn / power.clamp(min=1e-14).sqrt()) @ turn.T
 
 
-def gaps(anchor: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """(rounds, rank, rank): aᵀ·gap·a is the squared distance of a·anchor from that round's span."""
-    identity = torch.eye(len(anchor)).to(anchor)
-    result = anchor.new_empty(len(others), *identity.shape)
-    for number, other in enumerate(others):
-        cosines = anchor @ other.to(anchor).T
-        result[number] = identity - cosines @ cosines.T
-    return result
+def _leading(matrix: Tensor, batch_size: int) -> Factors:
+    """Of a matrix with few rows: at most K singular vectors, and none that is only rounding."""
+    power, turn = torch.linalg.eigh(matrix @ matrix.T)
+    values = power.flip(0).clamp(min=0).sqrt()
+    values = values / values[0].clamp(min=1e-300)
+    noise = float(values[batch_size]) if len(values) > batch_size else 0.0
+    rank = int((values[:batch_size] > ROUNDING).sum())
+    columns = turn.flip(1)[:, :rank]
+    rows = columns.T @ matrix
+    rows = rows / rows.norm(dim=1, keepdim=True)
+    return Factors(columns, whitener(rows) @ rows, noise)
 
 
-def intersect(anchor: Tensor, gap: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's coordinates in `anchor`, and whether they are exact.
-
-    `held[n, t]` says whether round t of `gap` held the anchor's n-th image. A round counts for
-    less the further the model has drifted, which shows in the vectors that it should share.
-    """
-    rank = len(anchor)
-    ones = anchor[:, -1]
-    shared = held.sum(0).clamp(1, rank)
-    drift = torch.linalg.eigvalsh(gap).abs().cumsum(1).gather(1, shared[:, None] - 1)[:, 0] / shared
-    weighted = torch.einsum("nt,tij->nij", held / (drift + SAME_VECTOR), gap)
-    ridge = 2 * torch.eye(rank).to(anchor)
-    rows = torch.linalg.solve(weighted + ridge, ones.expand(len(held), -1)[..., None])[..., 0]
-    rows = rows / (rows @ ones)[:, None]
-
-    summed = torch.einsum("nt,tij->nij", held.to(gap), gap)
-    distance = torch.einsum("ni,nij,nj->n", rows, summed, rows) / rows.square().sum(1)
-    alone = (torch.linalg.eigvalsh(summed)[:, 1:] > SEPARATED).all(1)
-    return rows, (distance < SAME_VECTOR * held.sum(1)) & alone
-
-
-def attendance(rows: Tensor, gap: Tensor) -> Tensor:
-    """(rows, rounds): high where a round's span comes unusually near to that row's vector."""
-    unit = rows / rows.norm(dim=1, keepdim=True)
-    nearness = -torch.einsum("ni,tij,nj->nt", unit, gap, unit).clamp(min=SAME_VECTOR).log()
-    nearness = nearness.nan_to_num()
-    nearness = nearness - nearness.mean(0)
-    return nearness - nearness.mean(1, keepdim=True)
-
-
-OFFSET_ROUNDS = 8
+@lru_cache(maxsize=4)
+def _sketch(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 def rounds_for_full_rank(setting: Setting) -> int:
-    """An epoch's batches add up to the same vector every time, so one of them tells nothing new."""
-    epochs = -(-setting.images // max(1, setting.epoch_rounds - 1))
+    """The rounds after which the batches determine an unknown for each image.
+
+    An epoch's batches add up to the same vector every time, so one of them tells nothing new.
+    """
+    epochs = math.ceil(setting.images / max(1, setting.epoch_rounds - 1))
     return (epochs + 1) * setting.epoch_rounds
 
 
 def hidden_offsets(setting: Setting, device: torch.device) -> Tensor:
     """Projects on the offset for each worker that equal counts from each of them hide."""
-    images = setting.images
-    groups = setting.layout.groups
-    group = torch.arange(images, device=device) // (images // groups)
-    return ((group[:, None] == group).double() * groups - 1) / images
+    group = _group_of_each_image(setting, device)
+    same_group = (group[:, None] == group).double()
+    return (same_group * setting.layout.groups - 1) / setting.images
+
+
+def _group_of_each_image(setting: Setting, device: torch.device) -> Tensor:
+    return torch.arange(setting.images, device=device) // (setting.images // setting.layout.groups)
 
 
 def regression_bytes(setting: Setting, layers: list[FirstLinear]) -> int:
+    """The memory that a `FeatureRegression` needs."""
     images = setting.images
     layer = layers[0].layer
     per_part = images + 3 * (layer.in_features + layer.out_features)
@@ -136,42 +102,32 @@ def regression_bytes(setting: Setting, layers: list[FirstLinear]) -> int:
 
 
 class FeatureRegression:
+    """Steps I and II of CAFE's NeurIPS form, as streaming least squares.
+
+    With S the rounds' batch memberships, the bias gradients are S·V / K, which gives V after a
+    little more than N rounds. The weight gradients are Vᵀ·H / K, which then gives H. Both average
+    noise away, and both assume that the model stands still.
+    """
+
     def __init__(self, setting: Setting, layers: list[FirstLinear]) -> None:
         self.setting = setting
         self.layers = layers
         self.state: State = {}
 
     def observe(self, observation: Observation) -> None:
-        if observation.indices is None:
-            return
-        state = self.state
         batch = observation.indices
-        size = self.setting.batch_size
-        biases = torch.stack([observation.gradients[one.parameter_names[1]] for one in self.layers])
-        biases = biases.double() * size
-        images = self.setting.images
-        if not state:
-            state["together"] = biases.new_zeros(images, images)
-            state["bias_sums"] = biases.new_zeros(len(biases), images, biases.shape[1])
-            state["bias_power"] = biases.new_zeros(())
-        state["together"][batch[:, None], batch] += 1
-        state["bias_sums"][:, batch] += biases[:, None]
-        state["bias_power"] += biases.square().sum()
-        if self.setting.layout.groups > 1 and observation.round < OFFSET_ROUNDS:
-            columns = factorise(self.layers[0].gradient(observation), size)[0]
-            state[f"columns{observation.round}"] = columns
-            state[f"batch{observation.round}"] = batch
-
-        if "v" in state:
-            for part, layer in enumerate(self.layers):
-                v = state["v"][part, batch]
-                weighted = state["trust"] * v
-                state["normal"][part, batch[:, None], batch] += weighted @ v.T
-                state["sums"][part].index_add_(
-                    0, batch, (size * weighted) @ layer.gradient(observation)[:, :-1]
-                )
+        if batch is None:
+            return
+        setting = self.setting
+        self._add_biases(observation, batch)
+        if setting.layout.groups > 1 and observation.round < OFFSET_ROUNDS:
+            factors = factorise(self.layers[0].gradient(observation), setting.batch_size)
+            self.state[f"columns{observation.round}"] = factors.columns
+            self.state[f"batch{observation.round}"] = batch
+        if "v" in self.state:
+            self._add_weights(observation, batch)
         seen = observation.round + 1
-        if seen % self.setting.epoch_rounds == 0 and seen > images - self.setting.layout.groups:
+        if seen % setting.epoch_rounds == 0 and seen > setting.images - setting.layout.groups:
             self._fit_v()
 
     def features(self) -> Tensor | None:
@@ -189,14 +145,36 @@ class FeatureRegression:
         """The share of the bias gradients' norm that one fixed V cannot explain."""
         return float(self.state.get("misfit", 0.0))
 
-    def _fit_v(self) -> None:
+    def _add_biases(self, observation: Observation, batch: Tensor) -> None:
+        """To the normal equations of V."""
         state = self.state
         images = self.setting.images
-        groups = self.setting.layout.groups
+        sent = [observation.gradients[f"{first.name}.bias"] for first in self.layers]
+        biases = torch.stack(sent).double() * self.setting.batch_size
+        if not state:
+            state["together"] = biases.new_zeros(images, images)
+            state["bias_sums"] = biases.new_zeros(len(biases), images, biases.shape[1])
+            state["bias_power"] = biases.new_zeros(())
+        state["together"][batch[:, None], batch] += 1
+        state["bias_sums"][:, batch] += biases[:, None]
+        state["bias_power"] += biases.square().sum()
+
+    def _add_weights(self, observation: Observation, batch: Tensor) -> None:
+        """To the normal equations of H."""
+        state = self.state
+        for part, first in enumerate(self.layers):
+            v = state["v"][part, batch]
+            weighted = state["trust"] * v
+            state["normal"][part, batch[:, None], batch] += weighted @ v.T
+            moments = (self.setting.batch_size * weighted) @ first.gradient(observation)[:, :-1]
+            state["sums"][part].index_add_(0, batch, moments)
+
+    def _fit_v(self) -> None:
+        state = self.state
+        setting = self.setting
         together = state["together"]
-        group = torch.arange(images, device=together.device) // (images // groups)
         # This pins the hidden offsets at zero for now.
-        hidden = hidden_offsets(self.setting, together.device)
+        hidden = hidden_offsets(setting, together.device)
         factor, failed = torch.linalg.cholesky_ex(together + hidden)
         if failed or factor.diagonal().min() < 1e-3:
             return
@@ -204,13 +182,13 @@ class FeatureRegression:
         v = inverse @ state["bias_sums"]
         explained = (v * state["bias_sums"]).sum() / state["bias_power"].clamp(min=1e-300)
         state["misfit"] = (1 - explained).clamp(min=0).sqrt()
-        if groups > 1:
-            v = v + self._offsets(v[0])[group]
+        if setting.layout.groups > 1:
+            v = v + self._offsets(v[0])[_group_of_each_image(setting, v.device)]
         if "v" not in state:
-            state["normal"] = v.new_zeros(len(v), images, images)
-            state["sums"] = v.new_zeros(len(v), images, self.layers[0].layer.in_features)
-        # V is at its noisiest just after S reaches full rank.
+            state["normal"] = v.new_zeros(len(v), setting.images, setting.images)
+            state["sums"] = v.new_zeros(len(v), setting.images, self.layers[0].layer.in_features)
         state["v"] = v
+        # V is at its noisiest just after S reaches full rank.
         state["trust"] = inverse.trace() ** -2
 
     def _offsets(self, v: Tensor) -> Tensor:

@@ -3,12 +3,12 @@
 import math
 from abc import abstractmethod
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import require_int, require_number
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Diverged, Inversion, Recovery, require_finite
 from vfl_repro.leakage.matching import (
@@ -19,9 +19,15 @@ from vfl_repro.leakage.matching import (
     total_variation,
 )
 from vfl_repro.leakage.network import device_of
-from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.server import Observation, Setting, batch_in_order
+from vfl_repro.leakage.settings import DlgSettings, InvertingGradientsSettings
 from vfl_repro.support.progress import progress
 from vfl_repro.support.randomness import torch_stream
+
+MATCHED = 1e-5  # the share of the gradient's squared norm at which DLG stops
+# L-BFGS drops curvature pairs under a fixed threshold, so DLG's objective is kept large.
+OBJECTIVE_SCALE = 1e6
+LABEL_STEP = 0.1
 
 
 class SingleBatch(Inversion):
@@ -41,12 +47,10 @@ class SingleBatch(Inversion):
         return int(self.state["attacked"]) == self.setting.epoch_rounds
 
     def observe(self, observation: Observation) -> None:
-        setting = self.setting
         slots = observation.indices
         if slots is None:
-            first = observation.round * setting.batch_size
-            slots = torch.arange(first, first + setting.batch_size) % setting.images
-        generator = torch_stream(setting.seed, "start", observation.round)
+            slots = batch_in_order(self.setting, observation.round)
+        generator = torch_stream(self.setting.seed, "start", observation.round)
         images, label_logits = self.invert(observation, generator)
         self.state["images"][slots] = images.detach().clamp(0, 1)
         self.state["labels"][slots] = label_logits.argmax(1)
@@ -57,6 +61,7 @@ class SingleBatch(Inversion):
         """The batch's images and the logits of their labels."""
 
     def fakes(self, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Random images and label logits to start from."""
         count = self.setting.batch_size
         device = device_of(self.model)
         images = torch.rand(count, *self.setting.shape, generator=generator)
@@ -66,7 +71,10 @@ class SingleBatch(Inversion):
     def mismatch(
         self, fakes: tuple[Tensor, Tensor], seen: Observation, distance: Distance
     ) -> Tensor:
-        return gradient_distance(self.model, self.setting.layout, *fakes, seen, distance)
+        images, labels = fakes
+        return gradient_distance(
+            self.model, self.setting.layout, images, labels, observation=seen, distance=distance
+        )
 
     def recovery(self) -> Recovery:
         state = self.state
@@ -75,39 +83,42 @@ class SingleBatch(Inversion):
         if not self.has_seen_enough():
             findings.append(f"Too few rounds: it takes {needed:,} to attack every image once.")
         labels = None if self.setting.labels_given else state["labels"]
-        metrics = {"restarts": int(state["restarts"])} if "restarts" in state else {}
-        return Recovery(state["images"], False, labels, tuple(findings), dict(metrics))
+        return Recovery(state["images"], ordered=False, labels=labels, findings=tuple(findings))
 
 
-class Dlg(SingleBatch):
+class Dlg(DlgSettings, SingleBatch):
     """Zhu, Liu and Han 2019: squared distance, lowered by L-BFGS.
 
-    An attempt that ends without a close match is restarted, and the closest is kept.
+    Args:
+        steps: How often an attempt may evaluate the distance.
+        restarts: Further attempts on a batch that has no close match. The closest is kept.
     """
 
-    MATCHED = 1e-5  # of the gradient's squared norm
-
-    def __init__(self, steps: int = 1000, restarts: int = 2) -> None:
-        self.steps = require_int("inversion.steps", steps, 1)
-        self.restarts = require_int("inversion.restarts", restarts)
+    def start(self, setting: Setting, model: Federation, rounds: int) -> None:
+        super().start(setting, model, rounds)
+        self.state["restarts"] = torch.tensor(0)
 
     def invert(self, observation: Observation, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        power = sum(float(one.double().square().sum()) for one in observation.gradients.values())
-        self.state.setdefault("restarts", torch.tensor(0))
+        gradients = observation.gradients.values()
+        power = sum(float(gradient.double().square().sum()) for gradient in gradients)
         best = None
         lowest = math.inf
         for attempt in range(1 + self.restarts):
-            self.state["restarts"] += attempt > 0
-            fakes = self.fakes(generator)
-            left = self._descend(fakes, observation, max(power, 1e-20))
-            if left < lowest and fakes[0].isfinite().all():
-                best = fakes
+            if attempt > 0:
+                self.state["restarts"] += 1
+            images, labels = self.fakes(generator)
+            left = self._descend((images, labels), observation, max(power, 1e-20))
+            if left < lowest and images.isfinite().all():
+                best = (images, labels)
                 lowest = left
-            if lowest < self.MATCHED:
+            if lowest < MATCHED:
                 break
         if best is None:
             raise Diverged("DLG diverged in every attempt. Raise inversion.restarts.")
         return best
+
+    def recovery(self) -> Recovery:
+        return replace(super().recovery(), metrics={"restarts": int(self.state["restarts"])})
 
     def _descend(
         self, fakes: tuple[Tensor, Tensor], observation: Observation, power: float
@@ -119,14 +130,14 @@ class Dlg(SingleBatch):
 
         def objective() -> Tensor:
             nonlocal spent, lowest, closest
-            # L-BFGS drops curvature pairs under a fixed threshold, so keep the objective large.
-            value = self.mismatch(fakes, observation, squared_distance) / power * 1e6
+            value = self.mismatch(fakes, observation, squared_distance) / power * OBJECTIVE_SCALE
             slopes = torch.autograd.grad(value, fakes, materialize_grads=True)
             for fake, slope in zip(fakes, slopes, strict=True):
                 fake.grad = slope.contiguous()
             if not value.isfinite():
                 raise FloatingPointError
-            if (left := float(value.detach()) / 1e6) < lowest:
+            left = float(value.detach()) / OBJECTIVE_SCALE
+            if left < lowest:
                 lowest = left
                 closest = (fakes[0].detach().clone(), fakes[1].detach().clone())
             spent += 1
@@ -134,13 +145,14 @@ class Dlg(SingleBatch):
             return value.detach()
 
         with progress("Matching", self.steps) as advance, suppress(FloatingPointError):
-            torch.optim.LBFGS(
+            searching = torch.optim.LBFGS(
                 fakes, max_iter=self.steps, max_eval=self.steps, line_search_fn="strong_wolfe"
-            ).step(objective)
+            )
+            searching.step(objective)
             # ReLUs and pooling make the distance jump, which stalls a line search within about a
             # hundred evaluations. The paper's own L-BFGS has none, and steps over the jumps.
             plain = torch.optim.LBFGS(fakes)
-            while spent < self.steps and lowest >= self.MATCHED:
+            while spent < self.steps and lowest >= MATCHED:
                 plain.param_groups[0]["max_iter"] = min(20, self.steps - spent)
                 plain.step(objective)
         for fake, best in zip(fakes, closest, strict=True):
@@ -148,23 +160,28 @@ class Dlg(SingleBatch):
         return lowest
 
 
-class InvertingGradients(SingleBatch):
-    """Geiping et al. 2020: cosine distance plus total variation, lowered by Adam on the signs."""
+class InvertingGradients(InvertingGradientsSettings, SingleBatch):
+    """Geiping et al. 2020: cosine distance plus total variation, lowered by Adam on the signs.
 
-    def __init__(self, steps: int = 1000, tv: float = 0.01, step_size: float = 0.03) -> None:
-        self.steps = require_int("inversion.steps", steps, 1)
-        self.tv = require_number("inversion.tv", tv)
-        self.step_size = require_number("inversion.step_size", step_size, high=1.0, above=True)
+    Args:
+        steps: Adam's steps on each batch.
+        tv: The weight of the mean total variation.
+        step_size: Adam's first step size, which drops tenfold three times.
+    """
 
     def invert(self, observation: Observation, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        fakes = images, labels = self.fakes(generator)
+        fakes = self.fakes(generator)
+        images, labels = fakes
         # Random labels tell a batch's fakes apart. A lone wrong one only wastes the early steps.
         if len(labels) == 1:
             labels.data.zero_()
-        groups: list[dict[str, Any]] = [{"params": [images]}, {"params": [labels], "lr": 0.1}]
+        groups: list[dict[str, Any]] = [
+            {"params": [images]},
+            {"params": [labels], "lr": LABEL_STEP},
+        ]
         optimizer = torch.optim.Adam(groups, self.step_size)
         drops = [self.steps * eighths // 8 for eighths in (3, 5, 7)]
-        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, drops, 0.1)
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, drops, gamma=0.1)
         with progress("Matching", self.steps) as advance:
             for _ in range(self.steps):
                 value = self.mismatch(fakes, observation, cosine_distance)

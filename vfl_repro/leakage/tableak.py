@@ -4,19 +4,25 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from vfl_repro.errors import require_flag, require_int, require_number
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.rows.prior import replayed
 from vfl_repro.leakage.rows.replay import cosine_misfit
 from vfl_repro.leakage.rows.search import LABEL_STEP_SIZE, adam
 from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.settings import TabLeakSettings
 from vfl_repro.leakage.single_batch import SingleBatch
 
+GRADIENT_COPIES = 12  # that an attempt holds at once
 
-class TabLeak(SingleBatch):
+
+class TabLeak(TabLeakSettings, SingleBatch):
     """Cosine distance, with a softmax over each column's categories and a sigmoid for each range.
 
-    The answer is the median of `restarts` attempts, whose rows are paired with the best one's.
+    Args:
+        steps: Adam's steps in each attempt.
+        restarts: Attempts on each batch. The answer is their median.
+        step_size: Adam's first step size, roughly in spreads of a column.
+        signed: Whether Adam steps along the signs of the slopes.
     """
 
     notes = (
@@ -24,26 +30,19 @@ class TabLeak(SingleBatch):
         "30. Its step size fades, and it has the side knowledge that solve has.",
     )
 
-    def __init__(
-        self, steps: int = 300, restarts: int = 8, step_size: float = 0.2, signed: bool = True
-    ) -> None:
-        self.steps = require_int("inversion.steps", steps, 1, 10**6)
-        self.restarts = require_int("inversion.restarts", restarts, 1, 1000)
-        self.step_size = require_number("inversion.step_size", step_size, high=10, above=True)
-        self.signed = require_flag("inversion.signed", signed)
-
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
-        return 4 * 12 * self.restarts * sum(one.numel() for one in model.parameters())
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        return 4 * GRADIENT_COPIES * self.restarts * weights
 
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
         super().start(setting, model, rounds)
         self.replay, self.prior = replayed(model, setting)
 
     def invert(self, observation: Observation, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        prior = self.prior
         setting = self.setting
-        shape = self.restarts, setting.batch_size
-        free = torch.rand(*shape, len(prior.centre), generator=generator).to(prior.centre) - 0.5
+        centre = self.prior.centre
+        shape = (self.restarts, setting.batch_size)
+        free = torch.rand(*shape, len(centre), generator=generator).to(centre) - 0.5
         labels = free.new_zeros(*shape, setting.classes)
         seen = self.replay.flat(observation.gradients).expand(self.restarts, -1)
 
@@ -53,18 +52,26 @@ class TabLeak(SingleBatch):
                 targets = torch.eye(setting.classes).to(free)[observation.labels]
             return cosine_misfit(self.replay.gradients(self._relaxed(free), targets, None), seen)
 
-        sizes = {free.requires_grad_(): self.step_size, labels.requires_grad_(): LABEL_STEP_SIZE}
+        free.requires_grad_()
+        labels.requires_grad_()
         if self.signed:
             free.register_hook(torch.sign)
-        adam(lambda _: misfits().sum(), sizes, self.steps)
+        step_sizes = {free: self.step_size, labels: LABEL_STEP_SIZE}
+        adam(lambda _: misfits().sum(), step_sizes, self.steps)
         best = int(misfits().argmin())
-        attempts = [prior.calibrated(one) for one in self._relaxed(free.detach())]
-        scaled = [one / prior.spread for one in attempts]
-        distances = (torch.cdist(scaled[best], one, p=1).cpu() for one in scaled)
-        orders = (linear_sum_assignment(one.numpy())[1] for one in distances)
-        pooled = torch.stack([one[order] for one, order in zip(attempts, orders, strict=True)])
-        rows = prior.decoded(pooled.quantile(0.5, dim=0))
+        attempts = [self.prior.calibrated(rows) for rows in self._relaxed(free.detach())]
+        rows = self.prior.decoded(self._median(attempts, attempts[best]))
         return rows.view(-1, *setting.shape), labels[best].detach()
+
+    def _median(self, attempts: list[Tensor], best: Tensor) -> Tensor:
+        """Of each cell, once every attempt's rows are paired with those of the best."""
+        spread = self.prior.spread
+        paired = []
+        for rows in attempts:
+            distances = torch.cdist(best / spread, rows / spread, p=1)
+            _, order = linear_sum_assignment(distances.cpu().numpy())
+            paired.append(rows[order])
+        return torch.stack(paired).quantile(0.5, dim=0)
 
     def _relaxed(self, free: Tensor) -> Tensor:
         """Zeros give the columns' means, and a step of 1 moves a number by about its spread."""

@@ -32,10 +32,8 @@ class FourierConv(nn.Conv2d):
             or channels < FEWEST_INPUTS
         ):
             return super().forward(maps.contiguous(memory_format=torch.channels_last))
-        (down, taps_down, up), (across, taps_across, back) = (
-            [torch.as_tensor(matrix, dtype=maps.dtype) for matrix in _transforms(n, self.size)]
-            for n in (height, width)
-        )
+        down, taps_down, up = _transforms_like(maps, height, self.size)
+        across, taps_across, back = _transforms_like(maps, width, self.size)
         rows = len(down)
         terms = (down @ maps.permute(2, 3, 0, 1).reshape(height, -1)).view(rows, width, -1)
         terms = torch.bmm(across.expand(rows, -1, -1), terms).view(-1, batch, channels)
@@ -62,9 +60,13 @@ class FourierConv(nn.Conv2d):
         return spectrum
 
 
+def _transforms_like(maps: Tensor, length: int, size: int) -> list[Tensor]:
+    return [torch.as_tensor(matrix, dtype=maps.dtype) for matrix in _transforms(length, size)]
+
+
 @cache
 def _transforms(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Matrices (a, b, c) with conv1d(x, w) = c @ ((a @ x) * (b @ w)).
+    """Matrices with conv1d(x, w) = result @ ((signal @ x) * (taps @ w)).
 
     A period of `length + size // 2` lets the padding of both ends overlap. Each complex product
     is taken as Gauss's three real ones.
@@ -75,14 +77,14 @@ def _transforms(length: int, size: int) -> tuple[np.ndarray, np.ndarray, np.ndar
     result = []
     for frequency in range(period // 2 + 1):
         turn = -2j * np.pi * frequency / period
-        x = np.exp(turn * np.arange(length))
-        w = np.exp(turn * (size // 2 - np.arange(size)))
-        if 2 * frequency % period == 0:
-            signal += [x.real]
-            taps += [w.real]
-            result += [x.real]
+        wave = np.exp(turn * np.arange(length))
+        tap_wave = np.exp(turn * (size // 2 - np.arange(size)))
+        if 2 * frequency % period == 0:  # the wave is real
+            signal.append(wave.real)
+            taps.append(tap_wave.real)
+            result.append(wave.real)
         else:
-            signal += [x.real, x.imag, x.real + x.imag]
-            taps += [w.real, w.imag, w.real + w.imag]
-            result += [2 * (x.real - x.imag), -2 * (x.real + x.imag), 2 * x.imag]
+            signal += [wave.real, wave.imag, wave.real + wave.imag]
+            taps += [tap_wave.real, tap_wave.imag, tap_wave.real + tap_wave.imag]
+            result += [2 * (wave.real - wave.imag), -2 * (wave.real + wave.imag), 2 * wave.imag]
     return np.array(signal), np.array(taps), np.array(result).T.copy() / period

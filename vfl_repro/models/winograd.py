@@ -30,18 +30,17 @@ class SmallMapConv(nn.Conv2d):
         spread, filters, gather = (
             torch.as_tensor(matrix, dtype=maps.dtype) for matrix in _transforms(width)
         )
-        sizes = height, width
         if self.weight.requires_grad:
             # With the batch last, the weights' gradient needs no transposing, which would dominate.
             terms = spread @ maps.permute(2, 3, 1, 0).reshape(height * width, -1)
             products = torch.bmm(
                 self._transformed(filters), terms.view(len(terms), channels, batch)
             )
-            result = (gather @ products.flatten(1)).view(*sizes, self.out_channels, batch).mT
+            result = (gather @ products.flatten(1)).view(height, width, self.out_channels, batch).mT
         else:
             terms = spread @ maps.permute(2, 3, 0, 1).reshape(height * width, -1)
             products = torch.bmm(terms.view(len(terms), batch, channels), self._kept(filters))
-            result = (gather @ products.flatten(1)).view(*sizes, batch, self.out_channels)
+            result = (gather @ products.flatten(1)).view(height, width, batch, self.out_channels)
         if self.bias is not None:
             result = result + self.bias
         return result.permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)

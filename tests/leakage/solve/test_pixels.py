@@ -9,9 +9,9 @@ from torch import nn
 from vfl_repro.leakage.layouts import Horizontal
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.scores import psnr
-from vfl_repro.leakage.solve.feature_fit import Denoiser, Encoder, Targets, sped_up
+from vfl_repro.leakage.solve.feature_fit import Encoder, Targets, sped_up
 from vfl_repro.leakage.solve.images import ImageSolver
-from vfl_repro.leakage.solve.pixels import descend, initial_progress
+from vfl_repro.leakage.solve.pixels import Denoiser, descend, initial_progress
 
 SHAPES = st.tuples(st.sampled_from([1, 3]), st.integers(1, 9), st.integers(1, 9))
 
@@ -29,10 +29,10 @@ def test_the_denoiser_keeps_plain_colours_and_fades_to_nothing(shape):
 
 @pytest.mark.parametrize("options", [{"padding": 2}, {"stride": 2}, {"dilation": 2, "padding": 1}])
 def test_the_narrow_convolution_has_torchs_gradient(options):
-    layer, images = nn.Conv2d(3, 5, (3, 4), **options), torch.rand(2, 3, 9, 10).requires_grad_()
-    ours, torchs = (
-        torch.autograd.grad(one(images).sin().sum(), images)[0] for one in (sped_up(layer), layer)
-    )
+    layer = nn.Conv2d(3, 5, (3, 4), **options)
+    images = torch.rand(2, 3, 9, 10).requires_grad_()
+    (ours,) = torch.autograd.grad(sped_up(layer)(images).sin().sum(), images)
+    (torchs,) = torch.autograd.grad(layer(images).sin().sum(), images)
     assert sped_up(layer) is not layer
     torch.testing.assert_close(ours, torchs)
 
@@ -45,11 +45,16 @@ def test_equal_and_flat_images_come_back_in_their_places(workers, attack, photos
 
 
 def test_a_part_in_a_local_minimum_starts_again(workers):
-    side, generator = workers(Horizontal(1), count=4), torch.Generator().manual_seed(0)
-    layers, images = first_linears(side.model)[0].encoder.requires_grad_(False), side.images / 255
-    features, trapped = layers(images), initial_progress(4, (3, 8, 8), generator)
+    side = workers(Horizontal(1), count=4)
+    generator = torch.Generator().manual_seed(0)
+    layers = first_linears(side.model)[0].encoder.requires_grad_(False)
+    images = side.images / 255
+    features = layers(images)
+    trapped = initial_progress(4, (3, 8, 8), generator)
     trapped["curvature"] += 1e9  # so that no step leaves it
-    trapped["misfit"][:], trapped["passes"][:] = 0.1, torch.tensor([7, 7, 8, 8])
-    encoder, targets = Encoder(layers, (3, 8, 8), "cpu"), Targets(features, features >= 0)
+    trapped["misfit"][:] = 0.1
+    trapped["passes"][:] = torch.tensor([7, 7, 8, 8])
+    encoder = Encoder(layers, (3, 8, 8), "cpu")
+    targets = Targets(features, features >= 0)
     after = psnr(descend(encoder, targets, trapped, generator)["pixels"], images)
     assert after[2:].min() > after[:2].max() + 5

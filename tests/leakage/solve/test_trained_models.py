@@ -14,9 +14,10 @@ SPARSE = Cafe((64, 24), (64, 16), (64, 16))
 @pytest.mark.parametrize("layout", [Vertical(2), Horizontal(2)], ids=["vertical", "horizontal"])
 def test_the_convolutions_gradient_gives_what_the_features_do_not(workers, attack, layout):
     side = workers(layout, count=8, model=SPARSE)
-    hurried, patient = (attack(side, ImageSolver(48), rounds) for rounds in (16, None))
-    assert "were not used: that takes about" in hurried.findings
-    assert patient.metrics["psnr"] > hurried.metrics["psnr"] + 15
+    short = attack(side, ImageSolver(48), rounds=16)
+    full = attack(side, ImageSolver(48))
+    assert "were not used: that takes about" in short.findings
+    assert full.metrics["psnr"] > short.metrics["psnr"] + 15
 
 
 def test_a_moving_model_with_few_features_is_not_called_safe(workers, attack):

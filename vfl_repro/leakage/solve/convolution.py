@@ -1,37 +1,35 @@
-"""When `solve` goes back one convolution, and for which workers.
+"""Going back one convolution, where the features H are too few to fix an image.
 
-One image's gradient of a convolution, solved for the maps that entered it.
-
-Each active feature adds its slope times one patch of those maps to its channel's gradient. Only
-the pooling's choice of patch is unknown, so two linear problems alternate: the choices given the
-maps, and the maps given the choices.
-
-Each image's own gradient of the last convolution, from the batches of a model that stands still.
-
-Training leaves fewer active features than pixels, so H no longer fixes an image. The maps one
-convolution earlier still do.
+Training leaves fewer active features than pixels, but the maps that enter the last convolution
+still fix them. While the model stands still, the batches give each image's own gradient of that
+convolution, and that gradient is solved for the maps.
 """
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import State
-from vfl_repro.leakage.network import FirstLinear
+from vfl_repro.leakage.network import FirstLinear, is_plain_convolution
 from vfl_repro.leakage.regression import hidden_offsets, rounds_for_full_rank
 from vfl_repro.leakage.server import Observation, Setting
 from vfl_repro.leakage.solve.distorted import MOST_BYTES, Systems
 from vfl_repro.leakage.solve.feature_fit import Targets, made_up_images
-from vfl_repro.leakage.solve.window import NOISY, Window
+from vfl_repro.leakage.solve.window import Window
 
-MOST_POSITIONS = 1024
-STEPS = 12
-EXACT, USABLE = 1e-5, 0.1  # shares of the gradient's norm that are left unexplained
+FEW = 1.2  # active features for each pixel, below which H may not fix an image
+ZERO = 1e-4  # of an image's largest feature
+SPARE_EPOCHS = 8  # after the batches first determine each image's gradient, to average rounding
+MOST_POSITIONS = 1024  # that the convolution may read
+STEPS = 12  # of the alternation between the pooling's choices and the maps
 MOST_RIDGE = 1e-3
+# Shares of the gradient's norm that are left unexplained.
+EXACT = 1e-5
+USABLE = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,57 +44,74 @@ class LastConvolution:
 def last_convolution(encoder: nn.Module) -> LastConvolution | None:
     """None unless the encoder ends in that way, after at least one other layer."""
     layers = list(encoder) if isinstance(encoder, nn.Sequential) else []
-    places = [place for place, one in enumerate(layers) if isinstance(one, nn.Conv2d)]
-    if not places or not places[-1]:
+    places = [place for place, layer in enumerate(layers) if isinstance(layer, nn.Conv2d)]
+    if not places or places[-1] == 0:
         return None
-    layer = layers[places[-1]]
-    after = layers[places[-1] + 1 :]
-    pools = [one for one in after if isinstance(one, nn.MaxPool2d)]
-    size = pools[0].kernel_size if pools else 1
-    plain = (
-        all(isinstance(one, nn.MaxPool2d | nn.ReLU | nn.Flatten) for one in after)
-        and any(isinstance(one, nn.ReLU) for one in after)
-        and len(pools) <= 1
-        and all(
-            (p.stride, p.padding, p.dilation, p.ceil_mode) == (size, 0, 1, False) for p in pools
-        )
-    )
-    assert isinstance(layer, nn.Conv2d)
-    if not (plain and isinstance(size, int) and layer.groups == 1):
+    place = places[-1]
+    convolution = cast(nn.Conv2d, layers[place])
+    pool = _pool_size(layers[place + 1 :])
+    if pool is None or not is_plain_convolution(convolution):
         return None
-    if layer.padding_mode != "zeros" or isinstance(layer.padding, str):
-        return None
-    return LastConvolution(nn.Sequential(*layers[: places[-1]]), layer, size)
+    return LastConvolution(nn.Sequential(*layers[:place]), convolution, pool)
 
 
-class Inputs(NamedTuple):
-    """`maps` is (channels, positions), and `known` (positions,)."""
+def _pool_size(ending: list[nn.Module]) -> int | None:
+    """None unless these layers are a ReLU and at most one max-pooling whose windows tile."""
+    if not all(isinstance(layer, nn.MaxPool2d | nn.ReLU | nn.Flatten) for layer in ending):
+        return None
+    pools = [layer for layer in ending if isinstance(layer, nn.MaxPool2d)]
+    if len(pools) > 1 or not any(isinstance(layer, nn.ReLU) for layer in ending):
+        return None
+    if not pools:
+        return 1
+    (pool,) = pools
+    size = pool.kernel_size
+    tiles = pool.stride == size and pool.padding == 0 and pool.dilation == 1 and not pool.ceil_mode
+    return size if tiles and isinstance(size, int) else None
+
+
+def is_active(features: Tensor) -> Tensor:
+    return features.abs() > ZERO * features.abs().amax(-1, keepdim=True)
+
+
+class SolvedMaps(NamedTuple):
+    """What entered the convolution: `maps` is (channels, positions), and `known` (positions,)."""
 
     maps: Tensor
     known: Tensor
 
 
-class InputSolver:
+class MapSolver:
+    """Solves one image's gradient of a convolution for the maps that entered it.
+
+    Each active feature adds its slope times one patch of those maps to its channel's gradient.
+    Only the pooling's choice of patch is unknown, so two linear problems alternate: the choices
+    given the maps, and the maps given the choices.
+    """
+
     def __init__(self, cut: LastConvolution, height: int, width: int) -> None:
         layer = cut.layer
         device = cut.layer.weight.device
         self.positions = height * width
         numbers = torch.arange(1.0, self.positions + 1, device=device).view(1, height, width)
-        window = layer.kernel_size, layer.dilation, layer.padding, layer.stride
+        padding = cast(tuple[int, int], layer.padding)
+        patches = nn.functional.unfold(
+            numbers, layer.kernel_size, layer.dilation, padding=padding, stride=layer.stride
+        )
         # (taps, outputs): the position that each tap reads, or the one after the last for padding.
-        self.reads = (nn.functional.unfold(numbers, *window).long() - 1) % (self.positions + 1)  # type: ignore[arg-type]
+        self.reads = (patches.long() - 1) % (self.positions + 1)
         rows, columns = layer(numbers.new_zeros(1, layer.in_channels, height, width)).shape[2:]
         outputs = torch.arange(float(rows * columns), device=device).view(1, rows, columns)
         # (features, candidates): the outputs among which the pooling chooses.
         self.cells = nn.functional.unfold(outputs, cut.pool, stride=cut.pool).long().T
 
-    def solve(self, gradient: Tensor, slopes: Tensor, guess: Tensor) -> Inputs:
+    def solve(self, gradient: Tensor, slopes: Tensor, guess: Tensor) -> SolvedMaps:
         """Nothing is known if no choices explain `gradient`, (outputs, inputs, taps).
 
         `slopes` is (outputs, features), and `guess` the maps that any image gives.
         """
         live = slopes.any(1)
-        best = Inputs(guess, guess.new_zeros(self.positions, dtype=torch.bool))
+        best = SolvedMaps(guess, guess.new_zeros(self.positions, dtype=torch.bool))
         least = USABLE
         if not live.any():
             return best
@@ -115,19 +130,20 @@ class InputSolver:
             design = self._design(chosen, slopes).double()
             normal = design.T @ design
             ridge = 1e-9 * normal.diagonal().mean()
-            inverse = torch.linalg.inv_ex(normal + ridge * torch.eye(len(normal)).to(normal))[0]
+            identity = torch.eye(len(normal)).to(normal)
+            inverse = torch.linalg.inv_ex(normal + ridge * identity).inverse
             solved = inverse @ (design.T @ wanted + ridge * guess.T)
             maps = solved.T.float()
             left = float((design @ solved - wanted).norm() / wanted.norm())
             if left < least:
-                best = Inputs(maps, ridge * inverse.diagonal() < 1e-4)
+                best = SolvedMaps(maps, ridge * inverse.diagonal() < 1e-4)
                 least = left
         return best
 
     def _choose(self, gradient: Tensor, slopes: Tensor, maps: Tensor, ridge: float) -> Tensor:
         """For each feature, the candidate whose patch takes the most weight in a regression."""
-        patches = nn.functional.pad(maps.T, (0, 0, 0, 1))[self.reads.T[self.cells.flatten()]]
-        patches = patches.flatten(1)
+        padded = nn.functional.pad(maps.T, (0, 0, 0, 1))
+        patches = padded[self.reads.T[self.cells.flatten()]].flatten(1)
         candidates = self.cells.shape[1]
         even = (slopes / candidates).repeat_interleave(candidates, dim=1)
         gram = patches @ patches.T
@@ -143,18 +159,15 @@ class InputSolver:
         """(outputs × taps, positions), which takes the maps to the gradient."""
         read = self.reads[:, chosen].transpose(0, 1)
         design = slopes.new_zeros(*read.shape[:2], self.positions + 1)
-        return design.scatter_add_(2, read, slopes[:, None].expand_as(read))[..., :-1].flatten(0, 1)
-
-
-ZERO = 1e-4  # of an image's largest feature
-
-
-def is_active(features: Tensor) -> Tensor:
-    return features.abs() > ZERO * features.abs().amax(-1, keepdim=True)
+        design.scatter_add_(2, read, slopes[:, None].expand_as(read))
+        return design[..., :-1].flatten(0, 1)
 
 
 class OwnGradients:
-    """For one worker. `obstacle` is empty, or says why its gradient cannot be used."""
+    """Each image's own gradient of one worker's last convolution, by regression over the batches.
+
+    `obstacle` is empty, or says why that gradient cannot be used.
+    """
 
     def __init__(self, setting: Setting, model: Federation, first: FirstLinear) -> None:
         self.setting = setting
@@ -166,7 +179,7 @@ class OwnGradients:
             self.obstacle = "the bottom does not end in a convolution, a ReLU and a max-pooling"
             return
         weight = self.cut.layer.weight
-        self.name = next(name for name, one in model.named_parameters() if one is weight)
+        self.name = next(name for name, value in model.named_parameters() if value is weight)
         with torch.no_grad():
             self.guess = self.cut.before(made_up_images(setting.part_shape, weight.device)[:1])[0]
         if self.guess[0].numel() > MOST_POSITIONS:
@@ -187,13 +200,13 @@ class OwnGradients:
             state["v"] = features.new_zeros(len(features), self.first.layer.out_features)
             state["seen"] = torch.tensor(0)
         if int(state["seen"]) < 2 * self.setting.epoch_rounds:
-            rows = torch.nn.functional.pad(features[batch].double(), (0, 1), value=1)
+            rows = nn.functional.pad(features[batch].double(), (0, 1), value=1)
             state["v"][batch] = (self.first.gradient(observation) @ rows.pinverse()).T.float()
         state["seen"] += 1
         sent = observation.gradients[self.name][state["live"]].view(1, -1)
         self._systems().add(batch, sent.new_ones(len(batch), 1), sent, sent.new_ones(1, 1))
 
-    def inputs(self) -> Targets:
+    def maps(self) -> Targets:
         """The maps that entered the convolution, as far as they are found."""
         state = self.state
         setting = self.setting
@@ -210,11 +223,15 @@ class OwnGradients:
         slopes = slopes.view(state["active"].shape)[:, state["live"]] * active
         if setting.layout.groups > 1:
             _remove_offsets(gradients, slopes, setting.layout.groups)
-        solver = InputSolver(self.cut, *self.guess.shape[1:])
+        height, width = self.guess.shape[1:]
+        solver = MapSolver(self.cut, height, width)
         guess = self.guess.flatten(1)
-        solved = [solver.solve(*one, guess) for one in zip(gradients, slopes, strict=True)]
-        values = torch.stack([one.maps.flatten() for one in solved])
-        known = torch.stack([one.known.expand_as(guess).flatten() for one in solved])
+        solved = [
+            solver.solve(gradient, own_slopes, guess)
+            for gradient, own_slopes in zip(gradients, slopes, strict=True)
+        ]
+        values = torch.stack([image.maps.flatten() for image in solved])
+        known = torch.stack([image.known.expand_as(guess).flatten() for image in solved])
         return Targets(values, known)
 
     def _systems(self) -> Systems:
@@ -233,10 +250,6 @@ def _remove_offsets(gradients: Tensor, slopes: Tensor, groups: int) -> None:
         own_slopes *= silent.any(0)[:, None]
 
 
-FEW = 1.2  # active features for each pixel, below which H may not fix an image
-SPARE_EPOCHS = 8  # after the batches first determine each image's gradient, to average rounding
-
-
 class EarlierMaps:
     """Once the window is closed, it watches the workers that have too few active features."""
 
@@ -248,7 +261,7 @@ class EarlierMaps:
         self._sparse: list[int] | None = None
 
     def states(self) -> dict[str, State]:
-        return {f"earlier{part}": one.state for part, one in enumerate(self.workers)}
+        return {f"earlier{part}": worker.state for part, worker in enumerate(self.workers)}
 
     def watched(self) -> list[str]:
         return [self.workers[part].name for part in self._waiting()]
@@ -259,11 +272,11 @@ class EarlierMaps:
 
     def solve_next(self) -> bool:
         """Turn one worker's gradients into maps. False if none was left."""
-        for one in self.workers:
-            if "seen" in one.state:
-                targets = one.inputs()
-                one.state.clear()
-                one.state.update({"values": targets.values, "known": targets.known})
+        for worker in self.workers:
+            if "seen" in worker.state:
+                maps = worker.maps()
+                worker.state.clear()
+                worker.state.update(values=maps.values, known=maps.known)
                 return True
         return False
 
@@ -271,9 +284,9 @@ class EarlierMaps:
         """(workers, images): whether the maps are known, and have more active values than H."""
         features = self.window.state["features"]
         found = torch.zeros_like(features[..., 0], dtype=torch.bool)
-        for part, one in enumerate(self.workers):
-            if "known" in one.state:
-                active = is_active(one.state["values"]) & one.state["known"]
+        for part, worker in enumerate(self.workers):
+            if "known" in worker.state:
+                active = is_active(worker.state["values"]) & worker.state["known"]
                 found[part] = active.sum(1) > is_active(features[part]).sum(1)
         return found
 
@@ -289,39 +302,51 @@ class EarlierMaps:
 
     def advice(self) -> str:
         """For images that exact features did not give."""
-        if not self._sparse_parts():
+        sparse = self._sparse_parts()
+        if not sparse:
             return "Raise inversion.steps."
         few = "Too few features are active to fix every pixel"
-        obstacles = [self._obstacle(part) for part in self._sparse_parts()]
-        if not any(obstacles) and self.found()[self._sparse_parts()].any():
+        obstacles = [self._obstacle(part) for part in sparse if self._obstacle(part)]
+        if obstacles:
+            why = obstacles[0]
+        elif self.found()[sparse].any():
             return f"{few}, so the last convolution's gradient was used too."
-        needed = int(self.window.state["seen"]) + self.rounds
-        why = max(obstacles) or f"that takes about {needed:,} rounds, and batches that differ"
+        else:
+            needed = int(self.window.state["seen"]) + self.rounds
+            why = f"that takes about {needed:,} rounds, and batches that differ"
         return f"{few}. The convolutions' gradients hold more, but were not used: {why}."
 
     def _obstacle(self, part: int) -> str:
         if "hidden" in self.window.state:
             return "the indices are hidden"
-        if self.window.state["drift"] > 0:
+        if not self.window.is_still:
             return "the model moves"
         if self.setting.epoch_rounds == 1:
             return "every batch is the same"
         return self.workers[part].obstacle
 
     def _sparse_parts(self) -> list[int]:
-        state = self.window.state
-        if not self.window.is_closed or state["noise"] > NOISY:
+        """The workers whose exact features are too few to fix a tenth of the images."""
+        window = self.window
+        if not window.is_closed or window.is_noisy:
             return []
         if self._sparse is None:
-            fewest = is_active(state["features"]).sum(2).double().quantile(0.1, dim=1)
+            fewest = is_active(window.state["features"]).sum(2).double().quantile(0.1, dim=1)
             few = fewest < FEW * math.prod(self.setting.part_shape)
-            reshapes = [not list(first.encoder.parameters()) for first in self.window.layers]
-            self._sparse = [part for part in few.nonzero()[:, 0].tolist() if not reshapes[part]]
+            # An encoder without weights only reshapes, so its features are the pixels.
+            self._sparse = [
+                part
+                for part, first in enumerate(window.layers)
+                if few[part] and list(first.encoder.parameters())
+            ]
         return self._sparse
 
     def _waiting(self) -> list[int]:
+        """The workers whose gradients are still wanted."""
+
         def is_waiting(part: int) -> bool:
             state = self.workers[part].state
             return "known" not in state and int(state.get("seen", 0)) < self.rounds
 
-        return [n for n in self._sparse_parts() if not self._obstacle(n) and is_waiting(n)]
+        usable = [part for part in self._sparse_parts() if not self._obstacle(part)]
+        return [part for part in usable if is_waiting(part)]

@@ -10,22 +10,24 @@ from vfl_repro.leakage.layouts import Shares
 from vfl_repro.leakage.network import first_linears
 from vfl_repro.leakage.rows.solver import RowSolver
 from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.settings import SolveSettings
 from vfl_repro.leakage.solve.images import ImageSolver
 
 
-class Solve(Inversion):
-    """Recovers the samples from what enters the model's linear layers."""
+class Solve(SolveSettings, Inversion):
+    """Recovers the samples from what enters the model's linear layers. It needs no labels.
 
-    def __init__(self, steps: int = 600) -> None:
-        self.steps = steps
-        self.route: Inversion = ImageSolver(steps)
+    Args:
+        steps: The most steps of descent for each sample.
+    """
 
     def default_rounds(self, setting: Setting) -> int:
-        kind = RowSolver if isinstance(setting.layout, Shares) else ImageSolver
-        return kind(self.steps).default_rounds(setting)
+        route = RowSolver if isinstance(setting.layout, Shares) else ImageSolver
+        return route(self.steps).default_rounds(setting)
 
     def check(self, setting: Setting, model: Federation, rounds: int) -> int:
-        return self._choose(setting, model)[0].check(setting, model, rounds)
+        route, _ = self._choose(setting, model)
+        return route.check(setting, model, rounds)
 
     def start(self, setting: Setting, model: Federation, rounds: int) -> None:
         super().start(setting, model, rounds)
@@ -33,19 +35,14 @@ class Solve(Inversion):
         self.route.start(setting, model, rounds)
 
     def _choose(self, setting: Setting, model: Federation) -> tuple[Inversion, tuple[str, ...]]:
+        """The route, and a finding if images cannot take the exact one."""
         if isinstance(setting.layout, Shares):
             return RowSolver(self.steps), ()
-        try:
-            width = first_linears(model)[0].layer.out_features
-        except UserError:
-            reason = "the bottoms are not nn.Sequential with first nn.Linear of one size and a bias"
-        else:
-            if setting.batch_size <= width:
-                return ImageSolver(self.steps), ()
-            reason = f"the batch is wider than the layer, which has {width} units"
-        return RowSolver(self.steps), (
-            f"The exact route of solve does not apply: {reason}. It took its general one.",
-        )
+        obstacle = _obstacle(setting, model)
+        if obstacle is None:
+            return ImageSolver(self.steps), ()
+        finding = f"The exact route of solve does not apply: {obstacle}. It took its general one."
+        return RowSolver(self.steps), (finding,)
 
     def watched(self) -> Collection[str] | None:
         return self.route.watched()
@@ -68,3 +65,13 @@ class Solve(Inversion):
     def recovery(self) -> Recovery:
         recovery = self.route.recovery()
         return replace(recovery, findings=self.reasons + recovery.findings)
+
+
+def _obstacle(setting: Setting, model: Federation) -> str | None:
+    try:
+        width = first_linears(model)[0].layer.out_features
+    except UserError:
+        return "the bottoms are not nn.Sequential with first nn.Linear of one size and a bias"
+    if setting.batch_size > width:
+        return f"the batch is wider than the layer, which has {width} units"
+    return None

@@ -1,6 +1,4 @@
-"""Every worker's part of every image, and whose turn it is to descend.
-
-Inverting the convolutions: from each part's features to its pixels.
+"""Inverting the convolutions: from the features of each worker's part of an image to its pixels.
 
 Heavy-ball descent with a step size per part, and a denoiser after each step. The denoiser's
 threshold follows the misfit down to zero, so it steers clear of local minima (which look like
@@ -9,11 +7,15 @@ coloured speckle) and leaves no bias.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
+import numpy as np
 import torch
+from scipy.fft import dct
 from torch import Tensor
 
 from vfl_repro.leakage.inversion import State, require_finite
+from vfl_repro.leakage.layouts import Shape
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.solve.feature_fit import Encoder, FeatureFit, Targets
 from vfl_repro.support.randomness import torch_stream
@@ -28,8 +30,10 @@ OPENING_MOMENTUM = 0.38
 OPENING_MEMORY = 0.17
 BEND = 1.2  # margin on the curvature that the last step met
 BOUNCING = -0.3  # the cosine between two steps that shows them to be too long
-THRESHOLD = 2.9
-NOISE_THRESHOLD = 0.42
+SHORTEN = 1.07  # by which they are then divided
+BLOCK = 4  # the side of the denoiser's blocks
+THRESHOLD = 2.9  # the denoiser's, relative to the misfit
+NOISE_THRESHOLD = 0.42  # of the features' noise, below which the prior does not fade
 # The threshold on colour, relative to that on brightness. It traps a part with much detail in
 # colour, so every other new start has the second, under a stronger prior.
 COLOUR = 2.0
@@ -42,9 +46,79 @@ WEAKEN = 0.85
 FADE = 0.8
 WEAKEST = 0.02
 RAISE = 0.8
-RESTART_PASSES, TRAPPED = (8, 16, 24), 7e-4  # a misfit that exact features have left behind by then
+RESTART_PASSES = (8, 16, 24)
+TRAPPED = 7e-4  # a misfit that exact features have left behind by then
 NEARLY_EXACT = 2e-3
 EXACT_ERROR = 9e-4  # norm over a part; one pixel that is one level off gives about 5e-3
+CHUNK_PIXELS = 12_800  # that descend together
+CHUNKS_PER_CALL = 24
+
+# From a worker, the version of its encoder, and some images.
+Problem = Callable[[int, int, Tensor], tuple[Encoder, Targets]]
+
+
+class Parts:
+    """Every worker's part of every image, and whose turn it is to descend."""
+
+    def __init__(
+        self, setting: Setting, steps: int, device: torch.device, problem: Problem
+    ) -> None:
+        self.setting = setting
+        self.problem = problem
+        self.passes = math.ceil(steps / STEPS_PER_PASS)
+        count = setting.layout.parts * setting.images
+        fresh = initial_progress(count, setting.part_shape, torch_stream(setting.seed, "start"))
+        self.progress = {name: value.to(device) for name, value in fresh.items()}
+        self.state = {"descents": torch.tensor(0)}
+
+    def states(self) -> dict[str, State]:
+        return {"parts": self.state, "progress": self.progress}
+
+    def refine(self, versions: Tensor) -> bool:
+        """False if nothing was left. `versions` has each part's encoder, as (workers, images)."""
+        progress = self.progress
+        waiting = ~progress["done"] & (progress["passes"] < self.passes)
+        if not waiting.any():
+            return False
+        # All parts take a pass before any takes its next, so rough images of everyone come first.
+        due = waiting & (progress["passes"] == progress["passes"][waiting].min())
+        chunks = self._chunks(due.view_as(versions), versions)
+        for part, version, images in chunks[:CHUNKS_PER_CALL]:
+            self._descend(part, version, images)
+        return True
+
+    def share_done(self) -> float:
+        progress = self.progress
+        return float(torch.where(progress["done"], 1.0, progress["passes"] / self.passes).mean())
+
+    def images(self) -> Tensor:
+        """Whole images, from the best of each part's starts."""
+        progress = self.progress
+        earlier = (progress["abandoned_misfit"] < progress["misfit"]) & ~progress["confirmed"]
+        pixels = torch.where(_per_part(earlier), progress["abandoned"], progress["pixels"])
+        return self.setting.layout.join(pixels.unflatten(0, (-1, self.setting.images)))
+
+    def _chunks(self, due: Tensor, versions: Tensor) -> list[tuple[int, int, Tensor]]:
+        """Runs of images that share a worker and an encoder."""
+        size = max(1, CHUNK_PIXELS // math.prod(self.setting.part_shape[1:]))
+        chunks = []
+        for part, (own_due, own_versions) in enumerate(zip(due, versions, strict=True)):
+            for version in own_versions[own_due].unique().tolist():
+                images = (own_due & (own_versions == version)).nonzero()[:, 0]
+                runs = images.chunk(math.ceil(len(images) / size))
+                chunks += [(part, version, run) for run in runs]
+        return chunks
+
+    def _descend(self, part: int, version: int, images: Tensor) -> None:
+        places = part * self.setting.images + images
+        before = {name: value[places] for name, value in self.progress.items()}
+        generator = torch_stream(self.setting.seed, "descend", int(self.state["descents"]))
+        encoder, targets = self.problem(part, version, images)
+        after = descend(encoder, targets, before, generator)
+        require_finite(after["pixels"], "Lower learning_rate, or the defence's noise.")
+        for name, value in after.items():
+            self.progress[name][places] = value
+        self.state["descents"] += 1
 
 
 def initial_progress(count: int, shape: Sequence[int], generator: torch.Generator) -> State:
@@ -71,22 +145,56 @@ def descend(
     """One pass. A part is `confirmed` once its 8-bit rounding gives the target features."""
     fit = FeatureFit(encoder, targets)
     progress = _restarted(fit, progress, generator)
+    curvature = progress["curvature"]
+    if not curvature.all():
+        typical = _typical_curvature(encoder, targets, progress["pixels"], generator)
+        progress = progress | {"curvature": torch.where(curvature > 0, curvature, typical)}
+    moved = _take_steps(fit, progress)
+    misfit = moved["misfit"]
+
+    rounded = (moved["pixels"] * 255).round() / 255
+    tolerance = EXACT_ERROR / targets.values.shape[1] ** 0.5
+    confirmed = torch.zeros_like(progress["confirmed"])
+    if (misfit < NEARLY_EXACT).any():
+        confirmed = fit.misfit(rounded) < tolerance
+
+    left = misfit / progress["misfit"]
+    prior = progress["prior"] * torch.where(left > SLOW, WEAKEN, FADE)
+    at_noise = prior * misfit < NOISE_THRESHOLD * fit.noise
+    faster = (1 - RAISE * (1 - progress["momentum"])).clamp(max=MOST_MOMENTUM)
+    hopeless = ((prior < WEAKEST) | at_noise) & (left > STALLED)
+    judged = {
+        "pixels": torch.where(_per_part(confirmed), rounded, moved["pixels"]),
+        "momentum": torch.where((left > SLOW) & ~at_noise, faster, progress["momentum"]),
+        "prior": prior,
+        "passes": progress["passes"] + 1,
+        "done": confirmed | hopeless | (misfit < tolerance / 100),
+        "confirmed": confirmed,
+    }
+    return progress | moved | judged
+
+
+def _typical_curvature(
+    encoder: Encoder, targets: Targets, pixels: Tensor, generator: torch.Generator
+) -> Tensor:
+    """The mean over a few parts, for those that have no curvature of their own yet."""
+    few = slice(CURVATURE_SAMPLE)
+    fit = FeatureFit(encoder, Targets(targets.values[few], targets.known[few]))
+    texture, direction = torch.randn(2, *pixels[few].shape, generator=generator).to(pixels)
+    return fit.curvature(pixels[few] + 0.1 * texture, direction).mean()
+
+
+def _take_steps(fit: FeatureFit, progress: State) -> State:
+    """The steps of one pass. Returns the entries of `progress` that they change."""
+    encoder = fit.encoder
     pixels = progress["pixels"]
     velocity = progress["velocity"]
     curvature = progress["curvature"]
-    momentum = progress["momentum"]
-    prior = progress["prior"]
-    if not curvature.all():
-        few = FeatureFit(encoder, Targets(*(one[:CURVATURE_SAMPLE] for one in targets)))
-        start = pixels[:CURVATURE_SAMPLE]
-        texture, direction = torch.randn(2, *start.shape, generator=generator).to(start)
-        typical = few.curvature(start + 0.1 * texture, direction).mean()
-        curvature = torch.where(curvature > 0, curvature, typical)
-
+    denoise = _denoiser(pixels.shape[1:], pixels.device)
     opening = progress["misfit"].isinf()
-    carried = _each(torch.where(opening, OPENING_MOMENTUM, momentum))
-    memory = (OPENING_MEMORY * opening)[:, None, None]
-    last = None
+    momentum = _per_part(torch.where(opening, OPENING_MOMENTUM, progress["momentum"]))
+    memory = torch.where(opening, OPENING_MEMORY, 0.0)[:, None, None]
+    previous = None
     push = None
     for _ in range(STEPS_PER_PASS):
         outputs = encoder(pixels.requires_grad_())
@@ -96,43 +204,28 @@ def descend(
         (slope,) = torch.autograd.grad(outputs, pixels, push)
         pixels = pixels.detach()
         misfit = (residual * weighted).mean((1, 2)).clamp(min=0).sqrt()
-        if last is not None:
-            # The curvature changes with the pooling pattern. Raise it before a step overshoots.
-            bend = ((residual - last[0]) * (weighted - last[1])).sum((1, 2))
-            moved = (velocity.square() * encoder.reach).sum((1, 2, 3))
-            curvature = torch.maximum(curvature, BEND * bend / (moved + 1e-8))
-        last = residual, weighted
-        step = STEP_SIZE / curvature
-        ahead = pixels + carried * velocity - _each(step) * slope / encoder.reach
-        strength = torch.maximum(prior * misfit, torch.minimum(NOISE_THRESHOLD * fit.noise, misfit))
-        moved_to = encoder.denoiser(
-            ahead, THRESHOLD * step.sqrt() * strength, progress["colour"]
-        ).clamp(0, 1)
-        turn = torch.cosine_similarity((moved_to - pixels).flatten(1), velocity.flatten(1))
-        curvature = torch.where(turn < BOUNCING, 1.07 * curvature, curvature)
-        pixels, velocity = moved_to, moved_to - pixels
 
-    rounded = (pixels * 255).round() / 255
-    tolerance = EXACT_ERROR / targets.values.shape[1] ** 0.5
-    confirmed = torch.zeros_like(progress["confirmed"])
-    if (misfit < NEARLY_EXACT).any():
-        confirmed = fit.misfit(rounded) < tolerance
-    left = misfit / progress["misfit"]
-    prior = prior * torch.where(left > SLOW, WEAKEN, FADE)
-    at_noise = prior * misfit < NOISE_THRESHOLD * fit.noise
-    faster = (1 - RAISE * (1 - momentum)).clamp(max=MOST_MOMENTUM)
-    hopeless = ((prior < WEAKEST) | at_noise) & (left > STALLED)
-    return progress | {
-        "pixels": torch.where(_each(confirmed), rounded, pixels),
-        "velocity": velocity,
-        "curvature": curvature,
-        "momentum": torch.where((left > SLOW) & ~at_noise, faster, momentum),
-        "prior": prior,
-        "misfit": misfit,
-        "passes": progress["passes"] + 1,
-        "done": confirmed | hopeless | (misfit < tolerance / 100),
-        "confirmed": confirmed,
-    }
+        if previous is not None:
+            # The curvature changes with the pooling pattern. Raise it before a step overshoots.
+            previous_residual, previous_weighted = previous
+            bend = ((residual - previous_residual) * (weighted - previous_weighted)).sum((1, 2))
+            distance = (velocity.square() * encoder.reach).sum((1, 2, 3))
+            curvature = torch.maximum(curvature, BEND * bend / (distance + 1e-8))
+        previous = (residual, weighted)
+
+        step = STEP_SIZE / curvature
+        ahead = pixels + momentum * velocity - _per_part(step) * slope / encoder.reach
+        least_strength = torch.minimum(NOISE_THRESHOLD * fit.noise, misfit)
+        strength = torch.maximum(progress["prior"] * misfit, least_strength)
+        denoised = denoise(ahead, THRESHOLD * step.sqrt() * strength, progress["colour"])
+        arrived = denoised.clamp(0, 1)
+
+        move = arrived - pixels
+        turn = torch.cosine_similarity(move.flatten(1), velocity.flatten(1))
+        curvature = torch.where(turn < BOUNCING, SHORTEN * curvature, curvature)
+        pixels = arrived
+        velocity = move
+    return {"pixels": pixels, "velocity": velocity, "curvature": curvature, "misfit": misfit}
 
 
 def _restarted(fit: FeatureFit, progress: State, generator: torch.Generator) -> State:
@@ -157,80 +250,49 @@ def _restarted(fit: FeatureFit, progress: State, generator: torch.Generator) -> 
     return renewed
 
 
-def best_pixels(progress: State) -> Tensor:
-    """Of all a part's starts."""
-    earlier = (progress["abandoned_misfit"] < progress["misfit"]) & ~progress["confirmed"]
-    return torch.where(_each(earlier), progress["abandoned"], progress["pixels"])
-
-
-def _each(values: Tensor) -> Tensor:
+def _per_part(values: Tensor) -> Tensor:
     return values[:, None, None, None]
 
 
-CHUNK_PIXELS = 12_800
-CHUNKS_PER_CALL = 24
+class Denoiser:
+    """The prior on images: few of a small block's cosine coefficients are large, fewest in colour.
 
-# From a worker, the number of its encoder, and some images.
-Problem = Callable[[int, int, Tensor], tuple[Encoder, Targets]]
+    It shrinks the coefficients of overlapping blocks, each by its own Wiener factor.
+    """
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        channels, height, width = shape
+        self.mix = torch.from_numpy(_cosines(channels)).float().to(device)
+        self.block_height = min(BLOCK, height)
+        self.block_width = min(BLOCK, width)
+        self.down, self.up = _block_transforms(height, self.block_height, device)
+        self.across, self.back = _block_transforms(width, self.block_width, device)
+
+    def __call__(self, parts: Tensor, threshold: Tensor, colour: Tensor) -> Tensor:
+        """Removes detail below each part's `threshold`, and in colour below `colour` times that."""
+        unit = torch.outer(threshold * colour, threshold.new_ones(parts.shape[1]))
+        unit[:, 0] = threshold
+        unit = unit.clamp(min=1e-9)[..., None]
+        mixed = (self.mix @ parts.flatten(2) / unit).view(parts.shape)
+        terms = self.down @ mixed @ self.across.T
+        # What is removed, rather than what is kept, so that a faint prior adds no rounding.
+        terms /= torch.addcmul(terms.new_ones(()), terms, terms)
+        terms[..., :: self.block_height, :: self.block_width] = 0  # each block keeps its mean
+        removed = (self.up @ (terms @ self.back.T)).flatten(2)
+        return parts - (self.mix.T @ (removed * unit)).view(parts.shape)
 
 
-class Parts:
-    def __init__(
-        self, setting: Setting, steps: int, device: torch.device, problem: Problem
-    ) -> None:
-        self.setting = setting
-        self.problem = problem
-        self.passes = math.ceil(steps / STEPS_PER_PASS)
-        self.device = device
-        self.progress = self._fresh()
+_denoiser = lru_cache(maxsize=1)(Denoiser)
 
-    def refine(self, encoders: Tensor, calls: Tensor) -> bool:
-        """False if nothing was left. `encoders` is (workers, images), and `calls` counts up."""
-        progress = self._complete()
-        waiting = ~progress["done"] & (progress["passes"] < self.passes)
-        if not waiting.any():
-            return False
-        # All parts take a pass before any takes its next, so rough images of everyone come first.
-        due = waiting & (progress["passes"] == progress["passes"][waiting].min())
-        for part, encoder, images in self._chunks(due.view_as(encoders), encoders)[
-            :CHUNKS_PER_CALL
-        ]:
-            chunk = part * self.setting.images + images
-            before = {name: value[chunk] for name, value in progress.items()}
-            generator = torch_stream(self.setting.seed, "descend", int(calls))
-            after = descend(*self.problem(part, encoder, images), before, generator)
-            require_finite(after["pixels"], "Lower learning_rate, or the defence's noise.")
-            for name, value in after.items():
-                progress[name][chunk] = value
-            calls += 1
-        return True
 
-    def share_done(self) -> float:
-        progress = self.progress
-        return float(torch.where(progress["done"], 1.0, progress["passes"] / self.passes).mean())
+def _cosines(size: int) -> np.ndarray:
+    return dct(np.eye(size), norm="ortho", axis=0)
 
-    def images(self) -> Tensor:
-        pixels = best_pixels(self._complete())
-        return self.setting.layout.join(pixels.unflatten(0, (-1, self.setting.images)))
 
-    def _fresh(self) -> State:
-        setting = self.setting
-        count = setting.layout.parts * setting.images
-        fresh = initial_progress(count, setting.part_shape, torch_stream(setting.seed, "start"))
-        return {name: value.to(self.device) for name, value in fresh.items()}
-
-    def _complete(self) -> State:
-        """The progress, with what a checkpoint of release 0.1.0 lacks."""
-        if "abandoned" not in self.progress:
-            self.progress.update(self._fresh() | self.progress)
-        return self.progress
-
-    def _chunks(self, due: Tensor, encoders: Tensor) -> list[tuple[int, int, Tensor]]:
-        """Runs of images that share a worker and an encoder."""
-        size = max(1, CHUNK_PIXELS // math.prod(self.setting.part_shape[1:]))
-        chunks = []
-        for part, (own_due, own) in enumerate(zip(due, encoders, strict=True)):
-            for encoder in own[own_due].unique().tolist():
-                images = (own_due & (own == encoder)).nonzero()[:, 0]
-                chunks += [(part, encoder, run) for run in images.chunk(-(-len(images) // size))]
-        return chunks
+def _block_transforms(size: int, block: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Along one axis: from pixels to every block's coefficients, and back."""
+    padded = np.pad(np.eye(size), ((block // 2, block // 2), (0, 0)), mode="symmetric")
+    starts = range(len(padded) - block + 1)
+    forward = np.vstack([_cosines(block) @ padded[start : start + block] for start in starts])
+    back = np.linalg.pinv(forward)
+    return torch.from_numpy(forward).float().to(device), torch.from_numpy(back).float().to(device)

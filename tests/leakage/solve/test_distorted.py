@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from vfl_repro.leakage.defenses import ClippedNoise, FakeGradients, Pruning, Quantization
 from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import first_linears
-from vfl_repro.leakage.solve import distorted as estimate
-from vfl_repro.leakage.solve.distorted import Systems
+from vfl_repro.leakage.solve import distorted
+from vfl_repro.leakage.solve.distorted import DistortedFeatures, Systems
 from vfl_repro.leakage.solve.images import ImageSolver
 from vfl_repro.models.cafe import Cafe
 
@@ -17,15 +17,15 @@ NARROW = Cafe((8, 32), (64, 16), (64, 16))
 def errors(side, *marks):
     """After each number of rounds: the known features' relative error, and their share."""
     layers = first_linears(side.model)
-    patient = estimate.PatientFeatures(side.setting, layers)
+    regression = DistortedFeatures(side.setting, layers)
     parts = side.setting.layout.split(side.images / 255)
-    true = torch.stack([one.encoder(part) for one, part in zip(layers, parts, strict=True)])
-    watched = [name for one in layers for name in one.parameter_names]
+    true = torch.stack([first.encoder(part) for first, part in zip(layers, parts, strict=True)])
+    watched = [name for first in layers for name in first.parameter_names]
     for number in range(marks[-1]):
         seen = side.respond(number, watched)[0]
-        patient.observe(seen, seen.distortion)
+        regression.observe(seen, seen.distortion)
         if number + 1 in marks:
-            values, known = patient.estimate()
+            values, known = regression.estimate()
             error = (values - true)[known].norm() / true[known].norm()
             yield float(error.detach()), float(known[true > 0].double().mean())
 
@@ -57,7 +57,8 @@ def test_no_changed_entry_passes_for_exact(seed, defense, power):
 
 def test_an_unknown_without_equations_stays_open():
     systems = Systems({}, "test", images=3)
-    factors, truth = torch.tensor([[1.0, 2, 0], [0, 1, 3]]), torch.tensor([[4.0, 5], [6, 7]])
+    factors = torch.tensor([[1.0, 2, 0], [0, 1, 3]])
+    truth = torch.tensor([[4.0, 5], [6, 7]])
     weights = torch.tensor([[1.0, 1], [1, 0], [1, 0]])
     systems.add(torch.tensor([2, 0]), factors, factors.T @ truth, weights)
     values, open_shares = systems.solve(1e-8)
@@ -74,7 +75,7 @@ def test_it_stops_watching_once_every_feature_is_exact(workers, attack):
 
 
 def test_a_defence_that_is_not_modelled_says_so(workers, attack, monkeypatch):
-    monkeypatch.setattr(estimate, "MOST_BYTES", 0)
+    monkeypatch.setattr(distorted, "MOST_BYTES", 0)
     side = workers(Horizontal(1), count=8, model=NARROW, defense=Pruning())
     findings = attack(side, ImageSolver(12), rounds=40).findings
     assert "overstates its protection" in findings
