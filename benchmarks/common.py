@@ -15,11 +15,9 @@ from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.settings import Settings
-from vfl_repro.evasion.victim import Victim
+from vfl_repro.evasion.victim import Victim, victim_of
 from vfl_repro.records.record import Record
-from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.configs import compose
-from vfl_repro.studies.evasion import load_victim
 from vfl_repro.studies.job import Job
 from vfl_repro.studies.runner import run_job
 
@@ -53,8 +51,8 @@ def record(text: str) -> Record:
 @cache
 def victim(text: str, split: str = "test") -> Victim:
     config, choices = compose(overrides(f"{text} split={split}"))
-    job = Job(config, Path(), Tracker(), choices)
-    return load_victim(job, job.data())[0]
+    subject = Job(config, Path(), choices).subject()
+    return victim_of(subject.frozen(split), subject.clients)
 
 
 def attack_outer_pair(

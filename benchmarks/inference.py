@@ -14,15 +14,12 @@ import numpy as np
 import torch
 
 from benchmarks.common import Row, overrides, timed
-from vfl_repro.auditing.inference import default_attacks
 from vfl_repro.data.types import Split
 from vfl_repro.federation.batches import ShuffledBatches
 from vfl_repro.federation.exchange import Exchange
-from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.federation.training import Training
-from vfl_repro.inference.run import Inference, as_defense
+from vfl_repro.inference.run import Inference, as_defense, default_attacks
 from vfl_repro.inference.trial import Tape
-from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.job import Job
 
@@ -42,9 +39,9 @@ def run() -> list[Row]:
 
 def measure(copies: int, secret: str, task: list[str]) -> Row:
     config, choices = compose(task)
-    job = Job(config, Path(), Tracker(), choices)
+    job = Job(config, Path(), choices)
     data = job.data()
-    model = job.build("model", TrainedModel)
+    model = job.subject().fresh()
     before = _peak_mb()
     shares = tuple(np.concatenate([share] * copies) for share in data.train.features)
     data = replace(data, train=Split(shares, np.tile(data.train.labels, copies)))

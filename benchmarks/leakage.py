@@ -8,7 +8,6 @@ import pandas as pd
 
 from benchmarks.common import Row, overrides
 from vfl_repro.analysis.style import new_axes, png_bytes, styled
-from vfl_repro.data.types import ImageDataset
 from vfl_repro.leakage.cafe import Cafe
 from vfl_repro.leakage.layouts import Vertical
 from vfl_repro.leakage.network import build_federation
@@ -19,7 +18,6 @@ from vfl_repro.leakage.solve.method import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
 from vfl_repro.models.cafe import Cafe as CafeModel
-from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.job import Job
 
@@ -32,7 +30,7 @@ CAFE_EPOCHS = 60
 
 def run() -> Iterator[Row]:
     config, choices = compose(overrides("study=leakage dataset=cifar10"))
-    data = Job(config, Path(), Tracker(), choices).build("dataset", ImageDataset).load_images()
+    data = Job(config, Path(), choices).images()
     private = draw_sample(data, IMAGES, seed=0).private
     setting = Setting(Vertical(), IMAGES, BATCH_SIZE, data.images.shape[1:], len(data.class_names))
     rounds = rounds_for_full_rank(setting) + CAFE_EPOCHS * setting.epoch_rounds

@@ -11,7 +11,7 @@ import pytest
 
 from tests.examples import python_blocks
 from vfl_repro import cli, read_record
-from vfl_repro.auditing.fixes import FIXES
+from vfl_repro.evasion.study import EVASION
 
 TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
 QUICK = ["checks=[evasion]", "betas=[]", "threat.queries=8", "threat.beta=1e-6"]
@@ -24,7 +24,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr("hydra.core.utils.configure_log", lambda *_: None)
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 4)
     monkeypatch.setattr("vfl_repro.auditing.target.FEW_LEFT", 0)
-    monkeypatch.setitem(FIXES, "evasion", FIXES["evasion"][:2])
+    monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:2])
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
 
     def command(words):

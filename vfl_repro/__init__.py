@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from vfl_repro.support.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from vfl_repro.auditing.evasion import audit as audit
-    from vfl_repro.auditing.federation import audit_federation as audit_federation
-    from vfl_repro.auditing.inference import audit_inference as audit_inference
-    from vfl_repro.auditing.leakage import audit_leakage as audit_leakage
+    from vfl_repro.api import audit as audit
+    from vfl_repro.api import audit_federation as audit_federation
+    from vfl_repro.api import audit_inference as audit_inference
+    from vfl_repro.api import audit_leakage as audit_leakage
     from vfl_repro.errors import UserError as UserError
     from vfl_repro.evasion.replay import replay as replay
     from vfl_repro.evasion.threat import Threat as Threat
@@ -20,10 +20,7 @@ __all__, __getattr__ = lazy_exports(
     __name__,
     {
         "errors": ["UserError"],
-        "auditing.evasion": ["audit"],
-        "auditing.federation": ["audit_federation"],
-        "auditing.inference": ["audit_inference"],
-        "auditing.leakage": ["audit_leakage"],
+        "api": ["audit", "audit_federation", "audit_inference", "audit_leakage"],
         "evasion.replay": ["replay"],
         "models.exported": ["load_model"],
         "evasion.threat": ["Threat"],

@@ -39,28 +39,12 @@ def job(config: DictConfig) -> None:
     """What Hydra runs for each job, in this process or in a launcher's worker."""
     # Read when torch loads. Spinning threads crawl once another program takes a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    from vfl_repro.records.record import read_record
-    from vfl_repro.studies.runner import keep_record, reasons_to_redo, run_job
-
     _print_any_text()
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
-    sweep = Path(settings.sweep.dir).name if settings.mode == RunMode.MULTIRUN else None
+    sweep = settings.mode == RunMode.MULTIRUN
     try:
-        resolved = resolve(config)
-        reasons = reasons_to_redo(resolved, folder, _loaded) if sweep else None
-        if reasons == []:
-            keep_record(resolved, folder)
-            print(f"Already finished: {folder}", flush=True)
-            record = read_record(folder) if resolved.get("require") else None
-        else:
-            if reasons:
-                print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
-            choices = group_choices(settings)
-            overrides = settings.overrides.task
-            threads = _threads_per_job(settings) if sweep else None
-            swept = swept_keys(Path(settings.sweep.dir)) if sweep else None
-            record = run_job(resolved, folder, choices, overrides, sweep, threads, _loaded, swept)
+        record = _run_or_reuse(resolve(config), folder, settings, in_sweep=sweep)
     except Exception as error:
         message = explain(error)
         if not sweep:
@@ -76,11 +60,31 @@ def job(config: DictConfig) -> None:
         from vfl_repro.analysis.console import print_result  # finished jobs need no matplotlib
 
         print_result(record, folder)
-        _enforce(record.details.get("gate", []), in_sweep=bool(sweep))
+        _enforce(record.details.get("gate", []), in_sweep=sweep)
+
+
+def _run_or_reuse(config: dict[str, Any], folder: Path, settings: Any, in_sweep: bool) -> Any:
+    """The job's record, if there is one to show."""
+    from vfl_repro.records.record import read_record
+    from vfl_repro.studies.runner import Sweep, keep_record, reasons_to_redo, run_job
+
+    sweep = None
+    if in_sweep:
+        reasons = reasons_to_redo(config, folder, _loaded)
+        if reasons == []:
+            keep_record(config, folder)
+            print(f"Already finished: {folder}", flush=True)
+            return read_record(folder) if config.get("require") else None
+        if reasons:
+            print(f"Redoing {folder}: {'; '.join(reasons)}.", flush=True)
+        root = Path(settings.sweep.dir)
+        sweep = Sweep(root.name, swept_keys(root), _threads_per_job(settings))
+    choices = group_choices(settings)
+    return run_job(config, folder, choices, settings.overrides.task, sweep=sweep, loaded=_loaded)
 
 
 def _enforce(verdicts: list[dict[str, Any]], in_sweep: bool) -> None:
-    if misses := [one["text"] for one in verdicts if not one["passed"]]:
+    if misses := [verdict["text"] for verdict in verdicts if not verdict["passed"]]:
         print(*(f"Requirement not met: {text}" for text in misses), sep="\n", file=sys.stderr)
         if in_sweep:
             raise UnmetError

@@ -5,7 +5,7 @@ from torch import nn
 
 from vfl_repro import Threat, audit
 from vfl_repro.evasion import SignHunter
-from vfl_repro.federation.own import validate
+from vfl_repro.federation.own.validator import validate
 from vfl_repro.support.runtime import seeded
 
 SAMPLES, WIDTHS = 40, (4, 2, 3)

@@ -46,7 +46,7 @@ def test_a_report_groups_seeds_but_not_different_parts(one, another):
 
 
 def test_a_failing_report_loses_no_record(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("vfl_repro.auditing.saving.run_report", lambda _: 1 / 0)
+    monkeypatch.setattr("vfl_repro.analysis.report.run_report", lambda *_: 1 / 0)
     record = quick_audit(MODEL, output_dir=tmp_path)
     assert read_record(tmp_path).metrics == record.metrics
     assert "its report failed" in caplog.text

@@ -4,7 +4,7 @@ import pytest
 from tests.auditing.federations import QUICK, linear
 from vfl_repro import UserError, audit_federation
 from vfl_repro.auditing import gate
-from vfl_repro.auditing.plan import CHECKS
+from vfl_repro.auditing.study import AuditStudy
 from vfl_repro.auditing.target import Target
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.runner import reasons_to_redo
@@ -51,7 +51,7 @@ def test_a_defence_that_only_acts_on_answers_is_refused(run):
     ],
 )
 def test_only_a_whole_and_trusted_measurement_passes(value, gaps, doubts, passed):
-    requirements = gate.read_requirements({"leak_auc": "<= 0.7"}, CHECKS)
+    requirements = AuditStudy(require={"leak_auc": "<= 0.7"}).requirements
     assert gate.judge(requirements, {"leak_auc": value}, gaps, doubts)[0]["passed"] is passed
 
 

@@ -8,15 +8,17 @@ from tests.auditing.federations import QUICK, linear
 from vfl_repro import audit_federation
 from vfl_repro.analysis.pages.audit import Changes
 from vfl_repro.analysis.pages.audit_words import percent
-from vfl_repro.auditing.fixes import FIXES, swapped
-from vfl_repro.auditing.leaks import Leak
+from vfl_repro.auditing.fixes import swapped
 from vfl_repro.data import Digits
+from vfl_repro.evasion.study import EVASION
+from vfl_repro.federation import Finding
+from vfl_repro.inference.study import LABELS
 
 SMALL = ["dataset.clients=3", "dataset.samples=300", "model.epochs=3", "model.batch_size=16"]
 
 
 def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
-    monkeypatch.setitem(FIXES, "labels", FIXES["labels"][:1])
+    monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[:1])
     record = run("study=audit", *SMALL, "checks=[labels]", "threat.trusted=[1]")
     alone = run("study=inference", *SMALL, "party=3", "plots=false")
     cells = record.tables["exposure"].query("check == 'labels'")
@@ -33,7 +35,7 @@ def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
 
 
 def test_a_vote_keeps_its_promise(run, monkeypatch):
-    monkeypatch.setitem(FIXES, "evasion", FIXES["evasion"][:1])
+    monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:1])
     # So short a training is worth little, but its figure must repeat all the same.
     monkeypatch.setattr("vfl_repro.auditing.fixes.LEAST_WORTH", -1)
     job = ["checks=[evasion]", "betas=[]", "threat.corrupt=1", "threat.queries=8", "examples=0"]
@@ -76,8 +78,9 @@ def test_a_fix_for_a_leak_is_chosen_on_other_rows():
 
 
 def test_a_whole_leak_is_broken_even_beside_a_high_baseline():
-    assert Leak("shop", "leak_auc", 1.0, 0.99, 1.0, 0.97, 300, {}).status == "broken"
-    assert Leak("shop", "leak_auc", 0.7, 0.68, 0.72, 0.68, 300, {}).status == "not broken"
+    leak = {"metric": "leak_auc", "samples": 300}
+    assert Finding(value=1.0, low=0.99, high=1.0, baseline=0.97, **leak).status == "broken"
+    assert Finding(value=0.7, low=0.68, high=0.72, baseline=0.68, **leak).status == "not broken"
 
 
 def test_examples_are_real_and_names_stay_text(tmp_path):

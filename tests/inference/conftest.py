@@ -2,11 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from vfl_repro.auditing.inference import default_attacks
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.inference import Decoder, Inversion
-from vfl_repro.inference.run import Inference, as_defense
+from vfl_repro.inference.run import Inference, as_defense, default_attacks
 from vfl_repro.models import SmallModel
 
 

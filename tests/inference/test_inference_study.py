@@ -9,11 +9,11 @@ import yaml
 from vfl_repro import UserError, read_record
 from vfl_repro.analysis.comparison import Comparison
 from vfl_repro.analysis.figures.plots import best_trade_offs
-from vfl_repro.auditing.identity import describe
-from vfl_repro.auditing.inference import default_attacks
+from vfl_repro.api import describe
 from vfl_repro.inference import InferenceDefense
+from vfl_repro.inference.run import default_attacks
 from vfl_repro.inference.trial import Tape
-from vfl_repro.records.dashboards import DASHBOARDS
+from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.job import instantiate
@@ -52,7 +52,7 @@ def test_records_reports_and_the_dashboard(run, table, tmp_path, monkeypatch):
         assert "data:image/png" in page
         assert is_finished(record.config, folder)
         keys |= {f"result/{k}" for k in record.metrics} | {f"images/{k}" for k in record.images}
-    board = DASHBOARDS["inference"]
+    board = built_in_studies()["inference"].dashboard()
     panels = (board.curves, board.results, board.images)
     wanted = {key for some in panels for key in itertools.chain(*some.values())}
     assert wanted <= keys.union(*logged)

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vfl_repro import UserError
-from vfl_repro.auditing.inference import default_attacks
 from vfl_repro.data import Digits
 from vfl_repro.inference import (
     ClientView,
@@ -21,6 +20,7 @@ from vfl_repro.inference import (
 )
 from vfl_repro.inference.labels import leak
 from vfl_repro.inference.labels.leak import score_guess
+from vfl_repro.inference.run import default_attacks
 from vfl_repro.inference.trial import Trial
 from vfl_repro.models import SmallModel
 

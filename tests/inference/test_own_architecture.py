@@ -12,8 +12,8 @@ from torch import nn
 from tests.examples import python_blocks
 from vfl_repro import UserError, audit_inference, read_record
 from vfl_repro.evasion import LabelOnly
+from vfl_repro.federation.own.architecture import redraw
 from vfl_repro.inference import Clusters, Decoder, Direction, Inversion, LabelDP, UnSplit
-from vfl_repro.inference.architectures import redraw
 from vfl_repro.support.runtime import seeded
 
 GUIDE = Path(__file__).parents[2] / "docs/inference.md"
@@ -123,7 +123,7 @@ def test_redraw_names_what_no_reset_reaches():
         ({"top": lambda joined: joined}, "needs a torch module"),
         ({"defense": LabelOnly()}, "belongs to another study"),
         ({"attacks": {"mine": Decoder()}}, "is no LabelAttack"),
-        ({"features": SHARES[:1]}, "2 bottom models and 1 feature"),
+        ({"features": SHARES[:1]}, "2 bottom models, 1 feature"),
         ({"party": "bank"}, "no party=bank"),
         ({"top": nn.Linear(7, 2)}, "top model failed"),
         ({"bottoms": [nn.Identity()] * 2, "top": nn.Linear(6, 2).requires_grad_(False)}, "frozen"),

@@ -58,7 +58,7 @@ def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
         ("rounds=1", "Too few rounds"),
         ("rounds=0", "rounds=0"),
         ("model.channels=[65536,65536]", "GB of memory"),
-        ("model.channels=3", "list of sizes"),
+        ("model.channels=[]", "list of sizes"),
         ("learning_rate=-1", "learning_rate"),
         ("optimizer=adamw", "Did you mean 'adam'"),
         ("labels_given=maybe", "true or false"),

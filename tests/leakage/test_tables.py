@@ -19,7 +19,7 @@ from vfl_repro.leakage.results import CellScorer
 from vfl_repro.leakage.run import Leakage
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.models import SmallModel
-from vfl_repro.records.dashboards import DASHBOARDS
+from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.record import read_record
 from vfl_repro.support.checkpoint import Checkpoint
 
@@ -47,7 +47,7 @@ def test_a_table_comes_back_through_batch_norm(run, table, tmp_path):
     assert record.metrics["anchored_cell_accuracy"] > 0.97
     assert record.metrics["cell_accuracy"] > record.metrics["baseline_cell_accuracy"] + 0.1
     assert record.metrics["label_accuracy"] == 1
-    panel = DASHBOARDS["leakage"].results["Cells of a table recovered"]
+    panel = built_in_studies()["leakage"].dashboard().results["Cells of a table recovered"]
     assert {key.removeprefix("result/") for key in panel} <= set(record.metrics)
     assert record.details["conclusive"]
     assert "Batch norm hides" in " ".join(record.notes)

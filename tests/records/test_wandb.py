@@ -9,7 +9,7 @@ import pytest
 import wandb
 
 from vfl_repro import UserError
-from vfl_repro.records.dashboards import DASHBOARDS
+from vfl_repro.records.declaration import Dashboard, built_in_studies
 from vfl_repro.records.tracking import run_name
 
 RUNS = {
@@ -17,6 +17,11 @@ RUNS = {
     "simulation": ["rounds=6"],
     "leakage": ["images=8", "batch_size=4", "rounds=6", "inversion=cafe"],
 }
+
+
+def dashboards():
+    declared = {name: study.dashboard() for name, study in built_in_studies().items()}
+    return {name: board for name, board in declared.items() if board}
 
 
 def leet(*arguments):
@@ -29,7 +34,7 @@ def leet(*arguments):
 def test_an_offline_run_agrees_with_the_record_and_feeds_its_dashboard(study, run, tmp_path):
     record = run(f"study={study}", *RUNS[study], "logger=wandb", "plots=false", folder=tmp_path)
     (offline,) = (tmp_path / "wandb").glob("offline-run-*")
-    logged, board = leet("summary", offline), DASHBOARDS[study]
+    logged, board = leet("summary", offline), built_in_studies()[study].dashboard()
     for panels in (board.curves, board.results, board.images):
         for key in (key for keys in panels.values() for key in keys):
             is_logged = any(name == key or name.startswith(f"{key}.") for name in logged["summary"])
@@ -47,7 +52,7 @@ def test_an_offline_run_agrees_with_the_record_and_feeds_its_dashboard(study, ru
 
 def test_dashboards_are_built_without_an_account(run, tmp_path):
     run("study=dashboard", "save=false", folder=tmp_path)
-    for study, board in DASHBOARDS.items():
+    for study, board in dashboards().items():
         definition = (tmp_path / f"{study}.json").read_text()
         assert all(title in definition for title in (*board.curves, *board.results, *board.images))
 
@@ -103,9 +108,10 @@ def test_creating_the_dashboards_twice_updates_them(run, monkeypatch):
     monkeypatch.setattr("wandb_workspaces.workspaces._api.execute_graphql", service)
     monkeypatch.setattr("wandb_workspaces.workspaces._api.app_url", lambda: "https://wandb.test")
     run("study=dashboard", "entity=team")
-    monkeypatch.setitem(DASHBOARDS["simulation"].results, "A new panel", ["result/arms"])
+    changed = Dashboard({}, {"A new panel": ["result/arms"]})
+    monkeypatch.setattr(built_in_studies()["simulation"], "dashboard", lambda: changed)
     run("study=dashboard", "entity=team")
-    assert len(views) == len(DASHBOARDS)
+    assert len(views) == len(dashboards())
     assert sum("A new panel" in view["spec"] for view in views) == 1
 
 

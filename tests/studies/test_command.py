@@ -68,7 +68,7 @@ def test_the_installed_command_runs_outside_the_checkout(source, tmp_path):
     call(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", source)
     call(*pip, "install", "--no-deps", "--no-index", "--target=site", *tmp_path.glob("*.whl"))
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = "from vfl_repro.studies.runner.configs import CONF; print(CONF)"
+    where = "from vfl_repro.studies.configs import CONF; print(CONF)"
     assert str(tmp_path) in call(sys.executable, "-c", where, env=installed)
     call(tmp_path / "site/bin/vfl-repro", *SIMULATION, "hydra.run.dir=run", env=installed)
     assert "Cumulative regret" in (tmp_path / "run/report.html").read_text()

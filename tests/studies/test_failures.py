@@ -76,7 +76,7 @@ def test_a_checkpoint_outlives_a_record_that_cannot_be_written(run, empty_home, 
     job = ["study=leakage", "images=4", "batch_size=4", "inversion=cafe", "rounds=2", "plots=false"]
     monkeypatch.setattr(Checkpoint, "is_due", True)
     with monkeypatch.context() as patch:
-        patch.setattr("vfl_repro.studies.runner.write_record", failing(FULL))
+        patch.setattr("vfl_repro.finish.write_record", failing(FULL))
         with pytest.raises(OSError, match="No space"):
             run(*job)
     assert list(empty_home.glob("checkpoints/*.safetensors"))

@@ -9,8 +9,8 @@ from tests.examples import run_examples
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
-from vfl_repro.analysis.pages import page_of
-from vfl_repro.studies import leakage
+from vfl_repro.leakage.study import LeakageStudy
+from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
 from vfl_repro.studies.paper.figure_jobs import _products
@@ -39,7 +39,8 @@ def test_every_figure_composes_and_measures_what_it_plots_and_claims(spec):
         measured = set()
         for job in last_of_each_sweep:
             assert job.place(NAMES)["series"]
-            known = {*MEASURES, *page_of(job.composed[0]["study"]).HEADLINE}
+            metrics = built_in_studies()[job.composed[0]["study"]].metrics
+            known = {*MEASURES, *(metric.name for metric in metrics)}
             assert set(job.sweep["measures"]) <= known
             measured |= set(job.sweep["measures"])
         parts = (*spec["plots"], *spec.get("claims", []))
@@ -164,14 +165,14 @@ def test_a_dry_run_lists_the_jobs_and_runs_none(figure, run, tmp_path, capsys):
 def test_a_dry_run_counts_every_step_of_a_single_batch_attack(
     rounds, batches, run, tmp_path, capsys, monkeypatch
 ):
-    def a_second_a_step(job):
-        record = real_run(job)
-        steps = job.config["inversion"]["steps"] * len(record.rounds)
+    def a_second_a_step(study, *arguments):
+        record = real_run(study, *arguments)
+        steps = study.inversion.steps * len(record.rounds)
         record.tables["timeline"][["attack_seconds", "worker_seconds"]] = steps, 0
         return record
 
-    real_run = leakage.run
-    monkeypatch.setattr(leakage, "run", a_second_a_step)
+    real_run = LeakageStudy.run
+    monkeypatch.setattr(LeakageStudy, "run", a_second_a_step)
     attack = f"inversion=inverting_gradients inversion.steps=30 rounds={rounds}"
     figure = ["study=paper", "figure=cafe_fig8", "scale=quick", f"jobs={tmp_path / 'jobs'}"]
     run(*figure, "dry_run=true", f"overrides='{attack} dataset=digits images=8 batch_size=4'")

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 
 from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.grouping import UNKNOWN, Group, group_runs, labels, needed_keys, seeds_of
-from vfl_repro.analysis.pages import Curve, Section, page_of
+from vfl_repro.analysis.pages import Section, table_of
 from vfl_repro.analysis.statistics import Interval, block_means, student, thinning
 from vfl_repro.analysis.style import (
     ONE_COLUMN,
@@ -30,6 +30,7 @@ from vfl_repro.analysis.style import (
     styled,
 )
 from vfl_repro.errors import UserError, did_you_mean, require_choice
+from vfl_repro.records.declaration import Curve, Declared
 from vfl_repro.records.record import Record
 
 MAX_POINTS = 300
@@ -38,8 +39,8 @@ AVERAGED_POINTS = 30
 
 def curve_of(record: Record, curve: Curve) -> pd.Series | None:
     """One run's curve, indexed by x and thinned to a size that plots well."""
-    table = record.rounds if curve.table == "rounds" else record.tables.get(curve.table)
-    if table is None or table.empty or curve.y not in table:
+    table = table_of(record, curve)
+    if table is None:
         return None
     if curve.averaged:
         x, y = block_means(table[curve.x], table[curve.y], -(-len(table) // AVERAGED_POINTS))
@@ -59,19 +60,21 @@ class Comparison:
     def __init__(self, records: Sequence[Record], metric: str | None = None) -> None:
         self.records = list(records)
         self.study = records[0].study
-        self.page = page_of(self.study)
+        self.declared = Declared.of(*records)
         self.notes = list(dict.fromkeys(note for record in records for note in record.notes))
         self.groups = group_runs(records)
         self.repeats = len(records) - sum(len(group.runs) for group in self.groups)
         found = (name for r in records for name in r.metrics if not math.isnan(metric_of(r, name)))
         numeric = dict.fromkeys(found)
-        self.compared = [name for name in self.page.COMPARED if name in numeric]
+        self.compared = [name for name in self.declared.compared if name in numeric]
         if metric is not None:
             self.compared = [require_choice("metric", metric, numeric)]
 
     @property
     def main_metric(self) -> str:
-        return "asr" if "asr" in self.compared else (self.compared or self.page.COMPARED)[0]
+        if not self.compared:
+            raise UserError("These runs have no main metric. Name one with metric=NAME.")
+        return next((name for name in ("asr", "psnr") if name in self.compared), self.compared[0])
 
     def warnings(self) -> list[str]:
         most = max(len(group.runs) for group in self.groups)
@@ -100,7 +103,7 @@ class Comparison:
     def numbers(self) -> pd.DataFrame:
         rows = []
         for group in self.groups:
-            for metric in dict.fromkeys([*self.page.HEADLINE, *self.compared]):
+            for metric in dict.fromkeys([*self.declared.labels, *self.compared]):
                 values = pd.Series([metric_of(run, metric) for run in group.runs]).dropna()
                 if len(values):
                     rows.append((group.label, metric, len(values), *map(float, student(values))))
@@ -122,7 +125,7 @@ class Comparison:
         text = "Means over seeds, with Student's 95% intervals where there is more than one seed."
         sections = [Section(self.study.capitalize(), text, table=self.table())]
         with styled():
-            sections += filter(None, (self._plot(curve) for curve in self.page.CURVES))
+            sections += filter(None, (self._plot(curve) for curve in self.declared.curves))
         return sections
 
     def _plot(self, curve: Curve) -> Section | None:

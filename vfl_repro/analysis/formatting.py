@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from vfl_repro.analysis.pages import page_of
 from vfl_repro.analysis.statistics import Interval
+from vfl_repro.records.declaration import Declared
 from vfl_repro.records.record import Record
 
 
@@ -36,6 +36,6 @@ def show_interval(interval: Interval) -> str:
 
 
 def headline(record: Record) -> pd.DataFrame:
-    labels = page_of(record.study).HEADLINE
+    labels = Declared.of(record).labels
     rows = [(label, show(record.metrics[k])) for k, label in labels.items() if k in record.metrics]
     return pd.DataFrame(rows, columns=["Result", "Value"])

@@ -8,7 +8,7 @@ import jinja2
 from PIL import Image
 
 from vfl_repro.analysis.formatting import headline, show
-from vfl_repro.analysis.pages import Section, page_of
+from vfl_repro.analysis.pages import Section, audit, sections_of
 from vfl_repro.analysis.style import png_bytes, styled
 from vfl_repro.records.record import Record, config_text
 
@@ -24,14 +24,13 @@ def run_report(record: Record, plots: bool = True) -> str:
     appendix = config_text(record.config) + "\n"
     appendix += "".join(f"# {name}: {value}\n" for name, value in facts.items() if value)
     subtitle = " ".join(chosen)
-    page = page_of(record.study)
     if record.study == "audit":
-        content = page.content(record) | {"subtitle": subtitle, "appendix": appendix}
+        content = audit.content(record) | {"subtitle": subtitle, "appendix": appendix}
         return _template("pages/audit.html.j2").render(content)
     sections = [Section("Result", table=headline(record))]
     if plots:
         with styled():
-            sections += page.sections(record)
+            sections += sections_of(record)
     title = f"{record.study.capitalize()} run"
     return render(title, sections, record.notes, subtitle=subtitle, appendix=appendix)
 

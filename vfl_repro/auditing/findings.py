@@ -8,89 +8,84 @@ import pandas as pd
 
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition, listed
 from vfl_repro.auditing import examples, gate
-from vfl_repro.auditing.fixes import Remedy, highest
-from vfl_repro.auditing.leaks import BATCH_SIZE, Leak, balanced_accuracy
-from vfl_repro.auditing.run import LEAKS, Audit
+from vfl_repro.auditing.examiner import highest
+from vfl_repro.auditing.fixes import Remedy
+from vfl_repro.auditing.run import Audit
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey, is_uneven
 from vfl_repro.auditing.target import BROKEN, PROVED
 from vfl_repro.evasion.rounds import cautions
+from vfl_repro.evasion.study import EVASION
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.check import Finding, balanced_accuracy
+from vfl_repro.records.declaration import Check, Declared, built_in_checks
 from vfl_repro.records.record import Record
 
 Row = dict[str, Any]
-FIGURES = ["metric", "value", "low", "high", "baseline", "samples"]
-SHARES = ["flipped", "flipped_low", "flipped_high", "proved"]
+FIGURES = "metric value low high baseline samples"
+SHARES = "flipped flipped_low flipped_high proved"
 COLUMNS = {
-    "findings": [
-        *("status", "who", "party", "assumption", "check", "severity", *FIGURES, *SHARES),
-        *("fix", "advice", "fix_value", "fix_low", "fix_high", "fix_baseline", "fix_proved"),
-        *("cost", "balanced_cost", "unprotected", "command", "fix_note", "note", "id"),
-    ],
-    "exposure": ["who", "size", "check", "threat", "status", *FIGURES, *SHARES, "note"],
-    "classes": ["id", "defense", "name", "total", "accuracy", "samples", *SHARES, "robust"],
-    "fixes": ["id", "fix", "gain", "cost", "chosen", "note"],
-}
-WHO = {"labels": "Any one party", "features": "The server", "gradients": "The server"}
-ASSUMPTIONS = {
-    "labels": "keeps the gradients that it is sent in training",
-    "features": "keeps a party's embeddings, and knows its bottom model or some of its rows",
-    "gradients": f"is sent the gradients of the parties' weights, in batches of {BATCH_SIZE}",
+    "findings": f"status who party assumption check severity {FIGURES} {SHARES} fix advice "
+    "fix_value fix_low fix_high fix_baseline fix_proved cost balanced_cost unprotected command "
+    "fix_note note id",
+    "exposure": f"who size check threat status {FIGURES} {SHARES} note",
+    "classes": f"id defense name total accuracy samples {SHARES} robust",
+    "fixes": "id fix gain cost chosen note",
 }
 UNPROTECTED = 0.1  # a class of which less stays right under attack
 LEFT_OUT = "The setting checks leaves it out."
+NO_TRAINING_ROWS = (
+    "Stand-in: the ranges are those of the test samples, which are narrower than in training, so "
+    "the exposure may be understated. Pass training_features."
+)
 
 
 def record_of(audit: Audit) -> Record:
-    rows: dict[str, list[Row]] = {name: [] for name in COLUMNS}
-    for threat in audit.main_threats if "evasion" in audit.plan.checks else ():
-        _add_evasion(rows, audit, threat)
-    if "evasion" in audit.plan.checks:
-        rows["exposure"] += [_cell(audit, threat) for threat in dict.fromkeys(audit.all_threats)]
-    else:
-        about = {"id": "evasion", "check": "evasion", "who": "Any one party", "note": LEFT_OUT}
-        rows["findings"].append(
-            about | {"status": "not tested", "assumption": "tampers with its messages"}
-        )
-    for check in LEAKS:
-        _add_leak(rows, audit, check)
-    rows["findings"].sort(key=lambda x: (STATUSES.index(x["status"]), -x.get("severity", 0)))
-    tables = {name: pd.DataFrame(rows[name], columns=COLUMNS[name]) for name in COLUMNS}
-    tables["examples"] = pd.DataFrame(audit.examples or [], columns=examples.COLUMNS)
-    if audit.ranking is not None:
-        tables["parties"] = audit.ranking
-
-    metrics, gaps, doubts = _metrics(audit)
-    verdicts = gate.judge(audit.plan.requirements, metrics, gaps, doubts, audit.out_of_time)
-    metrics |= {
-        "verdict": rows["findings"][0]["status"],
+    tables = _Tables(audit).frames()
+    measured = _Metrics(audit)
+    verdicts = gate.judge(
+        audit.study.requirements,
+        measured.values,
+        gaps=measured.gaps,
+        doubts=measured.doubts,
+        out_of_time=audit.out_of_time,
+    )
+    metrics = measured.values | {
+        "verdict": tables["findings"]["status"].iloc[0],
         "out_of_time": audit.out_of_time,
-        "passed": all(one["passed"] for one in verdicts) if verdicts else None,
+        "passed": all(verdict["passed"] for verdict in verdicts) if verdicts else None,
     }
+    notes = list(audit.notes)
+    if audit.target.source.training is None:
+        notes.append(NO_TRAINING_ROWS)
+    tasks = audit.steps.log
+    return Record(
+        "audit",
+        metrics,
+        pd.DataFrame({"round": np.arange(len(tasks)) + 1, "task": tasks}),
+        notes=list(dict.fromkeys(notes)),
+        details=_details(audit) | {"gate": verdicts},
+        tables=tables,
+    )
+
+
+def _details(audit: Audit) -> Row:
     scope = audit.scope
     labels = audit.target.labels
-    steps = audit.steps
-    details = {
+    own_checks = [check for check in audit.party_checks if check.name not in built_in_checks()]
+    own_metrics = [metric for check in own_checks for metric in check.metrics]
+    return {
         "client_names": scope.names,
-        "untrusted": [scope.names[one] for one in scope.untrusted],
+        "untrusted": [scope.names[party] for party in scope.untrusted],
         "threat": asdict(scope.threat),
         "test_samples": len(labels),
         "uneven": is_uneven(labels),
         "headline": _id(scope.threat),
-        "gate": verdicts,
-        "resumable": steps.resumable,
+        "resumable": audit.steps.resumable,
         "ranking_gap": None if audit.ranking is not None else _gap(audit, "ranking", "evasion"),
         "warnings": cautions.skill(audit.target.attacker(scope.threat), "a low share of flips"),
+        "declared": Declared(metrics=own_metrics, checks=own_checks).stored(),
     }
-    return Record(
-        "audit",
-        metrics,
-        pd.DataFrame({"round": np.arange(len(steps.log)) + 1, "task": steps.log}),
-        notes=list(dict.fromkeys([*audit.subject.notes, *scope.notes])),
-        device=str(audit.subject.device),
-        details=details,
-        tables=tables,
-    )
 
 
 def _id(threat: Threat) -> str:
@@ -99,183 +94,272 @@ def _id(threat: Threat) -> str:
 
 def _gap(audit: Audit, part: str, check: str) -> str | None:
     """Why a part is not complete."""
-    if check not in audit.plan.checks:
+    if check not in audit.study.chosen:
         return LEFT_OUT
     return None if part in audit.finished else audit.failures.get(part, OUT_OF_TIME)
 
 
-def _cell(audit: Audit, threat: Threat) -> Row:
-    survey = audit.surveys[threat]
-    names = audit.scope.names
-    row = {
-        "who": coalition([names[one] for one in threat.corruptible(names)], threat.corrupt),
-        "size": 0 if len(threat.corruptible(names)) == 1 else threat.corrupt,
-        "check": "evasion",
-        "threat": assumption(vars(threat), short=True),
-        "status": survey.status,
-        "metric": "robust_accuracy",
-        "note": " ".join(survey.cautions or [OUT_OF_TIME] * (not survey.looks)),
-    }
-    if survey.status == "not tested":
+class _Tables:
+    """Gathers the rows of the record's tables."""
+
+    def __init__(self, audit: Audit) -> None:
+        self.audit = audit
+        self.rows: dict[str, list[Row]] = {name: [] for name in COLUMNS}
+
+    def frames(self) -> dict[str, pd.DataFrame]:
+        audit = self.audit
+        findings = [self._evasion_finding(threat) for threat in audit.main_threats]
+        if not audit.checks_evasion:
+            findings.append(_untested(EVASION, LEFT_OUT))
+        self.rows["exposure"] += map(self._evasion_cell, dict.fromkeys(audit.all_threats))
+        findings += map(self._party_finding, audit.party_checks)
+        findings.sort(key=lambda row: (STATUSES.index(row["status"]), -row.get("severity", 0)))
+        self.rows["findings"] = findings
+        tables = {
+            name: pd.DataFrame(rows, columns=COLUMNS[name].split())
+            for name, rows in self.rows.items()
+        }
+        tables["examples"] = pd.DataFrame(audit.examples or [], columns=examples.COLUMNS)
+        if audit.ranking is not None:
+            tables["parties"] = audit.ranking
+        return tables
+
+    def _evasion_cell(self, threat: Threat) -> Row:
+        survey = self.audit.surveys[threat]
+        names = self.audit.scope.names
+        attackers = [names[party] for party in threat.corruptible(names)]
+        unseen = "" if survey.looks else OUT_OF_TIME
+        row = {
+            "who": coalition(attackers, threat.corrupt),
+            "size": 0 if len(attackers) == 1 else threat.corrupt,
+            "check": EVASION.name,
+            "threat": assumption(vars(threat), short=True),
+            "status": survey.status,
+            "metric": "robust_accuracy",
+            "note": " ".join(survey.cautions) or unseen,
+        }
+        if survey.status == "not tested":
+            return row
+        row["baseline"] = len(survey.correct) / len(survey.labels)
+        return row | survey.accuracy(*STANDING)._asdict() | _shares(survey)
+
+    def _evasion_finding(self, threat: Threat) -> Row:
+        survey = self.audit.surveys[threat]
+        remedy = self.audit.remedies.get(threat)
+        row = self._evasion_cell(threat)
+        row["id"] = _id(threat)
+        row["assumption"] = assumption(vars(threat))
+        if survey.status == "broken":
+            row["severity"] = row["flipped"]
+            row["party"] = self._most_exposed(survey)
+            row |= self._fix(row["id"], EVASION, remedy)
+        if survey.status != "not tested":
+            self._add_classes(survey, row["id"], "none")
+        if remedy and (fixed := remedy.survey):
+            row["fix_proved"] = fixed.accuracy(PROVED).value if fixed.provable else np.nan
+            row["fix_note"] = " ".join(fixed.cautions)
+            classes = self._add_classes(fixed, row["id"], row["fix"])
+            if exposed := [own["name"] for own in classes if own["robust"] < UNPROTECTED]:
+                row["unprotected"] = listed(exposed)
         return row
-    accuracy = {"baseline": len(survey.correct) / len(survey.labels)}
-    return row | survey.accuracy(*STANDING)._asdict() | accuracy | _shares(survey)
+
+    def _most_exposed(self, survey: Survey) -> str | None:
+        """Of "any one party", those that flip the most. Of equals, those that change least."""
+        if survey.threat.corrupt > 1 or not survey.parts:
+            return None
+        scope = self.audit.scope
+        shares = {
+            scope.names[party]: part.share(BROKEN)
+            for party, part in zip(scope.untrusted, survey.parts, strict=True)
+            if part.status == "broken"
+        }
+        most = max(share.value for share in shares.values())
+        leaders = [name for name, share in shares.items() if share.high >= most]
+        ranking = self.audit.ranking
+        tied = [] if ranking is None else ranking["party"][ranking["tied"]]
+        return ", ".join([name for name in tied if name in leaders] or leaders)
+
+    def _add_classes(self, survey: Survey, finding: str, defense: str) -> list[Row]:
+        right = survey.target.right(survey.threat)
+        rows = [
+            {
+                "id": finding,
+                "defense": defense,
+                "name": self.audit.subject.class_names[label],
+                "total": (survey.labels == label).sum(),
+                "accuracy": right[survey.labels == label].mean(),
+                "robust": survey.accuracy(*STANDING, label=label).value,
+                **_shares(survey, label),
+            }
+            for label in np.unique(survey.labels).tolist()
+        ]
+        self.rows["classes"] += rows
+        return rows
+
+    def _party_finding(self, check: Check) -> Row:
+        audit = self.audit
+        gap = _gap(audit, check.name, check.name)
+        row = _untested(check, gap)
+        cells = {found.party: _party_cell(found) for found in audit.findings.get(check.name, [])}
+        untrusted = [audit.scope.names[party] for party in audit.scope.untrusted]
+        for name in untrusted:
+            place = {"who": name, "size": 0, "threat": check.name}
+            self.rows["exposure"].append(row | cells.get(name, {}) | place)
+
+        worst = audit.worst_finding(check.name)
+        if worst and (worst.status == "broken" or not gap):
+            row |= cells[worst.party]
+            row["party"] = worst.party
+            row["severity"] = worst.severity
+            if gap:
+                row["note"] = f"{row['note']} Not every party was measured. {gap}".strip()
+            if check.who == Check.who and len(untrusted) == 1:
+                row["who"] = worst.party
+        if row["status"] == "broken":
+            remedy = audit.remedies.get(check.name)
+            row |= self._fix(check.name, check, remedy)
+            if remedy and remedy.finding:
+                row["fix_baseline"] = remedy.finding.baseline
+                row["fix_note"] = " ".join(remedy.finding.notes)
+        return row
+
+    def _fix(self, finding: str, check: Check, remedy: Remedy | None) -> Row:
+        if self.audit.defense is not None:
+            return _no_fix("No other change was tried, since this audit has a defence already.")
+        if not check.fixes:
+            return _no_fix("No change was tried, since this check declares none.")
+        if remedy is None:
+            reason = OUT_OF_TIME if self.audit.study.fixes else "The setting fixes is false."
+            return _no_fix(f"No change was tried. {reason}")
+        self.rows["fixes"] += [
+            {
+                "id": finding,
+                "fix": " ".join(tried.fix.overrides),
+                "gain": tried.gain,
+                "cost": tried.cost,
+                "chosen": tried.fix is remedy.chosen,
+                "note": tried.flaw,
+            }
+            for tried in remedy.tried
+        ]
+        if remedy.failure or all(np.isnan(tried.cost) for tried in remedy.tried):
+            flaws = dict.fromkeys(str(tried.flaw) for tried in remedy.tried)
+            return _no_fix(f"No change could be measured. {remedy.failure or ' '.join(flaws)}")
+        if remedy.chosen is None or remedy.after is None:
+            return _no_fix("None of the changes that were tried helped enough for its cost.")
+        return {
+            "fix": " ".join(remedy.chosen.overrides),
+            "advice": remedy.chosen.advice,
+            "fix_value": remedy.after.value,
+            "fix_low": remedy.after.low,
+            "fix_high": remedy.after.high,
+            "cost": remedy.cost,
+            "balanced_cost": remedy.balanced_cost,
+            "command": remedy.command,
+        }
+
+
+def _no_fix(reason: str) -> Row:
+    return {"fix_note": reason}
+
+
+def _untested(check: Check, reason: str | None) -> Row:
+    return {
+        "id": check.name,
+        "check": check.name,
+        "who": check.who,
+        "assumption": check.assumption,
+        "status": "not tested",
+        "note": reason,
+    }
+
+
+def _party_cell(finding: Finding) -> Row:
+    figures = {name: getattr(finding, name) for name in FIGURES.split()}
+    return figures | {"status": finding.status, "note": " ".join(finding.notes)}
 
 
 def _shares(survey: Survey, label: int | None = None) -> Row:
     flipped = survey.share(BROKEN, label=label)
-    values = *flipped, survey.share(PROVED, label=label).value if survey.provable else np.nan
-    return dict(zip(SHARES, values, strict=True)) | {"samples": len(survey.attacked(label))}
-
-
-def _add_evasion(rows: dict[str, list[Row]], audit: Audit, threat: Threat) -> None:
-    survey = audit.surveys[threat]
-    remedy = audit.remedies.get(threat)
-    row = _cell(audit, threat) | {"id": _id(threat), "assumption": assumption(vars(threat))}
-    if survey.status == "broken":
-        row |= {"severity": row["flipped"], "party": _leading(audit, survey)}
-        row |= _remedy(rows, audit, row["id"], remedy)
-    if survey.status != "not tested":
-        rows["classes"] += _classes(audit, survey, row["id"], "none")
-    if remedy and remedy.survey:
-        proved = remedy.survey.accuracy(PROVED).value if remedy.survey.provable else np.nan
-        row |= {"fix_proved": proved, "fix_note": " ".join(remedy.survey.cautions)}
-        rows["classes"] += (classes := _classes(audit, remedy.survey, row["id"], row["fix"]))
-        if exposed := [one["name"] for one in classes if one["robust"] < UNPROTECTED]:
-            row["unprotected"] = listed(exposed)
-    rows["findings"].append(row)
-
-
-def _leading(audit: Audit, survey: Survey) -> str | None:
-    """Of "any one party", those that flip the most. Of equals, those that need to change least."""
-    if survey.threat.corrupt > 1 or not survey.parts:
-        return None
-    names = audit.scope.names
-    ranking = audit.ranking
-    shares = {
-        names[party]: part.share(BROKEN)
-        for party, part in zip(audit.scope.untrusted, survey.parts, strict=True)
-        if part.status == "broken"
-    }
-    most = max(share.value for share in shares.values())
-    leaders = [name for name, share in shares.items() if share.high >= most]
-    tied = [] if ranking is None else ranking["party"][ranking["tied"]]
-    return ", ".join([name for name in tied if name in leaders] or leaders)
-
-
-def _classes(audit: Audit, survey: Survey, key: str, defense: str) -> list[Row]:
-    labels = survey.labels
-    right = survey.target.right(survey.threat)
-    return [
-        {"id": key, "defense": defense, "name": audit.subject.class_names[label]}
-        | {"total": (labels == label).sum(), "accuracy": right[labels == label].mean()}
-        | _shares(survey, label)
-        | {"robust": survey.accuracy(*STANDING, label=label).value}
-        for label in np.unique(labels).tolist()
-    ]
-
-
-def _leak_cell(check: str, leak: Leak) -> Row:
-    about = {
-        "check": check,
-        "status": leak.status,
-        "note": " ".join([leak.detail, *leak.notes]).strip(),
-    }
-    return about | {name: getattr(leak, name) for name in FIGURES}
-
-
-def _add_leak(rows: dict[str, list[Row]], audit: Audit, check: str) -> None:
-    gap = _gap(audit, check, check)
-    leak = audit.worst_leak(check)
-    measured = {one.party: _leak_cell(check, one) for one in audit.leaks.get(check, [])}
-    for name in (audit.scope.names[party] for party in audit.scope.untrusted):
-        cell = measured.get(name, {"check": check, "status": "not tested", "note": gap})
-        rows["exposure"].append(cell | {"who": name, "size": 0, "threat": check})
-    row: Row = {"id": check, "check": check, "status": "not tested", "note": gap}
-    row |= {"who": WHO[check], "assumption": ASSUMPTIONS[check]}
-    if leak and (leak.status == "broken" or not gap):
-        row |= measured[leak.party] | {"party": leak.party, "severity": leak.severity}
-        row["note"] += f" Not every party was measured. {gap}" if gap else ""
-        row["note"] = row["note"].strip()
-        if check == "labels" and len(audit.scope.untrusted) == 1:
-            row["who"] = leak.party
-    if row["status"] == "broken":
-        remedy = audit.remedies.get(check)
-        row |= _remedy(rows, audit, check, remedy)
-        if remedy and remedy.leak:
-            row |= {"fix_baseline": remedy.leak.baseline, "fix_note": " ".join(remedy.leak.notes)}
-    rows["findings"].append(row)
-
-
-def _remedy(rows: dict[str, list[Row]], audit: Audit, key: str, remedy: Remedy | None) -> Row:
-    if audit.defense is not None:
-        return {"fix_note": "No other change was tried, since this audit has a defence already."}
-    if remedy is None:
-        reason = OUT_OF_TIME if audit.plan.fixes else "The setting fixes is false."
-        return {"fix_note": f"No change was tried. {reason}"}
-    rows["fixes"] += [
-        {"id": key, "fix": " ".join(one.fix.overrides), "gain": one.gain, "cost": one.cost}
-        | {"chosen": one.fix is remedy.chosen, "note": one.flaw}
-        for one in remedy.tried
-    ]
-    if remedy.failure or all(np.isnan(one.cost) for one in remedy.tried):
-        reason = remedy.failure or " ".join(dict.fromkeys(str(x.flaw) for x in remedy.tried))
-        return {"fix_note": f"No change could be measured. {reason}"}
-    if remedy.chosen is None or remedy.after is None:
-        return {"fix_note": "None of the changes that were tried helped enough for its cost."}
     return {
-        **{"fix": " ".join(remedy.chosen.overrides), "advice": remedy.chosen.advice},
-        **{f"fix_{name}": value for name, value in remedy.after._asdict().items()},
-        **{"cost": remedy.cost, "balanced_cost": remedy.balanced_cost, "command": remedy.command},
+        "flipped": flipped.value,
+        "flipped_low": flipped.low,
+        "flipped_high": flipped.high,
+        "proved": survey.share(PROVED, label=label).value if survey.provable else np.nan,
+        "samples": len(survey.attacked(label)),
     }
 
 
-def _metrics(audit: Audit) -> tuple[Row, dict[str, str], dict[str, float]]:
-    """The metrics, why some are missing or unfinished, and those that may be worse."""
-    threat = audit.scope.threat
-    labels = audit.target.labels
-    ranking = audit.ranking
-    right = audit.target.right(threat)
-    survey = audit.surveys[threat]
-    metrics: Row = dict.fromkeys([*gate.CHECK_OF, "most_exposed", "most_exposed_tied"])
-    metrics["clean_accuracy"] = right.mean()
-    metrics["balanced_accuracy"] = balanced_accuracy(right, labels)
-    metrics["majority_rate"] = np.bincount(labels).max() / len(labels)
-    if ranking is not None:
-        tied = list(ranking["party"][ranking["tied"]])
-        metrics["most_exposed"] = list(ranking["party"])
-        metrics["most_exposed_tied"] = tied if len(tied) > 1 else []
+class _Metrics:
+    """The `values`, why some are missing or unfinished (`gaps`), and those that may be worse."""
 
-    gaps = dict[str, str]()
-    doubts = dict[str, float]()
-    unfinished = OUT_OF_TIME if audit.is_unclear(survey, audit.plan.precision) else None
-    for name, kinds in (("robust", STANDING), ("certified", (PROVED,))):
-        keys = f"{name}_accuracy", f"{name}_accuracy_low", f"balanced_{name}_accuracy"
-        gap = survey.failure or (survey.gave_up if name == "robust" else None)
-        if name == "certified" and not survey.provable:
-            gap = " ".join(survey.gaps)
+    def __init__(self, audit: Audit) -> None:
+        self.audit = audit
+        checks = audit.study.known_checks.values()
+        declared = [*gate.ACCURACIES, *(metric for check in checks for metric in check.metrics)]
+        self.values: Row = dict.fromkeys(metric.name for metric in declared)
+        self.gaps: dict[str, str] = {}
+        self.doubts: dict[str, float] = {}
+        self._add_accuracies()
+        self._add_ranking()
+        self._add_evasion()
+        for check in audit.party_checks:
+            self._add_check(check)
+
+    def _add_accuracies(self) -> None:
+        labels = self.audit.target.labels
+        right = self.audit.target.right(self.audit.scope.threat)
+        self.values["clean_accuracy"] = right.mean()
+        self.values["balanced_accuracy"] = balanced_accuracy(right, labels)
+        self.values["majority_rate"] = np.bincount(labels).max() / len(labels)
+
+    def _add_ranking(self) -> None:
+        ranking = self.audit.ranking
+        if ranking is None:
+            self.values |= {"most_exposed": None, "most_exposed_tied": None}
+        else:
+            tied = list(ranking["party"][ranking["tied"]])
+            self.values["most_exposed"] = list(ranking["party"])
+            self.values["most_exposed_tied"] = tied if len(tied) > 1 else []
+
+    def _add_evasion(self) -> None:
+        audit = self.audit
+        survey = audit.surveys[audit.scope.threat]
+        no_proof = None if survey.provable else " ".join(survey.gaps)
+        self._add_accuracy("robust_accuracy", STANDING, survey.failure or survey.gave_up)
+        self._add_accuracy("certified_accuracy", (PROVED,), no_proof or survey.failure)
+
+    def _add_accuracy(self, name: str, outcomes: tuple[int, ...], gap: str | None) -> None:
+        audit = self.audit
+        survey = audit.surveys[audit.scope.threat]
         if survey.looks and not gap:
-            value, low, high = survey.accuracy(*kinds)
-            metrics |= dict(zip(keys, (value, low, survey.balanced(*kinds)), strict=True))
-            metrics[f"{name}_accuracy_high"] = high
+            estimate = survey.accuracy(*outcomes)
+            self.values[name] = estimate.value
+            self.values[f"{name}_low"] = estimate.low
+            self.values[f"{name}_high"] = estimate.high
+            self.values[f"balanced_{name}"] = survey.balanced(*outcomes)
+        unfinished = OUT_OF_TIME if audit.is_unclear(survey, audit.study.precision) else None
         if reason := gap or unfinished:
-            gaps |= dict.fromkeys(keys, reason)
-    for check in LEAKS:
-        leaks = audit.leaks.get(check, [])
-        if reason := _gap(audit, check, check):
-            gaps |= dict.fromkeys(gate.METRICS[check], reason)
-            continue
-        metrics |= _worst(check, leaks)
-        for leak in (one for one in leaks if one.doubt):
-            doubts[leak.metric] = max(leak.doubt or 0, doubts.get(leak.metric, 0))
-    return metrics, gaps, doubts
+            self.gaps |= dict.fromkeys((name, f"{name}_low", f"balanced_{name}"), reason)
 
-
-def _worst(check: str, leaks: list[Leak]) -> Row:
-    """Each leak's highest over the parties, with that party's baseline."""
-    found = {name: highest(leaks).metrics.get(name) for name in gate.METRICS[check]}
-    for name, baseline in gate.BASELINES.items():
-        if found.get(name) is not None:
-            worst = max((leak.metrics for leak in leaks), key=lambda metrics: metrics[name])
-            found |= {key: worst[key] for key in (name, baseline) if key}
-    return found
+    def _add_check(self, check: Check) -> None:
+        """Each metric at its worst over the parties, with that party's baseline."""
+        if reason := _gap(self.audit, check.name, check.name):
+            self.gaps |= {metric.name: reason for metric in check.metrics}
+            return
+        findings = self.audit.findings[check.name]
+        for metric in check.metrics:
+            self.values[metric.name] = highest(findings).metrics.get(metric.name)
+        for metric in check.metrics:
+            values = [finding.metrics.get(metric.name) for finding in findings]
+            if None in values:  # one party's figure is no bound on another's
+                self.values[metric.name] = None
+            elif metric.worse:
+                choose: Any = max if metric.worse == "higher" else min
+                worst = findings[values.index(choose(values))]
+                self.values[metric.name] = worst.metrics[metric.name]
+                if metric.baseline:
+                    self.values[metric.baseline] = worst.metrics.get(metric.baseline)
+        for finding in findings:
+            if finding.doubt:
+                self.doubts[finding.metric] = max(finding.doubt, self.doubts.get(finding.metric, 0))

@@ -1,52 +1,43 @@
 """Tries the defences that fit a finding, chooses one, and measures it on other samples."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from vfl_repro.analysis.statistics import Estimate
-from vfl_repro.auditing.leaks import Leak, Training, balanced_accuracy, observer
-from vfl_repro.auditing.plan import Plan, Scope
+from vfl_repro.auditing.examiner import Examiner, auditable, defended, highest, reason_for
+from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.steps import Steps
-from vfl_repro.auditing.subject import Fix, Subject, auditable, reason_for
 from vfl_repro.auditing.survey import FIRST_LOOK, STANDING, Survey, Surveys
 from vfl_repro.auditing.target import Target
 from vfl_repro.data.types import Features, Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.evasion import AdversarialTraining, BoundedVote, CertifiedTraining, Threat
-from vfl_repro.evasion.victim import Victim
-from vfl_repro.inference import ClientVotes, IsotropicNoise, LabelDP, NarrowEmbedding, NoGradients
-from vfl_repro.leakage.defenses import ClippedNoise
+from vfl_repro.evasion.study import EVASION
+from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.check import Finding, balanced_accuracy
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.subject import Subject
+from vfl_repro.records.declaration import Check, Context, Fix
 from vfl_repro.support.progress import until
 
-FIXES = {
-    "evasion": (
-        Fix("bounded_vote", BoundedVote, "Give each party one bounded vote"),
-        Fix("certified_training", CertifiedTraining, "Train against a proof of the worst case"),
-        Fix("adversarial_training", AdversarialTraining, "Train against attacks"),
-    ),
-    "labels": (
-        Fix("no_gradients", NoGradients, "Send the parties no gradients"),
-        Fix("isotropic_noise", IsotropicNoise, "Add noise to the gradients", {"ratio": 10}),
-        Fix("label_dp", LabelDP, "Train on randomised labels", {"epsilon": 1}),
-    ),
-    "features": (
-        Fix("client_votes", ClientVotes, "Have each party send only its vote"),
-        Fix("narrow", NarrowEmbedding, "Have each party send one number", {"width": 1}),
-    ),
-    "gradients": tuple(
-        Fix("clipped_noise", ClippedNoise, "Add noise to the weights' gradients", {"sigma": sigma})
-        for sigma in (0.01, 0.1)
-    ),
-}
+if TYPE_CHECKING:
+    from vfl_repro.auditing.study import AuditStudy
+
 COST_WEIGHT = 2
 LEAST_WORTH = 0.02
 SKILL_KEPT = 0.5  # of the lead over chance, since a constant answer is safe and useless
 CHOOSING_ROWS = 6000
-# A model's balanced accuracy, and how to find its safety, which is dear.
-Measured = tuple[float, Callable[[], float]]
+
+
+class Measured(NamedTuple):
+    """A model's balanced accuracy, and how to find its safety, which is dear."""
+
+    skill: float
+    safety: Callable[[], float]
 
 
 @dataclass
@@ -74,101 +65,124 @@ class Remedy:
     balanced_cost: float = np.nan
     command: str = ""
     survey: Survey | None = None
-    leak: Leak | None = None
+    finding: Finding | None = None
     failure: str | None = None
 
 
-class Fixer:
-    def __init__(self, subject: Subject, scope: Scope, plan: Plan, steps: Steps) -> None:
-        self.subject = subject
-        self.scope = scope
-        self.plan = plan
-        self.steps = steps
-        self._models: dict[str, tuple[Surveys, Surveys]] = {}
+class _Surveyed(NamedTuple):
+    """One model, on the samples for choosing and on the test samples."""
 
-    def _choose(self, check: str, measure: Callable[[Fix | None], Measured]) -> Remedy:
+    choosing: Surveys
+    testing: Surveys
+
+
+class Fixer:
+    def __init__(
+        self, study: "AuditStudy", subject: Subject, context: Context, *, scope: Scope, steps: Steps
+    ) -> None:
+        self.study = study
+        self.subject = subject
+        self.context = context
+        self.scope = scope
+        self.steps = steps
+        self._models: dict[str, _Surveyed] = {}
+
+    def _choose(self, check: Check, measure: Callable[[Fix | None], Measured]) -> Remedy:
         remedy = Remedy()
         chance = 1 / len(self.subject.class_names)
-        skill, safety = measure(None)
-        for fix in FIXES[check]:
-            remedy.tried.append(tried := Tried(fix))
+        before = measure(None)
+        for fix in check.fixes:
+            tried = Tried(fix)
+            remedy.tried.append(tried)
             try:
-                skilled, safer = measure(fix)
-                tried.cost = skill - skilled
-                if skilled - chance < SKILL_KEPT * (skill - chance):
+                after = measure(fix)
+                tried.cost = before.skill - after.skill
+                if after.skill - chance < SKILL_KEPT * (before.skill - chance):
                     tried.flaw = "It gives up over half of the model's lead over guessing."
                     continue
-                tried.gain = safer() - safety()
+                tried.gain = after.safety() - before.safety()
                 if tried.worth < LEAST_WORTH:
                     tried.flaw = "It gains too little for what it costs."
             except (UserError, RuntimeError) as error:
                 tried.flaw = reason_for(error)
-        if sound := [one for one in remedy.tried if not one.flaw]:
-            remedy.chosen = max(sound, key=lambda one: one.worth).fix
+        if sound := [tried for tried in remedy.tried if not tried.flaw]:
+            remedy.chosen = max(sound, key=lambda tried: tried.worth).fix
         return remedy
 
     def for_evasion(self, found: Survey) -> Remedy:
         threat = found.threat
-        validation = self.subject.validation()
 
         def measure(fix: Fix | None) -> Measured:
-            surveys = self._surveys(fix, threat, found.target.victim, validation)[0]
+            surveys = self._surveyed(fix, found).choosing
             skill = balanced_accuracy(surveys.target.right(threat), surveys.target.labels)
-            return skill, lambda: _sampled(surveys[threat], 1).balanced(*STANDING)
+            return Measured(skill, lambda: _sampled(surveys[threat], 1).balanced(*STANDING))
 
-        remedy = self._choose("evasion", measure)
+        remedy = self._choose(EVASION, measure)
         if remedy.chosen:
-            surveys = self._surveys(remedy.chosen, threat, found.target.victim, validation)[1]
-            remedy.survey = _sampled(surveys[threat], self.plan.precision)
+            surveys = self._surveyed(remedy.chosen, found).testing
+            remedy.survey = _sampled(surveys[threat], self.study.precision)
             remedy.after = remedy.survey.accuracy(*STANDING)
-            before = found.target.right(threat)
-            after = surveys.target.right(threat)
-            remedy.cost = before.mean() - after.mean()
-            remedy.balanced_cost = balanced_accuracy(before * 1.0 - after, found.labels)
+            lost = found.target.right(threat).astype(float) - surveys.target.right(threat)
+            remedy.cost = lost.mean()
+            remedy.balanced_cost = balanced_accuracy(lost, found.labels)
             changes = {"reach": threat.reach, "corrupt": threat.corrupt}
-            remedy.command = self.subject.command(remedy.chosen, changes)
+            remedy.command = self.context.command_for(remedy.chosen, changes)
         return remedy
 
-    def _surveys(
-        self, fix: Fix | None, threat: Threat, plain: Victim, validation: Split
-    ) -> tuple[Surveys, Surveys]:
-        """Of the model trained against this threat: on the validation and the test samples."""
-        defense = fix.make().against(threat, self.scope.names) if fix else None
-        key = repr([fix.name, vars(defense)] if fix else None)
+    def _surveyed(self, fix: Fix | None, found: Survey) -> _Surveyed:
+        """The model that is trained with `fix` against this survey's threat."""
+        validation = self.subject.for_choosing()[1]
+        defense = self._defense(fix, found.threat)
+        key = repr([type(defense), defense and vars(defense)])
         if key not in self._models:
-            with until(self.steps.deadline):
-                victim = self.subject.victim(defense, fix) if fix else plain
-            target = Target(victim, self.steps, self.plan.seed)
-            choosing = Surveys(target.for_choosing(validation), self.scope, FIRST_LOOK)
-            self._models[key] = choosing, Surveys(target, self.scope, self.plan.pool)
+            victim = found.target.victim
+            if fix:
+                model = self.context.model_for(fix)
+                subject = self.subject if model is None else self.subject.with_model(model)
+                with until(self.steps.deadline):
+                    victim = defended(subject, defense, self.study.seed)[0]
+            target = Target(victim, self.steps, self.study.seed)
+            self._models[key] = _Surveyed(
+                choosing=Surveys(target.for_choosing(validation), self.scope, FIRST_LOOK),
+                testing=Surveys(target, self.scope, self.study.pool),
+            )
         return self._models[key]
 
-    def for_leak(self, check: str, found: Leak) -> Remedy:
-        subject = self.subject
+    def for_finding(self, check: Check, found: Finding) -> Remedy:
         party = self.scope.names.index(found.party)
-        setting = self.steps, self.plan.seed, subject.device
+        choosing = Subject(self.subject.fresh(), swapped(self.subject.data), self.subject.device)
 
-        def training(fix: Fix | None) -> Training:
-            return subject.training_under(auditable(fix.make()) if fix else None)
+        def examined(fix: Fix | None, subject: Subject, parties: Sequence[int]) -> Finding:
+            defense = self._defense(fix, self.scope.threat)
+            examiner = Examiner(
+                check, subject, defense, parties, steps=self.steps, seed=self.study.seed
+            )
+            return highest([examiner.finding(party) for party in parties])
 
         def measure(fix: Fix | None) -> Measured:
-            model, data, defense = training(fix)
-            leak = observer(check, (model, swapped(data), defense), [party], *setting).leak(party)
-            return leak.balanced_accuracy or 0.0, lambda: -leak.severity
+            finding = examined(fix, choosing, [party])
+            return Measured(finding.balanced_accuracy or 0.0, lambda: -finding.severity)
 
         remedy = self._choose(check, measure)
         if remedy.chosen:
-            watcher = observer(check, training(remedy.chosen), self.scope.untrusted, *setting)
-            leak = remedy.leak = highest(list(map(watcher.leak, self.scope.untrusted)))
-            remedy.after = Estimate(leak.value, leak.low, leak.high)
-            remedy.cost = (found.accuracy or 0) - (leak.accuracy or 0)
-            remedy.balanced_cost = (found.balanced_accuracy or 0) - (leak.balanced_accuracy or 0)
-            remedy.command = subject.command(remedy.chosen, {})
+            after = examined(remedy.chosen, self.subject, self.scope.untrusted)
+            remedy.finding = after
+            remedy.after = Estimate(after.value, after.low, after.high)
+            remedy.cost = _fall(found.accuracy, after.accuracy)
+            remedy.balanced_cost = _fall(found.balanced_accuracy, after.balanced_accuracy)
+            remedy.command = self.context.command_for(remedy.chosen, {})
         return remedy
 
+    def _defense(self, fix: Fix | None, threat: Threat) -> TrainingDefense | None:
+        if fix is None:
+            return None
+        kind: Any = pkgutil.resolve_name(fix.target)
+        defense = auditable(kind(**fix.settings))
+        return defense and defense.against(threat, self.scope.names)
 
-def highest(leaks: Sequence[Leak]) -> Leak:
-    return max(leaks, key=lambda leak: (leak.value, leak.severity))
+
+def _fall(before: float | None, after: float | None) -> float:
+    return np.nan if before is None or after is None else before - after
 
 
 def _sampled(survey: Survey, precision: float) -> Survey:
@@ -180,8 +194,9 @@ def _sampled(survey: Survey, precision: float) -> Survey:
 
 
 def swapped(data: VerticalData) -> VerticalData:
-    """For choosing. A leak is measured on the training rows and a cost on the others, so here the
-    others are trained on, and the training rows are held out.
+    """The data for choosing a fix, in which the other rows are trained on.
+
+    A leak is measured on the training rows and a cost on the others, so these two change places.
     """
     pairs = zip(data.validation.features, data.test.features, strict=True)
     labels = np.concatenate([data.validation.labels, data.test.labels])

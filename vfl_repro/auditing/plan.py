@@ -1,15 +1,14 @@
-"""What an audit is to examine. It is checked before any work, so it imports no torch."""
+"""Who may attack in an audit, and how. It is checked before any work, so it imports no torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, replace
 from math import comb
-from typing import Any
+from typing import Any, Literal
 
-from vfl_repro.auditing.gate import Requirement, read_requirements
-from vfl_repro.errors import UserError, require_choice, require_flag, require_int, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.support.settings import Positive, checked, from_keys, whole_number
 
-CHECKS = ("evasion", "labels", "features", "gradients")
 # Where an audit's threat differs from the paper's. None is 2, or 1 if there are only two parties.
 THREAT: dict[str, Any] = {
     "reach": "any",
@@ -19,48 +18,6 @@ THREAT: dict[str, Any] = {
     "corrupt": None,
 }
 MAX_COALITIONS = 1000
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The fields are the config keys of the same names; see docs/audit.md."""
-
-    checks: Sequence[str] = CHECKS
-    fixes: bool = True
-    betas: Sequence[float] = (0.01, 0.03, 0.3)
-    minutes: float | None = None
-    precision: float = 0.05
-    pool: int = 2000
-    examples: int = 3
-    seed: int = 0
-    require: Mapping[str, str] | None = None
-    requirements: tuple[Requirement, ...] = field(init=False)
-
-    def __post_init__(self) -> None:
-        checks = [require_choice("checks", one, CHECKS) for one in _listed(self.checks)]
-        if not checks:
-            raise UserError(f"checks names nothing. Use any of: {', '.join(CHECKS)}.")
-        require_flag("fixes", self.fixes)
-        checked: dict[str, Any] = {
-            "checks": tuple(one for one in CHECKS if one in checks),
-            "betas": tuple(require_number("betas", x, above=True) for x in _listed(self.betas)),
-            "precision": require_number("precision", self.precision, 0, 0.5),
-            "pool": require_int("pool", self.pool, 10),
-            "examples": require_int("examples", self.examples, 0, 20),
-            "seed": require_int("seed", self.seed, 0, 2**32),
-            "requirements": read_requirements(self.require, checks),
-        }
-        if self.minutes is not None:
-            checked["minutes"] = require_number("minutes", self.minutes, above=True)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-
-
-PLAN_KEYS = tuple(one.name for one in fields(Plan) if one.init)
-
-
-def _listed(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 class Scope:
@@ -96,7 +53,7 @@ class Scope:
         self.threat = self.among(threat, self.untrusted)
 
     def among(self, threat: Threat, parties: Sequence[int]) -> Threat:
-        trusted = [one + 1 for one in range(len(self.names)) if one not in parties]
+        trusted = [party + 1 for party in range(len(self.names)) if party not in parties]
         return replace(threat, trusted=trusted, corrupt=min(threat.corrupt, len(parties)))
 
     def assumptions(self, betas: Sequence[float] = ()) -> list[Threat]:
@@ -114,23 +71,27 @@ def read_threat(given: Threat | Mapping[str, Any] | None) -> tuple[Threat, int |
     """The threat, and the largest coalition if one was given."""
     if isinstance(given, Threat):
         threat = given
-        largest = given.corrupt
+        is_sized = True
     elif given is None or isinstance(given, Mapping):
-        settings = THREAT | dict(given or {})
-        for key in settings:
-            require_choice("threat", key, [one.name for one in fields(Threat)])
-        largest = settings.pop("corrupt")
-        threat = Threat(**settings, corrupt=1 if largest is None else largest)
-        largest = largest and threat.corrupt
+        keys = THREAT | dict(given or {})
+        is_sized = keys["corrupt"] is not None
+        threat = from_keys(Threat, keys if is_sized else keys | {"corrupt": 1}, "threat")
     else:
         raise UserError(f"threat={given} is not valid. Give a Threat, or a dict of its settings.")
-    require_choice("threat.range", threat.range, ("value", "sample"))
-    require_int("threat.queries", threat.queries, 2 * threat.repeats)
-    for key in ("beta", "share"):
-        require_number(f"threat.{key}", getattr(threat, key), above=True)
+    checked("threat.range", threat.range, Literal["value", "sample"])
+    whole_number("threat.queries", threat.queries, 2 * threat.repeats)
+    checked("threat.beta", threat.beta, Positive)
+    checked("threat.share", threat.share, Positive)
     if threat.clamp or threat.bound_on != "rows" or threat.success != "any_row":
         raise UserError(
             "An audit keeps to the strict protocol. Leave out threat.clamp, threat.bound_on and "
             "threat.success, or use study=evasion."
         )
-    return threat, largest
+    return threat, threat.corrupt if is_sized else None
+
+
+def changed_keys(given: Threat | Mapping[str, Any] | None) -> dict[str, Any]:
+    """Where a threat differs from the audit's default."""
+    usual = asdict(read_threat(None)[0])
+    threat = asdict(read_threat(given)[0])
+    return {key: value for key, value in threat.items() if value != usual[key]}

@@ -3,56 +3,78 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from vfl_repro.analysis.pages.audit_words import assumption, coalition
+from vfl_repro.auditing.examiner import Examiner, auditable, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
-from vfl_repro.auditing.gate import CHECK_OF
-from vfl_repro.auditing.leaks import Leak, observer
-from vfl_repro.auditing.plan import Plan, Scope
+from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.ranking import rank
 from vfl_repro.auditing.steps import Steps
-from vfl_repro.auditing.subject import Defense, Subject, reason_for
 from vfl_repro.auditing.survey import STANDING, Survey, Surveys
 from vfl_repro.auditing.target import PROVED, Target
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.cautions import missing_gradients
+from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.check import Finding
+from vfl_repro.federation.subject import Subject
+from vfl_repro.models.exported import architecture
+from vfl_repro.records.declaration import Check, Context
+from vfl_repro.records.record import Record
+from vfl_repro.support.files import destination
 from vfl_repro.support.progress import OutOfTimeError
 
+if TYPE_CHECKING:
+    from vfl_repro.auditing.study import AuditStudy
+
 Task = tuple[str, Callable[[], None]]
-LEAKS = {
-    "labels": "what each party learns of the labels",
-    "features": "what the server learns of each party's data",
-    "gradients": "what the weights' gradients give away",
-}
+FIRST_LOOK_ONLY = 1.0  # as a precision, which any sample meets
 
 
 class Audit:
-    """Holds what has been found. `failures` says why a part could not be done."""
+    """Does the work, and holds what has been found.
 
-    def __init__(
-        self, subject: Subject, scope: Scope, plan: Plan, defense: Defense, steps: Steps
-    ) -> None:
+    `findings` has each party's, by check. `failures` says why a part could not be done.
+    """
+
+    def __init__(self, study: "AuditStudy", subject: Subject, context: Context) -> None:
+        self.study = study
         self.subject = subject
-        self.scope = scope
-        self.plan = plan
-        self.steps = steps
-        defense = defense and defense.against(scope.threat, scope.names)
-        self.defense = defense
-        steps.announce("Preparing and checking the model")
-        self.target = Target(subject.defended(defense, plan.seed), steps, plan.seed)
-        self.surveys = Surveys(self.target, scope, plan.pool)
+        self.context = context
+        self.steps = Steps(study.minutes, context.started)
+        self.scope = Scope(study.threat, subject.names, subject.is_built_in)
+        defense = auditable(study.defense)
+        self.defense = defense and defense.against(self.scope.threat, self.scope.names)
+        self._deliverables = Deliverables(self._export_path(), None)
+
+        self.steps.announce("Preparing and checking the model")
+        victim, model_notes = defended(subject, self.defense, study.seed)
+        self.notes = [*subject.notes, *model_notes, *self.scope.notes]
+        self._deliverables.check(victim)
+        self.target = Target(victim, self.steps, study.seed)
+        self.surveys = Surveys(self.target, self.scope, study.pool)
         self.ranking: pd.DataFrame | None = None
         self.examples: list[dict[str, Any]] | None = None
-        self.leaks: dict[str, list[Leak]] = {}
+        self.findings: dict[str, list[Finding]] = {}
         self.remedies: dict[Threat | str, Remedy] = {}
         self.failures: dict[str, str] = {}
         self.finished: set[str] = set()
         self.out_of_time = False
+
+    def _export_path(self) -> Any:
+        path = destination("export", self.study.export, self.context.folder, self.context.in_sweep)
+        if path and self.defense and self.defense.protects != "decisions":
+            raise UserError(
+                "export takes a defence against evasion, or none. A defence against a leak acts "
+                "while the model trains, so make that change in your own training, and leave "
+                "export out."
+            )
+        return path
 
     def run(self) -> None:
         try:
@@ -62,58 +84,66 @@ class Audit:
         except OutOfTimeError:
             self.out_of_time = True
 
+    def export(self, record: Record) -> None:
+        layers = architecture(self.subject)
+        self._deliverables.write(record, self.target.victim, self.scope.threat, Server(), layers)
+
+    @property
+    def checks_evasion(self) -> bool:
+        return "evasion" in self.study.chosen
+
+    @property
+    def party_checks(self) -> list[Check]:
+        """All but evasion, whether they were chosen or not. Each has a finding for each party."""
+        return [check for name, check in self.study.known_checks.items() if name != "evasion"]
+
     @property
     def main_threats(self) -> list[Threat]:
         """Those that each have a finding."""
-        return [x for one in self.scope.assumptions() for x in self.scope.coalitions(one)]
+        if not self.checks_evasion:
+            return []
+        scope = self.scope
+        return [threat for reach in scope.assumptions() for threat in scope.coalitions(reach)]
 
     @property
     def all_threats(self) -> list[Threat]:
-        scope = self.scope
-        return [
-            threat
-            for one in scope.assumptions(self.plan.betas)
-            for threat in (
-                *(scope.among(one, [x]) for x in scope.untrusted),
-                *scope.coalitions(one),
-            )
-        ]
+        """With each party alone, and the other sizes of a nudge."""
+        threats: list[Threat] = []
+        for reach in self.scope.assumptions(self.study.betas) if self.checks_evasion else ():
+            threats += [self.scope.among(reach, [party]) for party in self.scope.untrusted]
+            threats += self.scope.coalitions(reach)
+        return threats
 
-    def worst_leak(self, check: str) -> Leak | None:
-        leaks = self.leaks.get(check, [])
-        return max(leaks, key=lambda x: (x.status == "broken", x.severity), default=None)
+    def worst_finding(self, check: str) -> Finding | None:
+        found = self.findings.get(check, [])
+        return max(found, key=lambda own: (own.status == "broken", own.severity), default=None)
 
     def _tasks(self) -> Iterator[Task]:
-        plan = self.plan
-        evasion = "evasion" in self.plan.checks
-        required = {CHECK_OF[one.metric] for one in plan.requirements}
-        leaks = {
-            check: (f"Training, to see {what}", partial(self._attempt, check, self._listen))
-            for check, what in LEAKS.items()
-            if check in plan.checks
-        }
+        precision = self.study.precision
+        required = {requirement.check for requirement in self.study.requirements}
+        chosen = [check for check in self.party_checks if check.name in self.study.chosen]
         if "evasion" in required:
-            yield from self._sample([self.scope.threat], plan.precision)
-        yield from (task for check, task in leaks.items() if check in required)
-        if evasion:
-            yield from self._sample([self.scope.threat], 1)
+            yield from self._sample([self.scope.threat], precision)
+        yield from (self._examination(check) for check in chosen if check.name in required)
+        if self.checks_evasion:
+            yield from self._sample([self.scope.threat], FIRST_LOOK_ONLY)
             yield "Ranking the parties", partial(self._attempt, "ranking", self._rank)
-            yield from self._sample(self.main_threats, 1)
-        yield from (task for check, task in leaks.items() if check not in required)
-        if evasion:
-            yield from self._sample(self.all_threats, 1)
-            yield from self._sample(self.main_threats, plan.precision)
+        yield from self._sample(self.main_threats, FIRST_LOOK_ONLY)
+        yield from (self._examination(check) for check in chosen if check.name not in required)
+        yield from self._sample(self.all_threats, FIRST_LOOK_ONLY)
+        yield from self._sample(self.main_threats, precision)
+        if self.checks_evasion:
             yield "Looking for small edits", partial(self._attempt, "examples", self._find_examples)
-        if plan.fixes and self.defense is None:
-            yield from self._fix()
-        if evasion:
-            yield from self._sample(self.all_threats, 2 * plan.precision)
+        if self.study.fixes and self.defense is None:
+            yield from self._fixes()
+        yield from self._sample(self.all_threats, 2 * precision)
 
     def _sample(self, threats: list[Threat], precision: float) -> Iterator[Task]:
-        """Each look goes to the threat whose answer is the least clear."""
+        """Each look goes to a threat that has had none, or else to the least clear."""
         surveys = [self.surveys[threat] for threat in threats]
-        while unclear := [one for one in surveys if self.is_unclear(one, precision)]:
-            survey = max(unclear, key=lambda one: (not one.looks, one.looks and one.unclarity))
+        while unclear := [survey for survey in surveys if self.is_unclear(survey, precision)]:
+            unseen = [survey for survey in unclear if not survey.looks]
+            survey = unseen[0] if unseen else max(unclear, key=lambda seen: seen.unclarity)
             size = survey.sizes[survey.looks]
             yield f"Attacking {size:,} decisions: {self._spoken(survey.threat)}", survey.grow
 
@@ -121,31 +151,31 @@ class Audit:
         """Also while a requirement's limit lies within the interval."""
         if not survey.can_grow or not survey.looks:
             return survey.can_grow
-        for one in self.plan.requirements if survey.threat == self.scope.threat else ():
-            kinds = STANDING if "robust" in one.metric else (PROVED,)
-            _, low, high = survey.accuracy(*kinds)
-            if CHECK_OF[one.metric] == "evasion" and one.holds(low) != one.holds(high):
-                return True
+        for requirement in self.study.requirements:
+            if requirement.check == "evasion" and survey.threat == self.scope.threat:
+                outcomes = STANDING if "robust" in requirement.metric else (PROVED,)
+                _, low, high = survey.accuracy(*outcomes)
+                if requirement.holds(low) != requirement.holds(high):
+                    return True
         return survey.unclarity > precision
 
     def _spoken(self, threat: Threat) -> str:
-        names = [self.scope.names[one] for one in threat.corruptible(self.scope.names)]
+        names = [self.scope.names[party] for party in threat.corruptible(self.scope.names)]
         return f"{coalition(names, threat.corrupt)}, {assumption(vars(threat), short=True)}"
 
-    def _attempt(self, part: str, work: Callable[[str], None]) -> None:
+    def _attempt(self, part: str, work: Callable[[], None]) -> None:
         try:
-            work(part)
+            work()
         except (UserError, RuntimeError) as error:
             self.failures[part] = reason_for(error)
         else:
             self.finished.add(part)
 
-    def _rank(self, _: str) -> None:
+    def _rank(self) -> None:
         self.ranking = rank(self.target, self.scope)
 
-    def _find_examples(self, _: str) -> None:
+    def _find_examples(self) -> None:
         scope = self.scope
-        count = self.plan.examples
         ranked = () if self.ranking is None else map(scope.names.index, self.ranking["party"])
         editing = replace(scope.threat, reach="features")
         parties = [
@@ -153,50 +183,54 @@ class Audit:
             for party in dict.fromkeys([*ranked, *scope.untrusted])
             if self.surveys[scope.among(editing, [party])].status == "broken"
         ]
-        names = self.subject.class_names
-        key = self.target.key("examples", editing, parties, count, names, self.subject.clients)
-        search = partial(find_examples, self.target, scope, parties, count, names)
-        self.examples = self.steps.kept(key, search)
+        count = self.study.examples
+        classes = self.subject.class_names
+        key = self.target.key("examples", editing, parties, count, classes, self.subject.clients)
+        self.examples = self.steps.kept(
+            key, lambda: find_examples(self.target, scope, parties, count, classes)
+        )
 
-    def _listen(self, check: str) -> None:
+    def _examination(self, check: Check) -> Task:
+        work = partial(self._attempt, check.name, partial(self._examine, check))
+        return f"Training, for the check: {check.title.lower()}", work
+
+    def _examine(self, check: Check) -> None:
         bounded = replace(self.scope.threat, reach="bounded")
         if missing_gradients(self.target.attacker(bounded)):
             raise UserError(
                 "The top model passes back no gradients, so it cannot be trained here, and a leak "
                 "is measured during a training. Audit a torch top that is trained as yours is."
             )
-        training = self.subject.training_under(self.defense)
         parties = self.scope.untrusted
-        watcher = observer(
-            check, training, parties, self.steps, self.plan.seed, self.subject.device
+        examiner = Examiner(
+            check, self.subject, self.defense, parties, steps=self.steps, seed=self.study.seed
         )
-        found = self.leaks.setdefault(check, [])
+        found = self.findings.setdefault(check.name, [])
         failures = []
         for party in parties:
             try:
-                found.append(watcher.leak(party))
+                found.append(examiner.finding(party))
             except UserError as error:
                 failures.append(f"{self.scope.names[party]}: {error}")
         if failures:
             raise UserError(failures[0])
 
-    def _fix(self) -> Iterator[Task]:
-        fixer = Fixer(self.subject, self.scope, self.plan, self.steps)
-        threats = self.main_threats if "evasion" in self.plan.checks else []
-        tasks: dict[Threat | str, tuple[str, Callable[[], Remedy]]] = {
-            threat: (self._spoken(threat), partial(fixer.for_evasion, self.surveys[threat]))
-            for threat in sorted(threats, key=lambda one: one != self.scope.threat)
-            if self.surveys[threat].status == "broken"
-        }
-        for check in LEAKS:
-            if (leak := self.worst_leak(check)) and leak.status == "broken":
-                tasks[check] = f"leaking {check}", partial(fixer.for_leak, check, leak)
+    def _fixes(self) -> Iterator[Task]:
+        fixer = Fixer(self.study, self.subject, self.context, scope=self.scope, steps=self.steps)
+        for threat in sorted(self.main_threats, key=lambda threat: threat != self.scope.threat):
+            if self.surveys[threat].status == "broken":
+                search = partial(fixer.for_evasion, self.surveys[threat])
+                description = f"Trying defences against {self._spoken(threat)}"
+                yield description, partial(self._remedy, threat, search)
+        for check in self.party_checks:
+            finding = self.worst_finding(check.name)
+            if finding and finding.status == "broken" and check.fixes:
+                search = partial(fixer.for_finding, check, finding)
+                description = f"Trying defences against {check.title.lower()}"
+                yield description, partial(self._remedy, check.name, search)
 
-        def remedy(finding: Threat | str) -> None:
-            try:
-                self.remedies[finding] = tasks[finding][1]()
-            except (UserError, RuntimeError) as error:
-                self.remedies[finding] = Remedy(failure=reason_for(error))
-
-        for finding, (name, _) in tasks.items():
-            yield f"Trying defences against {name}", partial(remedy, finding)
+    def _remedy(self, against: Threat | str, search: Callable[[], Remedy]) -> None:
+        try:
+            self.remedies[against] = search()
+        except (UserError, RuntimeError) as error:
+            self.remedies[against] = Remedy(failure=reason_for(error))

@@ -18,10 +18,10 @@ OUT_OF_TIME = "The time budget ran out."
 
 
 class Steps:
-    """`deadline` counts from when this is made."""
+    """The budget of `minutes` counts from `started`, a reading of `time.monotonic`."""
 
-    def __init__(self, minutes: float | None) -> None:
-        self.started = time.monotonic()
+    def __init__(self, minutes: float | None, started: float | None = None) -> None:
+        self.started = time.monotonic() if started is None else started
         self.deadline = math.inf if minutes is None else self.started + 60 * minutes
         self.resumable = True
         self.log: list[str] = []

@@ -12,9 +12,15 @@ from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.edits import Columns, read_columns
 from vfl_repro.evasion.top import Top
-from vfl_repro.federation.batches import Bottom, Share, arrays_of, check_size, embed, take
-from vfl_repro.federation.own import Validated
+from vfl_repro.federation.batches import (
+    Bottom,
+    Share,
+    arrays_of,
+    embed_all,
+    take,
+)
 from vfl_repro.federation.own.copies import layer_names
+from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.support.runtime import full_precision, seeded
 
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on
@@ -44,7 +50,7 @@ class Source:
         ends: list[Tensor] = []
         with seeded(0), full_precision():
             for rows in np.array_split(np.arange(count), -(-count // MAX_TRAINING_SAMPLES)):
-                joined = torch.cat(_embed(self.bottoms, self._known, rows, self.device), dim=1)
+                joined = torch.cat(embed_all(self.bottoms, self._known, rows, self.device), dim=1)
                 ends += joined.aminmax(dim=0)
         low, high = torch.stack(ends).aminmax(dim=0)
         return low, high
@@ -95,13 +101,19 @@ def make_victim(
     device: torch.device,
 ) -> Victim:
     """For models that are known to fit their data. A user's are validated first."""
-    parts = _embed(bottoms, test.features, np.arange(len(test)), device)
-    return _victim(bottoms, top, parts, test, training, clients)
+    parts = embed_all(bottoms, test.features, np.arange(len(test)), device)
+    return _victim(bottoms, top, parts, test=test, training=training, clients=clients)
 
 
-def own_victim(own: Validated, clients: Sequence[Client]) -> Victim:
-    top = Top(own.top, own.outputs)
-    return _victim(own.bottoms, top, own.embeddings, own.test, own.training, clients)
+def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
+    return _victim(
+        frozen.bottoms,
+        Top(frozen.top, frozen.outputs),
+        frozen.embeddings,
+        test=frozen.test,
+        training=frozen.training,
+        clients=clients,
+    )
 
 
 @torch.no_grad()
@@ -122,7 +134,7 @@ def _victim(
         count = arrays_of(training[0])[0].shape[0]
         rows = np.random.default_rng(0).permutation(count)[:MAX_TRAINING_SAMPLES]
         with seeded(0), full_precision():  # a user's bottom may be random
-            return torch.cat(_embed(bottoms, training, rows, embeddings.device), dim=1)
+            return torch.cat(embed_all(bottoms, training, rows, embeddings.device), dim=1)
 
     widths = tuple(part.shape[1] for part in parts)
     classes = top(embeddings[:2].clone()).shape[1]
@@ -130,19 +142,3 @@ def _victim(
     return Victim(
         top, embeddings, test.labels, widths, tuple(clients), classes, embed_training, source
     )
-
-
-def _embed(
-    bottoms: Sequence[Bottom], features: Sequence[Share], rows: np.ndarray, device: torch.device
-) -> list[Tensor]:
-    """Each client's (rows, width) embeddings."""
-    pairs = list(zip(bottoms, features, strict=True))
-    check_size(len(rows), (embed(*pair, rows[:2], device).shape[1] for pair in pairs))
-    parts = [embed(*pair, rows, device).float() for pair in pairs]
-    for number, part in enumerate(parts, 1):
-        if not part.isfinite().all():
-            raise UserError(
-                f"Client {number}'s bottom model returned NaN or infinite values. "
-                "Check its weights, and its test and training features."
-            )
-    return parts

@@ -102,3 +102,19 @@ def check_size(samples: int, widths: Iterable[int]) -> None:
             f"The embeddings would take {size / 2**30:.1f} GiB, and the limit is "
             f"{MAX_EMBEDDING_BYTES // 2**30} GiB. Use fewer test samples."
         )
+
+
+def embed_all(
+    bottoms: Sequence[Bottom], features: Sequence[Share], rows: np.ndarray, device: torch.device
+) -> list[Tensor]:
+    """Each client's (rows, width) embeddings, in float32."""
+    pairs = list(zip(bottoms, features, strict=True))
+    check_size(len(rows), (embed(*pair, rows[:2], device).shape[1] for pair in pairs))
+    parts = [embed(*pair, rows, device).float() for pair in pairs]
+    for number, part in enumerate(parts, 1):
+        if not part.isfinite().all():
+            raise UserError(
+                f"Client {number}'s bottom model returned NaN or infinite values. "
+                "Check its weights, and its test and training features."
+            )
+    return parts

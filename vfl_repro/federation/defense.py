@@ -65,7 +65,7 @@ class TrainingDefense:
         notes: Sentences for the record of each run under it.
     """
 
-    suits: ClassVar[tuple[str, ...]] = ("decisions", "labels", "features", "gradients")
+    suits: ClassVar[tuple[str, ...]] = ("labels", "features")
     protects: str | None = None
     notes: tuple[str, ...] = ()
     hides_indices = False

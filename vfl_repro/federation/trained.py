@@ -9,11 +9,12 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.data.types import Split, VerticalData
-from vfl_repro.errors import UserError, require_choice, require_int, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import ShuffledBatches, accuracy, batch_count, widths
 from vfl_repro.federation.defense import Plan
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint, as_arrays, as_tensors
@@ -29,24 +30,18 @@ MIN_STEPS = 600
 SECONDS_BETWEEN_SAVES = 1.0  # saving after every short epoch would take a fifth of the time
 
 
-class TrainedModel(ABC):
-    """An architecture with its training settings. The epoch best on `select_on` is kept."""
+class TrainedModel(TrainingSettings, ABC):
+    """An architecture with its training settings.
 
-    outputs = "logits"
+    Args:
+        epochs: How many to train. None is 10, or more on small data so that there are 600 steps.
+        batch_size: Rows in a round.
+        learning_rate: Adam's.
+        seed: Draws the weights and the batches.
+        select_on: The split on which the best epoch is chosen.
+    """
 
-    def __init__(
-        self,
-        epochs: int | None = None,
-        batch_size: int = 128,
-        learning_rate: float = 1e-3,
-        seed: int = 0,
-        select_on: str = "validation",
-    ) -> None:
-        self.select_on = require_choice("model.select_on", select_on, ("validation", "test"))
-        self.epochs = None if epochs is None else require_int("model.epochs", epochs, 1)
-        self.batch_size = require_int("model.batch_size", batch_size, 2)
-        self.learning_rate = require_number("model.learning_rate", learning_rate, above=True)
-        self.seed = require_int("model.seed", seed, 0, 2**32)
+    outputs: Outputs = "logits"
 
     @abstractmethod
     def build(self, data: VerticalData) -> Federation:

@@ -11,13 +11,23 @@ import numpy as np
 import torch
 
 from vfl_repro.data.types import Client, VerticalData
-from vfl_repro.errors import UserError, did_you_mean, require_choice
+from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.defense import TrainingDefense, defense_for
 from vfl_repro.federation.trained import TrainedModel
-from vfl_repro.inference.defenses.base import SECRETS
 from vfl_repro.inference.features import leak as features
+from vfl_repro.inference.features.attacks import Decoder, Inversion, UnSplit
 from vfl_repro.inference.features.view import FeatureAttack
 from vfl_repro.inference.labels import leak as labels
+from vfl_repro.inference.labels.attacks import (
+    Axes,
+    Clusters,
+    Completion,
+    Direction,
+    EmbeddingClusters,
+    Embeddings,
+    Norm,
+    Sign,
+)
 from vfl_repro.inference.labels.leak import score
 from vfl_repro.inference.labels.view import LabelAttack
 from vfl_repro.inference.trial import Trial
@@ -48,6 +58,27 @@ def find_party(party: object, clients: tuple[Client, ...]) -> int:
     )
 
 
+def default_attacks(secret: str) -> dict[str, Any]:
+    """Those of the command, under the same names."""
+    if secret == "features":
+        return {"decoder": Decoder(), "inversion": Inversion(), "unsplit": UnSplit()}
+    return {
+        "norm": Norm(1),
+        "direction": Direction(1),
+        "clusters": Clusters(1),
+        "axes": Axes(1),
+        "norm_across": Norm(),
+        "direction_across": Direction(scale="batch"),
+        "clusters_across": Clusters(),
+        "weighted_clusters_across": Clusters(scale="batch"),
+        "axes_across": Axes(),
+        "sign": Sign(scale="batch"),
+        "embeddings": Embeddings(),
+        "embedding_clusters": EmbeddingClusters(),
+        "completion": Completion(),
+    }
+
+
 def as_defense(defense: object, secret: str, name: str | None = None) -> TrainingDefense:
     refusal = (
         f"defense={name or type(defense).__name__} does not work with study=inference: it "
@@ -69,7 +100,6 @@ class Inference:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_choice("secret", self.secret, SECRETS)
         kind = LabelAttack if self.secret == "labels" else FeatureAttack
         group = f"{self.secret[:-1]}_attack"
         if not isinstance(self.attacks, Mapping) or not self.attacks:
@@ -94,7 +124,14 @@ class Inference:
         self.check(data, party)
         with full_precision():
             trial = Trial(
-                model, data, self.defense, party, of_labels, self.seed, device, checkpoint
+                model,
+                data,
+                self.defense,
+                party=party,
+                gradients=of_labels,
+                seed=self.seed,
+                device=device,
+                checkpoint=checkpoint,
             )
         return self.measure(trial, model)
 

@@ -19,10 +19,11 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import batch_count, embed, in_order, take
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange, Listener, Message
+from vfl_repro.federation.subject import defenders_seed
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.cache import digest
 from vfl_repro.support.checkpoint import Checkpoint, State
-from vfl_repro.support.randomness import numpy_stream, stream_seed
+from vfl_repro.support.randomness import numpy_stream
 
 MAX_TAPE_BYTES = 2 * 2**30
 
@@ -106,10 +107,6 @@ class Leak:
     notes: list[str] = field(default_factory=list)
     images: dict[str, np.ndarray] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
-
-
-def defenders_seed(seed: int) -> int:
-    return stream_seed(seed, "defender")
 
 
 class Trial:

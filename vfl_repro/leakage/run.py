@@ -26,6 +26,7 @@ from vfl_repro.leakage.tableak import TabLeak
 from vfl_repro.leakage.training import BATCH_SIZE, MAX_ROUNDS, accuracy, train, training_setting
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
+from vfl_repro.records.notes import TRAINING, as_note
 from vfl_repro.records.record import Record
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.randomness import stream_seed
@@ -206,7 +207,7 @@ def _norms(model: Federation) -> list[Any]:
 def _model_notes(model: TrainedModel | Federation, trained_rounds: int) -> list[str]:
     if not isinstance(model, TrainedModel):
         return ["Your own model, with the weights that you gave."]
-    notes = [note for note in model.notes() if "train" not in note]
+    notes = [note for note in model.notes() if as_note(note).kind != TRAINING]
     return (
         notes if trained_rounds else [*notes, "The model has fresh weights, as in a first epoch."]
     )

@@ -5,37 +5,30 @@ from itertools import pairwise
 
 from torch import nn
 
-from vfl_repro.errors import UserError, require_flag, require_int
+from vfl_repro.errors import UserError
 from vfl_repro.models.fourier import FourierConv
+from vfl_repro.models.settings import CafeSettings
 
 KERNEL = 5
-CHANNELS = (64, 128)
-VERTICAL_WIDTHS = (256, 64)
-HORIZONTAL_WIDTHS = (512, 256)
 
 
-class Cafe:
+class Cafe(CafeSettings):
     """Convolutions with ReLU and 2×2 max-pooling, then linear layers.
 
-    Several workers each end in one unit per class, and the server's linear layer joins them.
-    One shared model has `horizontal_widths`, and the server's layer is its last.
-    `final_relu` ends each of several workers in a ReLU, as the authors' code does.
+    Args:
+        channels: Of the convolutions.
+        vertical_widths: Of the linear layers of each of several workers, before one unit per
+            class. The server's linear layer joins those.
+        horizontal_widths: Of the linear layers of one shared model. The server's is its last.
+        final_relu: Whether each of several workers ends in a ReLU, as in the authors' code.
     """
 
-    def __init__(
-        self,
-        channels: Sequence[int] = CHANNELS,
-        vertical_widths: Sequence[int] = VERTICAL_WIDTHS,
-        horizontal_widths: Sequence[int] = HORIZONTAL_WIDTHS,
-        final_relu: bool = False,
-    ) -> None:
-        self.final_relu = require_flag("model.final_relu", final_relu)
-        self.channels = _sizes("model.channels", channels)
-        self.vertical_widths = _sizes("model.vertical_widths", vertical_widths)
-        self.horizontal_widths = _sizes("model.horizontal_widths", horizontal_widths)
-        sizes = self.channels, self.vertical_widths, self.horizontal_widths
-        changed = sizes != (CHANNELS, VERTICAL_WIDTHS, HORIZONTAL_WIDTHS)
-        self.notes = ("The model's layer sizes are not the CAFE paper's.",) if changed else ()
+    @property
+    def notes(self) -> tuple[str, ...]:
+        paper = CafeSettings(final_relu=self.final_relu)
+        if all(getattr(self, name) == value for name, value in vars(paper).items()):
+            return ()
+        return ("The model's layer sizes are not the CAFE paper's.",)
 
     def networks(
         self, shape: tuple[int, int, int], parts: int, classes: int
@@ -69,9 +62,3 @@ class Cafe:
         for inputs, outputs in pairwise((features, *widths)):
             layers += [nn.Linear(inputs, outputs), nn.ReLU()]
         return nn.Sequential(*layers)
-
-
-def _sizes(name: str, values: Sequence[int]) -> tuple[int, ...]:
-    if isinstance(values, str) or not isinstance(values, Sequence) or not values:
-        raise UserError(f"{name}={values} is not valid. Use a list of sizes, such as [64,128].")
-    return tuple(require_int(name, value, 1, 65_536) for value in values)

@@ -8,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.federation.modules import BottomModel
-from vfl_repro.federation.own import saved
+from vfl_repro.federation.modules import BottomModel, Federation, TopModel
+from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.outputs import Key, pick
 from vfl_repro.federation.own.top import OwnTop
+from vfl_repro.federation.subject import Subject
 from vfl_repro.models.hardened import Clip, Vote, without_clip
 from vfl_repro.models.paper import PaperModel
+from vfl_repro.models.settings import OwnModelSettings
 from vfl_repro.models.small import SmallModel
 from vfl_repro.support.tensor_files import file_in, load_tensors, read_about, save_tensors
 
@@ -64,19 +67,18 @@ class Network(nn.Module):
         return (scores[:, 0] > (0 if self.outputs == "logits" else 0.5)).long()
 
 
-def architecture(model: object, settings: Mapping[str, Any], data: VerticalData) -> Recipe | None:
-    """How to build a model's layers again, or None if they are a user's."""
+def architecture(subject: Subject) -> Recipe | None:
+    """How to build the model's layers again, or None if they are a user's."""
+    model = getattr(subject, "model", None)
     if isinstance(model, OwnModel):
         return model.architecture
     for name, (kind, keys) in BUILT_IN.items():
         if type(model) is kind:
-            shapes = [share.shape[1:] for share in data.train.features]
-            chosen = {key: settings[key] for key in keys if key in settings}
             return {
                 "name": name,
-                "with": chosen,
-                "shapes": shapes,
-                "classes": len(data.class_names),
+                "with": {key: getattr(model, key) for key in keys},
+                "shapes": [share.shape[1:] for share in subject.data.train.features],
+                "classes": len(subject.class_names),
             }
     return None
 
@@ -136,7 +138,7 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     """
     tensors, recipe = load_tensors(path, "export")
     if network is not None:
-        bottoms, top = saved.parts_of(network)
+        bottoms, top = parts_of(network)
     elif recipe["architecture"] is None:
         raise UserError(
             f"{path} holds weights for layers of your own. Pass a module with those `bottoms` and "
@@ -161,22 +163,70 @@ def as_exported(**arguments: Any) -> None:
         raise UserError("model.network._target_ is required. Add it to the command.")
 
 
-class OwnModel(saved.OwnModel):
-    """Also loads an exported model, whose `network` may be None if it is a built-in one."""
+class OwnModel(OwnModelSettings):
+    """A user's trained model, or an exported one.
 
-    def __init__(self, network: nn.Module | None, weights: str, outputs: str = "logits") -> None:
-        path = file_in(str(weights), "export")
+    Args:
+        network: A module with `bottoms`, an nn.ModuleList of one module per client, and `top`.
+            None serves for an export of a built-in model.
+        weights: Its safetensors file, or the folder of an export.
+        outputs: What the top returns: "logits" or "probabilities". An export says so itself.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        path = file_in(str(self.weights), "export")
         about = read_about(path, "export")
         self.architecture = about and about["architecture"]
         if about is not None:
-            exported = load_model(path, network)
-            self.hold(exported, exported.outputs)
-        elif network is None and path.is_file():
+            self.network = load_model(path, self.network)
+            self.outputs = self.network.outputs
+        elif not path.is_file():
+            raise UserError(
+                f"model.weights={path} is not a file. Give the path of a safetensors file."
+            )
+        elif self.network is None:
             raise UserError(
                 f"model.network._target_ is required, since {path} is not from export=DIR. Add "
                 "model.network._target_=MODULE.CLASS to the command."
             )
-        elif network is None:
-            raise UserError(f"model.weights={path} is not a file. Give a safetensors file.")
-        else:
-            super().__init__(network, weights, outputs)
+        bottoms, top = parts_of(self.network)
+        if about is None:
+            _load_weights(self.network, path)
+        self._federation = Federation([BottomModel(net) for net in bottoms], TopModel(top))
+
+    def federation(self, data: VerticalData, device: torch.device) -> Federation:
+        require_clients(len(self._federation.bottoms), data)
+        return self._federation
+
+    def notes(self) -> list[str]:
+        return [
+            "Your own model. The samples are the dataset's test split; if the model was trained on "
+            "any of them, its accuracy is overstated."
+        ]
+
+
+def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
+    bottoms = getattr(network, "bottoms", None)
+    top = getattr(network, "top", None)
+    if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
+        raise UserError(
+            "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "
+            "of one module per client, and `top`, a module."
+        )
+    return list(bottoms), top
+
+
+def _load_weights(network: nn.Module, path: Path) -> None:
+    try:
+        safetensors.torch.load_model(network, path)
+    except safetensors.SafetensorError as error:
+        raise UserError(
+            f"{path} is not a whole safetensors file ({error}). Pickled checkpoints are never "
+            "loaded: save the model with safetensors.torch.save_model(model, path)."
+        ) from error
+    except RuntimeError as error:
+        raise UserError(
+            f"{path} does not fit model.network. Build it with the arguments it was trained with.\n"
+            f"{error}"
+        ) from error

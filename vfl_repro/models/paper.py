@@ -6,16 +6,16 @@ Layers that the paper's architectures need and torch lacks.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from vfl_repro.data.types import VerticalData
-from vfl_repro.errors import UserError, require_choice, require_int
+from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.trained import MIN_EPOCHS, TrainedModel
+from vfl_repro.models.settings import PaperModelSettings
 from vfl_repro.models.small import hidden_layers, linear_bottom
 from vfl_repro.models.winograd import SmallMapConv
 from vfl_repro.records.notes import TRAINING, Note
@@ -151,19 +151,20 @@ ARCHITECTURES: dict[str, dict[str, Callable[[VerticalData], Parts]]] = {
 }
 
 
-class PaperModel(TrainedModel):
-    def __init__(
-        self, task: str | None, top: str = "standard", pools: int = 2, **training: Any
-    ) -> None:
-        super().__init__(**training)
-        if task not in ARCHITECTURES:
-            raise UserError(
-                f"model=paper exists for the datasets {', '.join(ARCHITECTURES)}. Use model=small."
-            )
-        self.task = task
-        self._parts = ARCHITECTURES[task][require_choice("model.top", top, ARCHITECTURES[task])]
-        if require_int("model.pools", pools, 2, 3) == 3 and task == "fashion_mnist":
-            self._parts = partial(_fashion_mnist, third_pool=True)
+class PaperModel(PaperModelSettings, TrainedModel):
+    """The E-TS paper's architecture for one of its six tasks.
+
+    Args:
+        task: The name of the dataset.
+        top: "standard", or for Real-sim also "deep" and "dropout".
+        pools: How many pooling layers FashionMNIST's top has, 2 or 3.
+        epochs, batch_size, learning_rate, seed, select_on: As for every `TrainedModel`.
+    """
+
+    def _parts(self, data: VerticalData) -> Parts:
+        if self.task == "fashion_mnist" and self.pools == 3:
+            return _fashion_mnist(data, third_pool=True)
+        return ARCHITECTURES[str(self.task)][self.top](data)
 
     def build(self, data: VerticalData) -> Federation:
         bottoms, top = self._parts(data)

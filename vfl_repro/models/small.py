@@ -2,14 +2,13 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
 from vfl_repro.data.types import Features, VerticalData
-from vfl_repro.errors import require_int
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.models.settings import SmallModelSettings
 
 
 def linear_bottom(share: Features, width: int) -> BottomModel:
@@ -26,10 +25,13 @@ def hidden_layers(*widths: int) -> list[nn.Module]:
     return layers
 
 
-class SmallModel(TrainedModel):
-    def __init__(self, width: int = 32, **training: Any) -> None:
-        super().__init__(**training)
-        self.width = require_int("model.width", width, 1, 4096)
+class SmallModel(SmallModelSettings, TrainedModel):
+    """Each client has one linear layer with batch norm, and the server an MLP.
+
+    Args:
+        width: Of each client's embedding.
+        epochs, batch_size, learning_rate, seed, select_on: As for every `TrainedModel`.
+    """
 
     def build(self, data: VerticalData) -> Federation:
         bottoms = [linear_bottom(share, self.width) for share in data.train.features]

@@ -6,15 +6,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from vfl_repro.errors import UserError, require_choice, require_flag
+from vfl_repro.errors import UserError
 from vfl_repro.records.record import Record, plain
+from vfl_repro.support.keys import names_run
+from vfl_repro.support.settings import checked
 
 MAX_TABLE_ROWS = 10_000
 MAX_VALUE_LENGTH = 24
 TABLES_OF_ROWS = ("cells", "examples", "images", "rows", "samples")
-UNNAMED = ("logger", "plots", "threads", "hydra", "data_root", "device")
 
 
 class Tracker:
@@ -37,7 +38,15 @@ class Tracker:
 
 
 class WandbTracker(Tracker):
-    """Only a failed start online is an error. Any other failure warns once and ends logging."""
+    """One wandb run for each job.
+
+    Only a failed start online is an error. Any other failure warns once and ends the logging.
+
+    Args:
+        mode: "offline" sends nothing, and "online" needs `wandb login`.
+        project, entity: Where the run goes.
+        private_rows: Whether to log rows, cells and recovered images of a user's own data too.
+    """
 
     def __init__(
         self,
@@ -46,8 +55,8 @@ class WandbTracker(Tracker):
         entity: str | None = None,
         private_rows: bool = False,
     ) -> None:
-        self.private_rows = require_flag("logger.private_rows", private_rows)
-        self.mode = require_choice("logger.mode", mode, ("offline", "online"))
+        self.private_rows = checked("logger.private_rows", private_rows, bool)
+        self.mode = checked("logger.mode", mode, Literal["offline", "online"])
         self._options: dict[str, Any] = {"project": str(project), "entity": entity}
         self._run: Any = None
         self._broken = False
@@ -138,7 +147,7 @@ def run_name(overrides: Sequence[str], swept: Collection[str] | None = None) -> 
     """A job's values of the keys that its sweep varies; outside a sweep, all that it overrides."""
     given = dict(item.lstrip("+~").partition("=")[::2] for item in overrides)
     varied = {key.lstrip("+~") for key in swept or ()} & given.keys()
-    shown = [key for key in given if (key in varied if varied else not key.startswith(UNNAMED))]
+    shown = [key for key in given if (key in varied if varied else names_run(key))]
     return " ".join(f"{key}={shortened(given[key])}" for key in shown) or "defaults"
 
 

@@ -1,16 +1,22 @@
 """study=dashboard: create or update the wandb dashboards."""
 
-from vfl_repro.errors import UserError, require_flag
+from collections.abc import Sequence
+
+from vfl_repro.errors import UserError
 from vfl_repro.records import dashboards
+from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.tracking import wandb_environment
-from vfl_repro.studies.job import Job
+from vfl_repro.studies.job import Job, study_class
 from vfl_repro.support.files import write_text
+from vfl_repro.support.settings import checked
 
 
 def run(job: Job) -> None:
     entity = job.config["entity"]
     project = str(job.config["project"])
-    save = require_flag("save", job.config["save"])
+    save = checked("save", job.config["save"], bool)
+    targets = checked("studies", job.config.get("studies"), Sequence[str])
+    own = [study_class({"_target_": target}) for target in targets]
     if save and entity is None:
         raise UserError(
             "Saving dashboards needs a wandb account: run `wandb login` and add entity=YOUR_TEAM. "
@@ -19,8 +25,11 @@ def run(job: Job) -> None:
     with wandb_environment("online" if save else "offline"):
         import wandb
 
-        for study in dashboards.DASHBOARDS:
-            board = dashboards.workspace(study, str(entity), project)
+        for declaration in [*built_in_studies().values(), *own]:
+            if (panels := declaration.dashboard()) is None:
+                continue
+            study = declaration.name
+            board = dashboards.workspace(study, panels, str(entity), project)
             path = job.folder / f"{study}.json"
             # The library has no public way to serialise a workspace.
             write_text(path, board._to_model().model_dump_json(by_alias=True, exclude_none=True))

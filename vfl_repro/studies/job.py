@@ -1,20 +1,28 @@
-"""What a study receives. A study is a module with `run(job) -> Record | None`."""
+"""From a config to the study, the subject and the parts that it names."""
 
-import inspect
+import importlib
+import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object
 
-from vfl_repro.data import Imdb
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.records.declaration import Context, Fix, Study, built_in_studies
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.studies.configs import compose
 from vfl_repro.studies.identity import unknown
+from vfl_repro.studies.sweeps import TOOLS
 from vfl_repro.support.cache import digest
 from vfl_repro.support.identity import is_ours
+from vfl_repro.support.keys import Role, role_of
+from vfl_repro.support.settings import from_keys
 
 T = TypeVar("T")
 # The dataset read last, and each one's hash. Jobs that run in a row may share one of these.
@@ -22,32 +30,100 @@ Loaded = dict[str, Any]
 
 # A dataset's YAML file also holds these defaults for other groups; its class never sees them.
 TASK_KEYS = ("batch_size", "warmup", "task")
+SUBJECT_KEYS = ("study", "dataset", "model", "seed")
+# What the command that an audit recommends for a fix states anew, or does without.
+RESTATED = ("defense", "require", "minutes", "export", "fixes")
 
 
 @dataclass(frozen=True)
 class Job:
-    """`config` is resolved and plain. `choices` maps each config group to the option chosen.
-
-    `identity` has every part but the data. What a study adds to `after_record` is called once its
-    record is safely written.
-    """
+    """`config` is resolved and plain. `choices` maps each config group to the option chosen."""
 
     config: dict[str, Any]
     folder: Path
-    tracker: Tracker
-    choices: Mapping[str, str]
+    choices: Mapping[str, str] = field(default_factory=dict)
     loaded: Loaded = field(default_factory=dict)
-    identity: dict[str, str] = field(default_factory=dict)
-    after_record: list[Callable[[], None]] = field(default_factory=list)
     overrides: Sequence[str] = ()
 
-    @property
-    def has_built_in_model(self) -> bool:
-        model = self.config["model"]
-        return is_ours(model["_target_"]) and "network" not in model
+    @cached_property
+    def declaration(self) -> type[Study]:
+        return study_class(self.config.get("study"))
+
+    def check(self) -> None:
+        """Refuse bad settings before torch is loaded, which takes seconds."""
+        study = self._study_without_parts()
+        for key, node in self.config.items():
+            _check_settings(key, node)
+        if "dataset" in self.config and not self.declaration.takes_images:
+            study.check_data(self.data())
+
+    def study(self) -> Study:
+        """With the parts that its config groups build."""
+        study: Any = self._study_without_parts()
+        keys = [key.name for key in fields(study) if _has_parts(self.config.get(key.name))]
+        return replace(study, **{key: instantiate(key, self.config[key]) for key in keys})
+
+    def _study_without_parts(self) -> Study:
+        declaration: Any = self.declaration
+        known = [key.name for key in fields(declaration)]
+        for key in self.config:
+            if key in known or key in SUBJECT_KEYS or role_of(key) is not Role.SETTING:
+                continue
+            if key == "require":
+                raise UserError(
+                    f"study={declaration.name} checks no requirement. Use require with study=audit."
+                )
+            if declaration.refuses_other_keys:
+                hint = did_you_mean(key, known)
+                raise UserError(f"{key} is not a setting of study={declaration.name}.{hint}")
+        given = {key: self.config[key] for key in known if key in self.config}
+        # An option such as defense=none is an empty mapping.
+        plain = {
+            key: None if _has_parts(value) or (value == {} and key != "require") else value
+            for key, value in given.items()
+        }
+        own = self.config["study"] if isinstance(self.config["study"], dict) else {}
+        beside_target = {key: value for key, value in own.items() if key != "_target_"}
+        return from_keys(declaration, plain | instantiate("study", beside_target), "study")
+
+    def subject(self) -> Any:
+        """A `Subject` or an `ImageSubject`, or None for a study without a model."""
+        if "model" not in self.config or "dataset" not in self.config:
+            return None
+        from vfl_repro.federation.subject import ImageSubject, Model, Subject
+        from vfl_repro.support.runtime import choose_device
+
+        device = choose_device(self.config["device"])
+        if self.takes_images:
+            return ImageSubject(self._model, self.images(), device)
+        return Subject(self.context().part("model", self._model, Model), self.data(), device)
+
+    @cached_property
+    def _model(self) -> Any:
+        from vfl_repro.support.runtime import seeded
+
+        with seeded(0):  # for weights that cannot be drawn afresh
+            return instantiate("model", self.config["model"])
 
     @property
-    def has_public_data(self) -> bool:
+    def takes_images(self) -> bool:
+        """Whether the model is built for whole images, and not for the clients' shares."""
+        return self.declaration.takes_images and hasattr(self._model, "networks")
+
+    def context(self, tracker: Tracker | None = None) -> Context:
+        return Context(
+            tracker or Tracker(),
+            self.folder,
+            config=self.config,
+            choices=self.choices,
+            overrides=self.overrides,
+            public_data=self._has_public_data,
+            command_for=self._command_for,
+            model_for=self._model_for,
+        )
+
+    @property
+    def _has_public_data(self) -> bool:
         """A published dataset, unless the user points to files in its place."""
         dataset = self.config.get("dataset")
         if dataset is None:
@@ -56,33 +132,36 @@ class Job:
 
     def data(self) -> VerticalData:
         def load() -> VerticalData:
-            dataset = self.build("dataset", Dataset)
-            if isinstance(dataset, Imdb):
-                dataset.device = self.config["device"]
+            dataset = self.context().part("dataset", self._dataset(), Dataset)
+            if hasattr(dataset, "encoder"):
+                vars(dataset)["device"] = self.config["device"]
             return dataset.load()
 
         return self._once("data", load)
 
     def images(self) -> ImageSet:
-        return self._once("images", lambda: self.build("dataset", ImageDataset).load_images())
+        def load() -> ImageSet:
+            dataset = self._dataset()
+            if not isinstance(dataset, ImageDataset):
+                raise UserError(
+                    f"dataset={self.choices.get('dataset')} does not work with study=leakage and "
+                    f"model={self.choices.get('model')}, which takes images. Use model=small, "
+                    "paper or own."
+                )
+            return dataset.load_images()
 
-    def takes_images(self) -> bool:
-        """Leakage reads whole images, unless its model is one for the clients' shares."""
-        if self.config["study"] != "leakage":
-            return False
-        from vfl_repro.leakage.network import ImageArchitecture
-        from vfl_repro.support.runtime import seeded
+        return self._once("images", load)
 
-        with seeded(0):
-            return isinstance(instantiate("model", self.config["model"]), ImageArchitecture)
+    def _dataset(self) -> Any:
+        return instantiate("dataset", self.config["dataset"], TASK_KEYS)
 
     def data_identity(self) -> dict[str, str]:
         """A hash of all that the dataset hands to this study. Its own `checksum` is not trusted."""
         if "dataset" not in self.config:
             return {}
-        load = self.images if self.takes_images() else self.data
+        load = self.images if self.takes_images else self.data
         key = repr([load.__name__, self.config["dataset"]])
-        digests = self._digests()
+        digests = self.loaded.setdefault("digests", {})
         if key not in digests:
             data = load()
             try:
@@ -91,26 +170,89 @@ class Job:
                 return {"data": unknown()}
         return {"data": digests[key]}
 
-    def _digests(self) -> dict[str, str]:
-        return self.loaded.setdefault("digests", {})
-
     def _once(self, form: str, load: Callable[[], T]) -> T:
         key = repr([form, self.config["dataset"]])
         if self.loaded.get("key") != key:
             self.loaded.update(key=None, content=None)
-            self._digests().pop(key, None)
+            self.loaded.get("digests", {}).pop(key, None)
             self.loaded.update(key=key, content=load())
         return self.loaded["content"]
 
-    def build(self, group: str, kind: Callable[..., T]) -> T:
-        """The object that a config group describes, which must be an instance of `kind`."""
-        built = instantiate(group, self.config[group], TASK_KEYS if group == "dataset" else ())
-        if not isinstance(built, cast(type, kind)):
-            raise UserError(
-                f"{group}={self.choices.get(group, type(built).__name__)} does not work with "
-                f"study={self.config['study']}. See the options in `vfl-repro --help`."
-            )
-        return cast(T, built)
+    def _overrides_for(self, fix: Fix, threat: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """This job's overrides that a run with `fix` keeps, and those that it adds."""
+        changed = {f"threat.{key}": value for key, value in threat.items()}
+        kept = []
+        for item in self.overrides:
+            key = item.lstrip("+~").partition("=")[0]
+            if key.partition(".")[0] not in RESTATED and key not in changed:
+                kept.append(item)
+        return kept, [*fix.overrides, *(f"{key}={value}" for key, value in changed.items())]
+
+    def _command_for(self, fix: Fix, threat: Mapping[str, Any]) -> str:
+        kept, added = self._overrides_for(fix, threat)
+        if "model" not in self.choices:  # a stored config.yaml, which has no groups to choose
+            return f"Add to the command that made this config: {shlex.join(added)}"
+        sources = HydraConfig.get().runtime.config_sources if HydraConfig.initialized() else []
+        folders = [source.path for source in sources if source.provider == "command-line"]
+        options = [f"--config-dir={folder}" for folder in folders]
+        return shlex.join(["vfl-repro", *options, *kept, *added])
+
+    def _model_for(self, fix: Fix) -> Any:
+        """A defence's YAML file can change the model's, as bounded_vote widens model=small."""
+        if "model" not in self.choices or not self.overrides:
+            return None
+        kept, added = self._overrides_for(fix, {})
+        config = compose([*kept, *added])[0]
+        return (
+            None if config["model"] == self.config["model"] else replace(self, config=config)._model
+        )
+
+
+def study_class(named: Any) -> type[Study]:
+    """From the config key `study`: a built-in one's name, or a user's `_target_`."""
+    built_in = built_in_studies()
+    if isinstance(named, str) and named in built_in:
+        return built_in[named]
+    if not isinstance(named, dict) or "_target_" not in named:
+        known = [*built_in, *TOOLS]
+        raise UserError(
+            f"study={named} is not known. Use one of: {', '.join(known)}, or give yours a "
+            f"`_target_`, as docs/extending.md does.{did_you_mean(str(named), known)}"
+        )
+    found: Any = _locate("study", named["_target_"])
+    if not (isinstance(found, type) and issubclass(found, Study) and is_dataclass(found)):
+        raise UserError(f"{named['_target_']} must be a dataclass that derives from Study.")
+    name = getattr(found, "name", None)
+    is_taken = name in TOOLS or built_in.get(str(name), found) is not found
+    if is_taken or not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
+        raise UserError(
+            f"{named['_target_']} needs a `name` of letters, digits and underscores that no "
+            "built-in study has."
+        )
+    return found
+
+
+def _has_parts(node: Any) -> bool:
+    if isinstance(node, dict):
+        return "_target_" in node or any(map(_has_parts, node.values()))
+    return isinstance(node, list) and any(map(_has_parts, node))
+
+
+def _check_settings(key: str, node: Any) -> None:
+    """Our `vfl_repro.PACKAGE.Name` declares its keys as `NameSettings` in PACKAGE/settings.py."""
+    if not isinstance(node, dict):
+        return
+    target = str(node.get("_target_", ""))
+    if not target:
+        for name, item in node.items():
+            _check_settings(f"{key}.{name}", item)
+    elif is_ours(target) and target.count(".") > 1:
+        package = "models" if key == "model" else target.split(".")[1]
+        if (Path(__file__).parents[1] / package / "settings.py").is_file():
+            module = importlib.import_module(f"vfl_repro.{package}.settings")
+            if declared := getattr(module, f"{target.rpartition('.')[2]}Settings", None):
+                keys = {name: value for name, value in node.items() if name != "_target_"}
+                from_keys(declared, keys, key)
 
 
 def instantiate(key: str, node: Any, ignored: Collection[str] = ()) -> Any:
@@ -130,16 +272,7 @@ def instantiate(key: str, node: Any, ignored: Collection[str] = ()) -> Any:
     }
     if "_target_" not in node:
         return arguments
-    target = _locate(key, node["_target_"])
-    positional = arguments.pop("_args_", ())
-    try:
-        return target(*positional, **arguments)
-    except TypeError as error:
-        if "argument" not in str(error):
-            raise
-        known = inspect.signature(target).parameters
-        hint = "".join(did_you_mean(name, known) for name in arguments if name not in known)
-        raise UserError(f"The settings of {key} do not fit its class: {error}.{hint}") from error
+    return from_keys(_locate(key, node["_target_"]), arguments, key)
 
 
 def _locate(key: str, name: object) -> Any:

@@ -1,40 +1,51 @@
-"""Runs one job: calls its study, writes the record, and only then the report and the wandb run."""
+"""Runs one job, and tells whether a finished one must be run again."""
 
 import importlib
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from threadpoolctl import threadpool_limits
 
-from vfl_repro.errors import UserError, require_choice, require_flag, require_int
-from vfl_repro.records.record import (
-    FAILED,
-    REPORT,
-    SUMMARY,
-    Record,
-    plain,
-    read_record,
-    write_record,
-)
+from vfl_repro.errors import UserError
+from vfl_repro.finish import finish, make_view, write_report
+from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, package_versions, read_record
 from vfl_repro.records.tracking import Tracker, run_name
-from vfl_repro.records.upgrade import with_added_keys
+from vfl_repro.records.upgrade import upgrade_config
 from vfl_repro.studies.identity import REASONS, changes, identity_of
 from vfl_repro.studies.job import Job, Loaded, instantiate
 from vfl_repro.studies.messages import explain
-from vfl_repro.studies.sweeps import RECORDED
+from vfl_repro.studies.sweeps import TOOLS
+from vfl_repro.support import cache
 from vfl_repro.support.files import missing_outputs, write_text
+from vfl_repro.support.settings import Seed, Settings
 
-STUDIES = (*RECORDED, "paper", "report", "dashboard")
-
-log = logging.getLogger(__name__)
 # Hydra logs a failed import as an error before it raises; we report it once.
 logging.getLogger("hydra.utils").setLevel(logging.CRITICAL)
+
+
+@dataclass
+class _CommonKeys(Settings):
+    seed: Seed
+    threads: Annotated[int, Field(ge=1, le=4096)] | None
+    plots: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A job's sweep: its `name`, the `keys` that it varies, and each job's share of the cores."""
+
+    name: str
+    keys: Collection[str] = ()
+    threads: int | None = None
+    launched_by_hydra: bool = True
 
 
 def run_job(
@@ -42,62 +53,54 @@ def run_job(
     folder: Path,
     choices: Mapping[str, str],
     overrides: Sequence[str],
-    sweep: str | None = None,
-    default_threads: int | None = None,
+    *,
+    sweep: Sweep | None = None,
     loaded: Loaded | None = None,
-    swept: Collection[str] | None = None,
 ) -> Record | None:
-    """Run the study that `config` names. Studies that only read records return None."""
-    started = time.perf_counter()
-    study = require_choice("study", config.get("study"), STUDIES)
-    if study != "audit" and "require" in config:
-        raise UserError(f"study={study} checks no requirement. Use require with study=audit.")
-    config = with_added_keys(config)
+    """Run the study that `config` names. The tools, which only read records, return None."""
+    config = upgrade_config(config)
+    job = Job(config, folder, choices, {} if loaded is None else loaded, overrides)
+    if config.get("study") in TOOLS:
+        if "require" in config:
+            raise UserError(
+                f"study={config['study']} checks no requirement. Use require with study=audit."
+            )
+        importlib.import_module(f"vfl_repro.studies.{config['study']}").run(job)
+        return None
+    with marked_unfinished(folder):
+        return _run_study(job, sweep)
+
+
+def _run_study(job: Job, sweep: Sweep | None) -> Record:
+    started = time.monotonic()
+    config = job.config
+    common = _CommonKeys(config["seed"], config["threads"], config.get("plots", True))
+    config["seed"] = common.seed
+    tracker: Tracker = instantiate("logger", config["logger"])
+    tracker.attach(
+        job.folder,
+        config | {"study": job.declaration.name},
+        name=run_name(job.overrides, sweep.keys if sweep else None),
+        group=sweep.name if sweep else None,
+    )
     with ExitStack() as stack:
-        if study in RECORDED:
-            stack.enter_context(marked_unfinished(folder))
-        config["seed"] = require_int("seed", config["seed"], 0, 2**32)
-        plots = require_flag("plots", config.get("plots", True))
-        threads = default_threads
-        if config["threads"] is not None:
-            threads = require_int("threads", config["threads"], 1, 4096)
-        tracker: Tracker = instantiate("logger", config["logger"])
-        tracker.attach(folder, config, name=run_name(overrides, swept), group=sweep)
-        stack.push(lambda failure, *_: _view("wandb run", tracker.finish, failure is not None))
-        identity = identity_of(config) if study in RECORDED else {}
-        loaded = {} if loaded is None else loaded
-        job = Job(config, folder, tracker, choices, loaded, identity, overrides=overrides)
-        with _thread_limit(threads):
-            record: Record | None = importlib.import_module(f"vfl_repro.studies.{study}").run(job)
-        if record is None:
-            return None
-        record.config = config
-        record.choices = dict(choices)
-        record.overrides = [item.partition("=")[0].lstrip("+~") for item in overrides]
-        record.identity = identity | job.data_identity()
-        record.metrics = plain(record.metrics)
-        record.seconds = round(time.perf_counter() - started, 3)
-        write_record(folder, record)
-        (folder / FAILED).unlink(missing_ok=True)
-        for tidy_up in job.after_record:
-            tidy_up()
-        _view("report", _write_report, folder, record, plots)
-        _view("wandb run", tracker.log_record, record, job.has_public_data)
-    return record
-
-
-def _view(name: str, make: Callable[..., None], *arguments: Any) -> None:
-    """A view of the record may fail without failing the run."""
-    try:
-        make(*arguments)
-    except Exception as error:
-        log.warning("The %s is not complete. %s", name, explain(error) or repr(error))
-
-
-def _write_report(folder: Path, record: Record, plots: bool) -> None:
-    from vfl_repro.analysis.report import run_report
-
-    write_text(folder / REPORT, run_report(record, plots))
+        stack.push(
+            lambda failure, *_: make_view("wandb run", lambda: tracker.finish(failure is not None))
+        )
+        stack.enter_context(_thread_limit(common.threads or (sweep.threads if sweep else None)))
+        context = job.context(tracker)
+        context.started = started
+        context.plots = common.plots
+        context.in_sweep = bool(sweep and sweep.launched_by_hydra)
+        context.identity = identity_of(config)
+        job.check()
+        study = job.study()
+        subject = job.subject()
+        context.identity |= job.data_identity()
+        # Another release of a library may round differently, and a resumed run must not.
+        key = cache.digest(context.identity, package_versions())
+        context.checkpoint_path = cache.entry("checkpoints", key)
+        return finish(study.run(subject, context), study, subject, context)
 
 
 @contextmanager
@@ -122,6 +125,7 @@ def reasons_to_redo(
         record = read_record(folder)
     except UserError:
         return ["its record is damaged"]
+    config = upgrade_config(config)
     stored = dict(record.identity)
     data = stored.pop("data", None)
     if reasons := changes(stored, identity_of(config)):
@@ -130,7 +134,7 @@ def reasons_to_redo(
         return ["its time budget ran out"]
     if reasons := missing_outputs(config, record.details, folder):
         return reasons
-    job = Job(config, folder, Tracker(), {}, {} if loaded is None else loaded)
+    job = Job(config, folder, loaded={} if loaded is None else loaded)
     try:
         if job.data_identity().get("data") != data:
             return [REASONS["data"]]
@@ -143,12 +147,13 @@ def keep_record(config: dict[str, Any], folder: Path) -> None:
     """Tidy a job that was stopped right after its record, or whose failed edit has been undone."""
     (folder / FAILED).unlink(missing_ok=True)
     if not (folder / REPORT).exists():
-        _view("report", _write_report, folder, read_record(folder), config.get("plots", True))
+        write_report(folder, read_record(folder), config.get("plots", True))
 
 
 def is_finished(config: dict[str, Any], folder: Path, loaded: Loaded | None = None) -> bool:
     """Whether the record in `folder` is this job's. If so, it is kept."""
-    if finished := reasons_to_redo(config, folder, loaded) == []:
+    finished = reasons_to_redo(config, folder, loaded) == []
+    if finished:
         keep_record(config, folder)
     return finished
 

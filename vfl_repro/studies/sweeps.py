@@ -11,16 +11,15 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-# The studies that write a record.
-RECORDED = ("evasion", "simulation", "leakage", "inference", "audit")
-# Overrides that leave a job the same job.
-UNNAMED = re.compile(r"[+~]*(logger|threads|plots|hydra)\b")
+from vfl_repro.support.keys import names_folder
+
+TOOLS = ("paper", "report", "dashboard")  # the options of `study` that write no record
 READABLE_LENGTH = 80
 
 
 def job_folder(overrides: Iterable[str]) -> str:
     """A name that follows from a job's overrides, so that it survives extending the sweep."""
-    named = sorted(item for item in overrides if not UNNAMED.match(item))
+    named = sorted(filter(names_folder, overrides))
     readable = ",".join(item for item in named if "/" not in item)
     readable = re.sub(r"[^A-Za-z0-9=,._-]", "_", readable)[:READABLE_LENGTH]
     checksum = hashlib.sha256("\n".join(named).encode(errors="replace")).hexdigest()[:8]
@@ -59,7 +58,7 @@ def _is_job(marker: Path) -> bool:
         study = yaml.safe_load((marker / "config.yaml").read_text(encoding="utf-8"))["study"]
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return True
-    return study in RECORDED
+    return study not in TOOLS
 
 
 def swept_keys(sweep: Path) -> set[str]:

@@ -1,14 +1,17 @@
 """Settings as dataclasses, whose annotations pydantic checks. A mistake gets a plain message."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from numbers import Integral, Real
-from typing import Annotated, Any, ClassVar, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, TypeVar, get_origin, get_type_hints
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from vfl_repro.errors import UserError, did_you_mean
+
+T = TypeVar("T")
 
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
@@ -137,3 +140,16 @@ def _in_words(schema: dict[str, Any]) -> str:
         "object": "a mapping, {NAME:VALUE}",
     }
     return names.get(schema.get("type", ""), "another value")
+
+
+def from_keys(target: Callable[..., T], keys: Mapping[str, Any], group: str) -> T:
+    """`target(**keys)`, with a plain message if it takes other keys. `_args_` go by position."""
+    named = {name: value for name, value in keys.items() if name != "_args_"}
+    try:
+        return target(*keys.get("_args_", ()), **named)
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        known = inspect.signature(target).parameters
+        hint = "".join(did_you_mean(name, known) for name in named if name not in known)
+        raise UserError(f"The settings of {group} do not fit its class: {error}.{hint}") from error

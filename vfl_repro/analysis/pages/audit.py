@@ -13,7 +13,6 @@ from vfl_repro.analysis.pages import Section, audit_words
 from vfl_repro.analysis.pages.audit_words import (
     LABELS,
     STATUSES,
-    TITLES,
     Row,
     assumption,
     caveat,
@@ -25,6 +24,7 @@ from vfl_repro.analysis.pages.audit_words import (
     quoted,
     ranged,
 )
+from vfl_repro.records.declaration import Declared
 from vfl_repro.records.record import Record
 
 VERDICTS = {
@@ -62,10 +62,10 @@ def answers(record: Record) -> dict[str, str]:
     rows = findings_of(record)
     found = {
         "Who can hurt us?": _who(record),
-        "How badly?": " ".join([_how_badly(record, rows), *_leaks(rows)]),
+        "How badly?": " ".join([_how_badly(record, rows), *_leaks(record, rows)]),
         "What is proved?": _proof(record, rows),
         "What should we change?": _advice(record, rows),
-        "What was not tested?": _untested(rows),
+        "What was not tested?": _untested(record, rows),
     }
     return {question: answer for question, answer in found.items() if answer}
 
@@ -111,13 +111,10 @@ def _within(who: str) -> str:
     return who[0].lower() + who[1:] if who.startswith("Any ") else who
 
 
-def _leaks(rows: list[Row]) -> list[str]:
-    leaks = {
-        "labels": "a party can read the labels",
-        "features": "the server can rebuild a party's data",
-        "gradients": "the weights' gradients give rows away",
-    }
-    found = [leaks[x["check"]] for x in rows if x["check"] in leaks and x["status"] == "broken"]
+def _leaks(record: Record, rows: list[Row]) -> list[str]:
+    declared = Declared.of(record)
+    harms = [declared.check(row["check"]).harm for row in rows if row["status"] == "broken"]
+    found = list(filter(None, harms))
     return [f"In training, {listed(found)}."] if found else []
 
 
@@ -154,29 +151,22 @@ def _advice(record: Record, rows: list[Row]) -> str:
 
 def _threat(record: Record, row: Row) -> str:
     if row["check"] != "evasion":
-        return TITLES[row["check"]].lower()
+        return Declared.of(record).check(row["check"]).title.lower()
     threat = record.details["threat"] | {"reach": row["id"].split()[0]}
     return f"{_within(row['who'])} {assumption(threat, short=True)}"
 
 
-def _untested(rows: list[Row]) -> str:
-    titles = (TITLES[row["check"]].lower() for row in rows if row["status"] == "not tested")
+def _untested(record: Record, rows: list[Row]) -> str:
+    titles = (
+        Declared.of(record).check(row["check"]).title.lower()
+        for row in rows
+        if row["status"] == "not tested"
+    )
     checks = list(dict.fromkeys(titles))
     here = f"{listed(checks).capitalize()}: the findings say why. " if checks else ""
     return f"{here}Backdoors and poisoned training data are outside this audit."
 
 
-HEADLINE = {
-    "clean_accuracy": "Accuracy",
-    "robust_accuracy": "  right, and not broken by these attacks",
-    "certified_accuracy": "  right, and proved safe",
-    "leak_auc": "Label leak (AUC)",
-    "leak_accuracy": "Label leak (share of labels)",
-    "leak_r2": "Feature leak (R²)",
-    "cell_accuracy": "Gradient leak (share of cells)",
-}
-COMPARED = tuple(HEADLINE)
-CURVES = ()
 SHOWN_CLASSES = 5
 
 
@@ -205,6 +195,7 @@ def content(record: Record) -> dict[str, Any]:
         "warnings": warnings(record),
         "answers": answers(record),
         "findings": findings,
+        "declared": Declared.of(record),
         "by_id": {row["id"]: row for row in findings},
         "decisions": _grid(
             record, [row for row in tables["exposure"] if row["check"] == "evasion"]
@@ -304,4 +295,4 @@ def _cell(row: Row | None) -> str:
     if row is None or not known(row["value"]):
         return LABELS["not tested"]
     found = ranged(row["metric"], row["value"], row["low"], row["high"])
-    return f"{LABELS[row['status']]}: {found} {MEANINGS[row['metric']]}"
+    return f"{LABELS[row['status']]}: {found} {MEANINGS.get(row['metric'], '')}".strip()

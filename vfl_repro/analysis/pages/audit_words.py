@@ -1,8 +1,11 @@
 """An audit's findings in plain words. Each status has its own, which no other shares."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from vfl_repro.records.declaration import Check
 
 Row = Mapping[str, Any]
 
@@ -14,12 +17,7 @@ LABELS = {
     "not broken": "Not broken by these attacks",
     "proved safe": "Proved safe",
 }
-TITLES = {
-    "evasion": "Flipping decisions",
-    "labels": "Reading the labels",
-    "features": "Rebuilding a party's data",
-    "gradients": "Recovering training rows",
-}
+PLAIN_FINDING = "For {party}, {metric} is {found}, against a baseline of {baseline}."
 NAMED = 3
 STILL_LEAKS = 0.03  # above the baseline
 
@@ -77,11 +75,11 @@ def assumption(threat: Row, short: bool = False) -> str:
     return f"nudging by {beta}" if short else f"moves each value it sends by up to {beta} of {span}"
 
 
-def amount(row: Row) -> str:
+def amount(row: Row, check: Check) -> str:
     """How much, for a row of the findings."""
     if row["status"] == "not tested":
         return "Nothing is known."
-    return _flips(row) if row["check"] == "evasion" else _leak(row)
+    return _flips(row) if row["check"] == "evasion" else _leak(row, check)
 
 
 def _flips(row: Row) -> str:
@@ -109,19 +107,14 @@ def _flips(row: Row) -> str:
     return text
 
 
-def _leak(row: Row) -> str:
+def _leak(row: Row, check: Check) -> str:
     found = ranged(row["metric"], row["value"], row["low"], row["high"])
     baseline = figure(row["metric"], row["baseline"])
     party = quoted(row["party"])
-    return {
-        "leak_auc": f"{party} tells the classes apart with an AUC of {found}, where 1 is perfect. "
-        f"From its own data alone it gets {baseline}.",
-        "leak_accuracy": f"{party} reads {found} of the training labels. From its own data alone "
-        f"it gets {baseline}.",
-        "leak_r2": f"Rebuilds {found} of the variation in the data of {party}. Without that "
-        f"party's messages it gets {baseline}.",
-        "cell_accuracy": f"Recovers {found} of the cells of {party}. Guessing gets {baseline}.",
-    }[row["metric"]]
+    sentence = check.sentences.get(row["metric"], PLAIN_FINDING)
+    values = {"party": party, "found": found, "baseline": baseline, "metric": row["metric"]}
+    # Not str.format, which would let a stored sentence reach into attributes.
+    return re.sub(r"\{(\w+)\}", lambda field: values.get(field[1], field[0]), sentence)
 
 
 def points(loss: float) -> str:

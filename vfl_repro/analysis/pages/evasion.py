@@ -6,41 +6,12 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.formatting import show, show_interval
-from vfl_repro.analysis.pages import Curve, Section
-from vfl_repro.analysis.pages.simulation import COMPETITIVE, REGRET, arms_played, round_curves
+from vfl_repro.analysis.pages import Section, curve_sections
+from vfl_repro.analysis.pages.simulation import arms_played
 from vfl_repro.analysis.statistics import Interval, block_means
 from vfl_repro.analysis.style import COLOURS, log_scale, new_axes
 from vfl_repro.records.record import Record
 
-HEADLINE = {
-    "clean_accuracy": "Clean accuracy",
-    "undefended_accuracy": "Clean accuracy with no defence",
-    "majority_rate": "Share of the largest class",
-    "regression_accuracy": "Accuracy of a logistic regression",
-    "asr": "Attack success rate (ASR), all rounds",
-    "final_asr": "ASR, last tenth of the rounds",
-    "asr_floor": "ASR with no perturbation",
-    "pool_accuracy": "Clean accuracy on the samples under attack",
-    "robust_accuracy": "Robust accuracy: no attack flips it, through any clients",
-    "balanced_robust_accuracy": "Its mean over the classes",
-    "certified_accuracy": "Certified accuracy: proved for all clients",
-    "asr_bound": "Proved bound on the ASR of any set of clients",
-    "queries": "Queries spent",
-    "regret": "Cumulative regret",
-    "best_clients": "Most exposed clients",
-    "best_client_names": "Their names",
-    "best_asr": "Their ASR",
-    "best_asr_interval": "Its 95% interval",
-    "best_median_queries": "Median queries that they need",
-    "best_ties": "Other sets of clients tied with them",
-}
-COMPARED = (
-    *("clean_accuracy", "robust_accuracy", "certified_accuracy"),
-    *("asr", "asr_floor", "final_asr", "regret"),
-)
-BY_ROUND = Curve("asr", "Attack success rate", averaged=True)
-BY_BUDGET = Curve("asr", "Attack success rate", "budget", "Query budget", "budget", log_x=True)
-CURVES = (BY_ROUND, REGRET, COMPETITIVE, BY_BUDGET)
 EPOCH = 25  # the paper's "test epoch"
 SHOWN_ARMS = 10
 SHOWN_CLASSES = 20
@@ -61,7 +32,7 @@ def sections(record: Record) -> list[Section]:
     if "classes" in record.tables:
         found.append(by_class(record))
     found += [_by_round(record), arms_played(record.rounds, names)]
-    found += round_curves(record.rounds)
+    found += curve_sections(record, "competitive", "regret")
     if "budget" in record.tables:
         found.append(_by_budget(record))
     clients = record.tables["clients"].fillna("")
@@ -180,7 +151,7 @@ def _bracket(record: Record) -> Section:
 
 def _by_round(record: Record) -> Section:
     rounds = record.rounds
-    figure, axes = new_axes(BY_ROUND.xlabel, BY_ROUND.ylabel)
+    figure, axes = new_axes("Round", "Attack success rate")
     axes.plot(rounds["round"], rounds["asr"], ".", ls="none", ms=2.5, alpha=0.4, label="each round")
     if len(rounds) >= 2 * EPOCH:
         means = block_means(rounds["round"], rounds["asr"], EPOCH)
@@ -197,7 +168,7 @@ def _by_round(record: Record) -> Section:
 
 def _by_budget(record: Record) -> Section:
     table = record.tables["budget"]
-    figure, axes = new_axes(BY_BUDGET.xlabel, BY_BUDGET.ylabel)
+    figure, axes = new_axes("Query budget", "Attack success rate")
     axes.plot(table["budget"], table["asr"], marker=".")
     log_scale(axes)
     axes.set_ylim(bottom=0)

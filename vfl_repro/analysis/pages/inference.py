@@ -4,42 +4,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from vfl_repro.analysis.pages import Curve, Section
+from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.style import COLOURS, new_axes
 from vfl_repro.records.record import Record
 
-HEADLINE = {
-    "leak_auc": "Leak: AUC of the strongest attack that knows no label",
-    "leak_auc_baseline": "  without the federation",
-    "leak_accuracy": "Leak: share of labels inferred",
-    "leak_accuracy_baseline": "  without the federation, or by the commonest class",
-    "probe_auc": "AUC of a reader of the gradients that is taught half the labels",
-    "completion_auc": "Model completion: AUC from a few known labels",
-    "baseline_auc": "  from the same labels and the raw features",
-    "completion_accuracy": "Model completion: accuracy",
-    "baseline_accuracy": "  from the same labels and the raw features",
-    "leak_r2": "Leak: mean R² of the strongest attack",
-    "baseline_r2": "  without this party's embeddings",
-    "leak_psnr": "Leak: median PSNR (dB)",
-    "baseline_psnr": "  without this party's embeddings",
-    "leak_ssim": "Leak: mean SSIM",
-    "baseline_ssim": "  without this party's embeddings",
-    "strongest_attack": "Strongest attack",
-    "test_auc": "The model's test AUC",
-    "clean_accuracy": "The model's test accuracy",
-    "majority_accuracy": "  of always answering the commonest class",
-    "epsilon": "ε over the whole training (n/a: no guarantee)",
-}
-COMPARED = (
-    *("leak_auc", "leak_accuracy", "leak_r2", "baseline_r2"),
-    *("test_auc", "clean_accuracy", "epsilon"),
-)
 LEAKS = {
     "leak_auc": "Leak AUC",
     "leak_accuracy": "Share of labels inferred",
     "linear_r2": "R² of a linear decoder",
 }
-CURVES = tuple(Curve(name, label, x="epoch", xlabel="Epoch") for name, label in LEAKS.items())
 PLOTTED_COLUMNS = 40
 
 

@@ -3,34 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from vfl_repro.analysis.pages import Curve, Section
+from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.style import new_axes
 from vfl_repro.records.record import Record
 
-HEADLINE = {
-    "cell_accuracy": "Share of cells recovered",
-    "anchored_cell_accuracy": "The same if the server knew the columns' offsets",
-    "baseline_cell_accuracy": "The same by guessing from each column's distribution",
-    "peer_cell_accuracy": "The same by TabLeak's method",
-    "row_accuracy": "Share of rows with every cell right",
-    "psnr": "Mean PSNR (dB)",
-    "anchored_psnr": "The same if the server knew the pixels' offsets (dB)",
-    "baseline_psnr": "The same for the mean image (dB)",
-    "psnr_min": "Worst PSNR (dB)",
-    "psnr_paper": "Mean PSNR in the CAFE paper's form (dB)",
-    "ssim": "Mean SSIM",
-    "exact_share": "Share of samples recovered exactly",
-    "label_accuracy": "Share of labels recovered",
-    "rounds_observed": "Rounds observed",
-    "attack_seconds": "Seconds spent by the attacker",
-    "restarts": "Restarts",
-    "test_accuracy": "Test accuracy of the attacked model",
-    "defended_accuracy": "Test accuracy after training under the defence",
-    "epsilon": "Differential privacy: ε",
-}
 CELLS = ("cell_accuracy", "baseline_cell_accuracy", "peer_cell_accuracy")
-COMPARED = ("psnr", "psnr_min", *CELLS, "exact_share", "defended_accuracy")
-CURVES = (Curve("psnr", "Mean PSNR (dB)", table="timeline"),)
 SHOWN_ROWS = 6
 SHOWN_COLUMNS = 60
 TITLES = dict(zip(CELLS, ("Recovered", "By guessing", "By TabLeak's method"), strict=True))

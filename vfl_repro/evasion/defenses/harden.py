@@ -1,9 +1,8 @@
-"""Training a model under a defence: ours from its start, a user's from its weights."""
+"""Training under a defence against evasion: ours from its start, a user's from its weights."""
 
 import copy
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from vfl_repro.data.types import Split, VerticalData
@@ -13,8 +12,9 @@ from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim, make_victim
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
-from vfl_repro.federation.own import Validated
 from vfl_repro.federation.own.copies import unwrapped
+from vfl_repro.federation.own.validator import Frozen
+from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
@@ -41,58 +41,82 @@ class Retrained(TrainedModel):
         return identify(self, epochs, data.train, data.validation)
 
 
-def harden(
-    model: TrainedModel, defense: Hardening, data: VerticalData, device: torch.device
-) -> Federation:
-    """The trained and frozen federation. `defense` has been set `against` a threat."""
-    model = defense.scheduled(model, data)
-    trained = model.federation(data, device, Exchange([defense], seed=model.seed))
-    trained.top.net = defense.deployed(trained.top.net)
-    return trained
-
-
-def hardened_victim(
-    model: TrainedModel, defense: Hardening, data: VerticalData, test: Split, device: torch.device
+def hardened(
+    subject: Subject, defense: Hardening, split: str = "test", start: Frozen | None = None
 ) -> Victim:
-    federation = harden(model, defense, data, device)
-    # A user's keep their adapters, which know how to call them.
-    bottoms = [unwrapped(x) if isinstance(model, Retrained) else x for x in federation.bottoms]
+    """The subject's model after a training under `defense`, which has been set `against` a threat.
+
+    A model with weights goes on from `start`, by default the frozen one, on its training rows.
+    """
+    if subject.has_weights:
+        start = start or subject.frozen(split)
+        model: TrainedModel = _retrained(start, defense)
+        data = _training_data(start, subject)
+        test = start.test
+    else:
+        model = subject.fresh()
+        data = subject.data
+        test = getattr(data, split)
+    model = defense.scheduled(model, data)
+    trained = model.federation(data, subject.device, Exchange([defense], seed=model.seed))
+    trained.top.net = defense.deployed(trained.top.net)
+    # A user's bottoms keep their adapters, which know how to call them.
+    bottoms = [unwrapped(bottom) if subject.has_weights else bottom for bottom in trained.bottoms]
     with full_precision():
-        top = Top(federation.top)
-        training = data.train.features
-        return make_victim(bottoms, top, test, training, data.clients, device)
+        return make_victim(
+            bottoms,
+            Top(trained.top),
+            test=test,
+            training=data.train.features,
+            clients=data.clients,
+            device=subject.device,
+        )
 
 
-def hardened_own(own: Validated, plain: Victim, defense: Hardening) -> Victim:
-    """A user's model, trained on from its weights."""
-    if own.training is None or own.training_labels is None:
-        raise UserError(
-            "This defence trains the model. Pass training_features and training_labels."
-        )
-    shares = tuple(share for share in own.training if not isinstance(share, tuple))
-    if len(shares) < len(own.training):
-        raise UserError(
-            "A defence in training needs bottoms with one input each. Join a client's inputs in "
-            "one array, and split it in the bottom."
-        )
-    if len(own.training_labels) < 2:
-        raise UserError("This defence trains the model, so it needs at least 2 training samples.")
-    top = nn.Identity() if defense.replaces_top else own.top
-    if not defense.replaces_top and (own.outputs != "logits" or not plain.top.differentiable):
+def _retrained(start: Frozen, defense: Hardening) -> Retrained:
+    top = nn.Identity() if defense.replaces_top else start.top
+    if not isinstance(top, nn.Module) or not (defense.replaces_top or start.outputs == "logits"):
         raise UserError(
             "This defence trains the top, which must be a torch module that returns logits. "
             "Change it, or use defense=bounded_vote, which replaces it."
         )
-    assert isinstance(top, nn.Module)
-    train = Split(shares, own.training_labels)
+    bottoms = [bottom for bottom in start.bottoms if isinstance(bottom, nn.Module)]
+    return Retrained(bottoms, top)
+
+
+def _training_data(start: Frozen, subject: Subject) -> VerticalData:
+    if start.training is None or start.training_labels is None:
+        raise UserError(
+            "This defence trains the model. Pass training_features and training_labels."
+        )
+    shares = tuple(share for share in start.training if not isinstance(share, tuple))
+    if len(shares) < len(start.training):
+        raise UserError(
+            "A defence in training needs bottoms with one input each. Join a client's inputs in "
+            "one array, and split it in the bottom."
+        )
+    labels = start.training_labels
+    if len(labels) < 2:
+        raise UserError("This defence trains the model, so it needs at least 2 training samples.")
     # The last epoch is kept, so nothing is chosen on these.
-    few = Split(tuple(x[:CHECKED_SAMPLES] for x in shares), train.labels[:CHECKED_SAMPLES])
-    data = VerticalData("own", train, few, own.test, plain.clients, ("",) * plain.classes, "")
-    model = Retrained(own.bottoms, top)
-    return hardened_victim(model, defense, data, own.test, plain.embeddings.device)
+    few = Split(tuple(share[:CHECKED_SAMPLES] for share in shares), labels[:CHECKED_SAMPLES])
+    return VerticalData(
+        name="own",
+        train=Split(shares, labels),
+        validation=few,
+        test=start.test,
+        clients=subject.clients,
+        class_names=subject.class_names,
+        checksum="",
+    )
 
 
-def note_on(defense: Hardening, retrained: bool) -> str:
-    clients = f"{defense.corrupt} corrupted client{'s' * (defense.corrupt != 1)}"
-    start = "A copy of your model was trained further," if retrained else "The model was trained"
+def note_on(defense: Hardening, subject: Subject) -> str:
+    clients = (
+        "1 corrupted client" if defense.corrupt == 1 else f"{defense.corrupt} corrupted clients"
+    )
+    if subject.has_weights:
+        start = "A copy of your model was trained further,"
+    else:
+        start = "The model was trained"
     return f"{start} against {clients}{defense.threat_in_words()}."

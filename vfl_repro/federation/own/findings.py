@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from vfl_repro.errors import UserError
+from vfl_repro.records.notes import Note
 
 Candidate = TypeVar("Candidate")
 ABOUT_THE_GUESS = re.compile(
@@ -35,6 +36,13 @@ class Findings:
         except UserError as error:
             if str(error) not in self.problems:
                 self.problems.append(str(error))
+
+    @contextmanager
+    def of_kind(self, kind: str) -> Iterator[None]:
+        """Give this kind to the notes that the block adds."""
+        first = len(self.notes)
+        yield
+        self.notes[first:] = [Note(text, kind) for text in self.notes[first:]]
 
     def refuse_if_any(self) -> None:
         if len(self.problems) == 1:

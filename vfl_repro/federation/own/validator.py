@@ -12,7 +12,7 @@ from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError, require_choice
 from vfl_repro.federation.batches import EVALUATION_BATCH, Share, check_size, take
 from vfl_repro.federation.own.arrays import Input, line_up, read_inputs
-from vfl_repro.federation.own.bottoms import OwnBottom, OwnClient
+from vfl_repro.federation.own.bottoms import OwnClient
 from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
 from vfl_repro.federation.own.findings import Findings, spread_out, users_code
 from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
@@ -26,29 +26,42 @@ from vfl_repro.federation.own.top import (
     note_if_flat,
     read_outputs,
 )
+from vfl_repro.records.notes import OWN_TOP
 from vfl_repro.support.runtime import full_precision, seeded
 
 PROBE_ROWS = 127  # a prime, so that it is not taken for a width
 MAX_SCORED_ROWS = 1024
 
 
-@dataclass(frozen=True)
-class Validated:
-    """Frozen copies that take plain tensors, with the data in the types that they need.
+@dataclass(frozen=True, kw_only=True)
+class Frozen:
+    """A model as deployed, which takes plain tensors, with its data in the types that it needs.
 
-    `top` is a module, or a function of a NumPy array. `embeddings` has each client's for `test`.
-    `class_names` is empty where the labels are the classes' numbers.
+    Args:
+        bottoms: For each client, a module from its inputs to its embedding.
+        top: A module of the joined embeddings, or a function of them as a NumPy array.
+        outputs: What the top returns: "logits" or "probabilities".
+        test: The rows that it is measured on.
+        embeddings: Each client's, for those rows.
+        training, training_labels: The rows that it was trained on, if they are known.
+        class_names: Empty where the labels are the classes' numbers.
+        notes: What a record should say of the model.
     """
 
-    bottoms: list[OwnBottom]
+    bottoms: Sequence[Any]
     top: Callable[[Any], Any]
     outputs: str
     test: Split
-    training: list[Share] | None
     embeddings: list[Tensor]
-    class_names: list[str]
-    notes: list[str]
-    training_labels: np.ndarray | None = None
+    training: list[Share] | None
+    training_labels: np.ndarray | None
+    class_names: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def answers(self, joined: Tensor) -> Tensor:
+        """The top's (samples, outputs) for joined embeddings."""
+        given = joined.clone() if isinstance(self.top, nn.Module) else joined.cpu().numpy()
+        return torch.as_tensor(self.top(given)).reshape(len(joined), -1)
 
 
 @torch.no_grad()
@@ -64,10 +77,10 @@ def validate(
     training: Sequence[Any] | None = None,
     whole: nn.Module | None = None,
     training_labels: Any = None,
-) -> Validated:
+) -> Frozen:
     """Correct what is unambiguous, note what is doubtful, and refuse all the rest at once.
 
-    `whole` is a frozen module with a `forward` of its own over the same bottoms and top.
+    `whole` is a module with a `forward` of its own over the same bottoms and top.
     """
     found = Findings()
     bottoms = list(map(unwrapped, bottoms))
@@ -104,7 +117,11 @@ def validate(
             exact = _joined(parts, rows)
             probed = None if found.problems or answers is None else answers.values[rows]
             shapes = [client.bottom.shape for client in clients.values()]
-            with found.collecting(), users_code(lambda cause: failure(shapes, cause)):
+            with (
+                found.collecting(),
+                found.of_kind(OWN_TOP),
+                users_code(lambda cause: failure(shapes, cause)),
+            ):
                 adapted = adapt_top(top, shapes, exact, probed, found)
                 # One column stands for two classes, unless it turns out to hold class numbers.
                 columns = adapted(exact.float()).shape[1]
@@ -122,17 +139,24 @@ def validate(
         test = Split(tuple(client.share for client in clients.values()), answers.values)
         if whole is not None and not any(client.random for client in clients.values()):
             inputs = take(test.features, rows, device)
-            check_against_forward(whole, inputs, adapted(exact.float()), outputs)
-        _note_readings(adapted, parts, outputs, test.labels, found)
-        _note_half_precision([*bottoms, top], adapted, found)
+            check_against_forward(whole.eval().to(device), inputs, adapted(exact.float()), outputs)
+        with found.of_kind(OWN_TOP):
+            _note_readings(adapted, parts, outputs, test.labels, found)
+            _note_half_precision([*bottoms, top], adapted, found)
         simplest = adapted.simplest(exact.float())
     if known_classes is not None and not class_names:
         class_names = list(map(str, known_classes))
-    own = [client.bottom for client in clients.values()]
-    notes = list(dict.fromkeys(found.notes))
-    parts = [part.float() for part in parts]
-    known = None if taught is None else taught.values
-    return Validated(own, simplest, outputs, test, trained_on, parts, class_names, notes, known)
+    return Frozen(
+        bottoms=[client.bottom for client in clients.values()],
+        top=simplest,
+        outputs=outputs,
+        test=test,
+        embeddings=[part.float() for part in parts],
+        training=trained_on,
+        training_labels=None if taught is None else taught.values,
+        class_names=class_names,
+        notes=list(dict.fromkeys(found.notes)),
+    )
 
 
 def _numbered_alike(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from vfl_repro.data.types import Features, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import take
-from vfl_repro.inference.architectures import redraw
+from vfl_repro.federation.own.architecture import redraw
 from vfl_repro.inference.features.attacks import Decoder
 from vfl_repro.inference.features.scores import Scorer
 from vfl_repro.inference.features.view import (

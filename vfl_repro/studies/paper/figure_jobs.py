@@ -8,10 +8,9 @@ from pathlib import Path
 
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import Record, read_record
-from vfl_repro.records.tracking import Tracker
 from vfl_repro.studies.job import Job, Loaded
 from vfl_repro.studies.paper.figure_plan import FigureJob
-from vfl_repro.studies.runner import is_finished, run_job
+from vfl_repro.studies.runner import Sweep, is_finished, run_job
 from vfl_repro.support.progress import progress
 
 
@@ -30,7 +29,7 @@ class FigureJobs:
 
     def runnable(self, job: FigureJob) -> Job:
         config, choices = job.composed
-        return Job(config, self.root / job.folder, Tracker(), choices, self._loaded)
+        return Job(config, self.root / job.folder, choices, self._loaded)
 
     def unavailable(self, job: FigureJob) -> str | None:
         """Why the job's dataset cannot be had, if it cannot. Each is tried once."""
@@ -38,7 +37,7 @@ class FigureJobs:
         if "dataset" not in config:
             return None
         runnable = self.runnable(job)
-        whole_images = runnable.takes_images()
+        whole_images = runnable.takes_images
         key = repr([whole_images, config["dataset"]])
         if key not in self._unavailable:
             self._unavailable[key] = None
@@ -77,7 +76,8 @@ class FigureJobs:
         config, choices = job.composed
         folder = self.root / job.folder
         try:
-            run_job(config, folder, choices, job.overrides, figure, None, self._loaded, swept)
+            sweep = Sweep(figure, swept, launched_by_hydra=False)
+            run_job(config, folder, choices, job.overrides, sweep=sweep, loaded=self._loaded)
         except Exception as error:
             cause = error if isinstance(error, UserError) else repr(error)
             print(f"Error in job [{job.name}]: {cause}", file=sys.stderr, flush=True)

@@ -1,0 +1,94 @@
+"""Applies a defence to the audited model, and runs a declared check on it for each party."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from vfl_repro.auditing.steps import Steps
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.defenses.harden import hardened, note_on
+from vfl_repro.evasion.defenses.hardening import Hardening
+from vfl_repro.evasion.victim import Victim, victim_of
+from vfl_repro.evasion.worst_case import UnsoundError
+from vfl_repro.federation.check import Examination, Finding
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.subject import Subject
+from vfl_repro.records.declaration import Check
+from vfl_repro.support.fingerprint import identify
+
+
+def auditable(defense: object) -> TrainingDefense | None:
+    if defense is None or (isinstance(defense, TrainingDefense) and defense.can_be_audited):
+        return defense
+    raise UserError(
+        f"An audit cannot take the defence {type(defense).__name__}. It takes those that change "
+        "the trained model and add no noise to its answers, such as certified_training, "
+        "bounded_vote, no_gradients, narrow or clipped_noise. Measure this one in its own "
+        "study: evasion, inference or leakage."
+    )
+
+
+def reason_for(error: UserError | RuntimeError) -> str:
+    """Why a part cannot be done.
+
+    torch raises a `RuntimeError` for a model that predicts but cannot train, which must not cost
+    the other parts.
+    """
+    if isinstance(error, UnsoundError):
+        raise error
+    first_line = str(error).strip().partition("\n")[0]
+    return str(error) if isinstance(error, UserError) else f"It failed in torch: {first_line}"
+
+
+def defended(
+    subject: Subject, defense: TrainingDefense | None, seed: int
+) -> tuple[Victim, list[str]]:
+    """The model on the test rows, as it is under `defense`, and the notes on it."""
+    if defense is None:
+        frozen = subject.frozen()
+        return victim_of(frozen, subject.clients), list(frozen.notes)
+    if isinstance(defense, Hardening):
+        start = subject.for_choosing()[0] if subject.has_weights else None
+        notes = start.notes if start else subject.fresh().notes()
+        return hardened(subject, defense, start=start), [*notes, note_on(defense, subject)]
+    frozen = subject.freeze(subject.trained([defense], seed=seed), subject.data.test)
+    return victim_of(frozen, subject.data.clients), subject.fresh().notes()
+
+
+class Examiner:
+    """One check of one model under one defence. What it finds is kept, for a resumed audit."""
+
+    def __init__(
+        self,
+        check: Check,
+        subject: Subject,
+        defense: TrainingDefense | None,
+        parties: Sequence[int],
+        *,
+        steps: Steps,
+        seed: int,
+    ) -> None:
+        self.check = check
+        self.steps = steps
+        defense = defense or TrainingDefense()
+        # A model that comes with weights is examined by its architecture alone.
+        examined = [subject.fresh(), subject.data, subject.device.type]
+        key = steps.key(identify(check.name, check.measure, examined, defense, seed))
+        self.examination = Examination(subject, defense, list(parties), seed, key)
+
+    def finding(self, party: int) -> Finding:
+        key = self.steps.key(self.examination.key, party)
+        return Finding(**self.steps.kept(key, lambda: asdict(self._measure(party))))
+
+    def _measure(self, party: int) -> Finding:
+        measure = self.check.measure
+        found = measure and measure(self.examination, party)
+        if not isinstance(found, Finding):
+            raise UserError(f"The `measure` of the check {self.check.name} must return a Finding.")
+        if not found.low <= found.high or not found.value == found.value:
+            raise UserError(f"The check {self.check.name} found no number for {found.metric}.")
+        name = self.examination.subject.names[party]
+        return replace(found, party=name, metrics={found.metric: found.value, **found.metrics})
+
+
+def highest(findings: Sequence[Finding]) -> Finding:
+    return max(findings, key=lambda finding: (finding.value, finding.severity))

@@ -1,0 +1,128 @@
+"""study=audit: which party can do what, what can be proved, and which change helps."""
+
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from vfl_repro.auditing.gate import ACCURACIES, Requirement, read_requirements
+from vfl_repro.auditing.plan import Scope, read_threat
+from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.evasion.study import EVASION
+from vfl_repro.inference.study import FEATURES, LABELS
+from vfl_repro.leakage.study import GRADIENTS
+from vfl_repro.records.declaration import Check, Context, Study, built_in_checks
+from vfl_repro.records.record import Record
+from vfl_repro.support.settings import Positive, Seed
+
+if TYPE_CHECKING:
+    from vfl_repro.data.types import VerticalData
+    from vfl_repro.federation.subject import Subject
+
+DEFAULT_CHECKS = (EVASION.name, LABELS.name, FEATURES.name, GRADIENTS.name)
+
+
+@dataclass(frozen=True)
+class AuditStudy(Study):
+    """The fields are the config keys of the same names; see docs/audit.md."""
+
+    name = "audit"
+    metrics = (
+        *ACCURACIES,
+        *EVASION.metrics,
+        *LABELS.metrics,
+        *FEATURES.metrics,
+        *GRADIENTS.metrics,
+    )
+    refuses_other_keys = True  # a misspelt +require would pass every model
+
+    threat: Any = None
+    defense: Any = None
+    checks: Any = DEFAULT_CHECKS
+    fixes: bool = True
+    betas: Sequence[Positive] = (0.01, 0.03, 0.3)
+    minutes: Positive | None = None
+    precision: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+    pool: Annotated[int, Field(ge=10)] = 2000
+    examples: Annotated[int, Field(ge=0, le=20)] = 3
+    seed: Seed = 0
+    require: Any = None
+    export: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        read_threat(self.threat)
+        if not self.chosen:
+            raise UserError(f"checks names nothing. Use any of: {', '.join(built_in_checks())}.")
+        _ = self.requirements
+
+    @cached_property
+    def _named(self) -> list[Check]:
+        given = self.checks if isinstance(self.checks, list | tuple) else [self.checks]
+        return [check for item in given if item is not None for check in _checks_in(item)]
+
+    @cached_property
+    def known_checks(self) -> dict[str, Check]:
+        """Ours, which each have a finding even if they are left out, and then the user's."""
+        known = built_in_checks()
+        for check in self._named:
+            if known.setdefault(check.name, check) != check:
+                raise UserError(f"Two checks are called {check.name}. Give each its own name.")
+        return known
+
+    @property
+    def chosen(self) -> list[str]:
+        """The names of the checks to run."""
+        return [name for name, check in self.known_checks.items() if check in self._named]
+
+    @cached_property
+    def requirements(self) -> tuple[Requirement, ...]:
+        return read_requirements(self.require, list(self.known_checks.values()), self.chosen)
+
+    def check_data(self, data: "VerticalData") -> None:
+        Scope(self.threat, [client.name for client in data.clients], built_in=False)
+
+    def run(self, subject: "Subject", context: Context) -> Record:
+        from vfl_repro.auditing.findings import record_of
+        from vfl_repro.auditing.run import Audit
+
+        context.tracker.start()
+        audit = Audit(self, subject, context)
+        audit.run()
+        record = record_of(audit)
+        audit.export(record)
+        return record
+
+    @classmethod
+    def dashboard(cls) -> None:
+        """An audit has its own page."""
+
+
+def _checks_in(item: Any) -> Sequence[Check]:
+    """A built-in check's name, a `Check`, a study that declares some, or the import path of one."""
+    built_in = built_in_checks()
+    if isinstance(item, str) and item in built_in:
+        return [built_in[item]]
+    found = item
+    if isinstance(item, str) and "." in item:
+        try:
+            found = pkgutil.resolve_name(item)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UserError(
+                f"Cannot import checks={item} ({error}). Check its spelling, and install its "
+                "package or add its folder to PYTHONPATH."
+            ) from error
+    is_study = isinstance(found, type) and issubclass(found, Study)
+    checks = found.audit_checks if is_study else [found]
+    if not checks or not all(isinstance(check, Check) for check in checks):
+        raise UserError(
+            f"checks={item} is not known. Use one of: {', '.join(built_in)}, or the import path "
+            f"of a study or check of your own.{did_you_mean(str(item), built_in)}"
+        )
+    return checks
+
+
+STUDY = AuditStudy

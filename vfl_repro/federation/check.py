@@ -1,0 +1,87 @@
+"""What an audit hands to a check, and what it gets back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.subject import Subject
+
+T = TypeVar("T")
+
+NOTABLE = 0.03  # above the baseline
+NOTABLE_SHARE = 0.1  # of what a high baseline leaves unknown
+
+
+@dataclass(frozen=True)
+class Examination:
+    """One model under one defence, which a check measures for each party in turn.
+
+    Args:
+        subject: The architecture and its data.
+        defense: What to train under. It may be one that changes nothing.
+        parties: All that will be measured, numbered from 0.
+        seed: The audit's.
+        key: A hash of all these, or None if they cannot be identified.
+    """
+
+    subject: Subject
+    defense: TrainingDefense
+    parties: Sequence[int]
+    seed: int
+    key: str | None = None
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    def shared(self, name: object, work: Callable[[], T]) -> T:
+        """The result of `work`, which is done once for parties that ask in a row."""
+        if name not in self._shared:
+            self._shared.clear()
+            self._shared[name] = work()
+        return self._shared[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What a check measured for one party. Its figures are shares, and higher is worse.
+
+    Args:
+        metric: The name of the main figure.
+        value: That figure.
+        low, high: The ends of its 95% interval.
+        baseline: What the figure is without the threat. It is broken if `low` is clearly above.
+        samples: How many samples it was measured on.
+        metrics: The check's other declared metrics.
+        doubt: A higher figure, if there are signs that the attacks fell short.
+        accuracy, balanced_accuracy: Of the model that was trained, from which a fix's cost follows.
+        notes: Sentences for the page.
+        party: Its name, which the audit fills in.
+    """
+
+    metric: str
+    value: float
+    low: float
+    high: float
+    baseline: float
+    samples: int
+    metrics: dict[str, Any] = field(default_factory=dict)
+    doubt: float | None = None
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    notes: list[str] = field(default_factory=list)
+    party: str = ""
+
+    @property
+    def severity(self) -> float:
+        """How much of what the baseline leaves unknown is given away."""
+        return max(0.0, (self.doubt or self.value) - self.baseline) / max(1 - self.baseline, 1e-9)
+
+    @property
+    def status(self) -> str:
+        margin = min(NOTABLE, NOTABLE_SHARE * (1 - self.baseline))
+        return "broken" if self.low > self.baseline + margin else "not broken"
+
+
+def balanced_accuracy(right: np.ndarray, labels: np.ndarray) -> float:
+    return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))

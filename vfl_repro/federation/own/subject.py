@@ -1,0 +1,328 @@
+"""The subject of a Python call: a user's modules, and arrays or frames."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from vfl_repro.data.splits import gather, split_rows, stratified_order
+from vfl_repro.data.types import Client, Coding, Features, Split, VerticalData
+from vfl_repro.errors import UserError
+from vfl_repro.federation.batches import Share
+from vfl_repro.federation.own.architecture import OwnArchitecture, require_modules, thaw
+from vfl_repro.federation.own.findings import spread_out
+from vfl_repro.federation.own.validator import Frozen, validate
+from vfl_repro.federation.subject import Subject
+from vfl_repro.records.notes import OWN_TOP, as_note
+from vfl_repro.support.cache import digest
+from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.runtime import full_precision
+
+CPU = torch.device("cpu")
+HELD_OUT = 0.2  # of the training rows, on which a defence is chosen and not trained
+EXACT_IN_FLOAT32 = 2**24
+PROBE_ROWS = 128
+NO_TRAINING = "It needs a training. Pass training_features and training_labels."
+
+
+class Samples(NamedTuple):
+    """As the user gave them: each client's features, in order or by name, and the labels."""
+
+    features: Any
+    labels: Any
+
+
+class OwnSubject(Subject):
+    """The frozen model is measured on `test`, and copies are trained on `training`.
+
+    Either may be missing. `seed` splits the training rows, unless all of them are to be trained on
+    (`keeps_all_rows`). `training_settings` are those of a `TrainedModel`.
+    """
+
+    def __init__(
+        self,
+        bottoms: Any,
+        top: Callable[[Any], Any],
+        *,
+        test: Samples | None = None,
+        training: Samples | None = None,
+        names: Sequence[str] | None = None,
+        outputs: str | None,
+        device: torch.device,
+        seed: int = 0,
+        keeps_all_rows: bool = False,
+        training_settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        keys = list(bottoms) if isinstance(bottoms, Mapping | nn.ModuleDict) else None
+        self._bottoms = _in_order(bottoms, keys)
+        self._top = top
+        self._test = _listed(test, keys)
+        self._training = _listed(training, keys)
+        numbered = [f"client {number}" for number in range(1, len(self._bottoms) + 1)]
+        self._names = list(map(str, keys or numbered if names is None else names))
+        self._outputs = outputs
+        self.device = device
+        self._seed = seed
+        self._keeps_all_rows = keeps_all_rows
+        self._training_settings = {**(training_settings or {}), "seed": seed}
+        for samples in filter(None, (self._test, self._training)):
+            if not len(self._bottoms) == len(samples.features) == len(self._names):
+                raise UserError(
+                    f"There are {len(self._bottoms)} bottom models, {len(samples.features)} "
+                    f"feature arrays and {len(self._names)} client names. Give one of each per "
+                    "client, also for training_features."
+                )
+
+    has_weights = True
+    is_built_in = False
+
+    @property
+    def names(self) -> list[str]:
+        return self._names
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    @cached_property
+    def clients(self) -> tuple[Client, ...]:
+        if self._test is None:
+            return self.data.clients
+        shares = self._checked.training or self._checked.test.features
+        return tuple(map(_client, self.names, self._test.features, shares))
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        return _class_names(self._checked)
+
+    @property
+    def checksum(self) -> str:
+        return digest(self._checked.test.features, self._checked.test.labels)
+
+    def frozen(self, split: str = "test") -> Frozen:
+        return self._checked
+
+    @cached_property
+    def _checked(self) -> Frozen:
+        """The model on the test rows, or on the training rows if it was given no others."""
+        if self._test is None:
+            return self._checked_for_training
+        features, labels = self._training or (None, None)
+        return validate(
+            self._bottoms,
+            self._top,
+            self._test.features,
+            self._test.labels,
+            names=self.names,
+            device=self.device,
+            outputs=self._outputs,
+            training=features,
+            training_labels=labels,
+        )
+
+    @cached_property
+    def _checked_for_training(self) -> Frozen:
+        if self._training is None or self._training.labels is None:
+            raise UserError(NO_TRAINING)
+        require_modules([*self._bottoms, self._top])
+        return validate(
+            self._bottoms,
+            self._top,
+            self._training.features,
+            self._training.labels,
+            names=self.names,
+            device=CPU,
+            outputs=self._outputs,
+        )
+
+    @cached_property
+    def data(self) -> VerticalData:
+        """The training rows, with one array for each client."""
+        checked = self._checked_for_training
+        assert self._training is not None
+        shares = list(map(_packed, checked.test.features, self.names))
+        labels = checked.test.labels
+        if self._keeps_all_rows:
+            nothing = Split(tuple(share[:0] for share in shares), labels[:0])
+            splits = (Split(tuple(shares), labels), nothing, nothing)
+            notes = checked.notes
+        else:
+            splits = gather(shares, labels, split_rows(labels, self._seed))
+            notes = [note for note in checked.notes if as_note(note).kind != OWN_TOP]
+        train, validation, test = splits
+        return VerticalData(
+            name="your data",
+            train=train,
+            validation=validation,
+            test=test,
+            clients=tuple(map(_client, self.names, self._training.features, shares)),
+            class_names=_class_names(checked),
+            checksum=digest(shares, labels),
+            notes=tuple(notes),
+        )
+
+    def fresh(self) -> OwnArchitecture:
+        return self._architecture
+
+    @cached_property
+    def _architecture(self) -> OwnArchitecture:
+        checked = self._checked_for_training
+        bottoms = list(self._bottoms)
+        for client, share in enumerate(checked.test.features):
+            if isinstance(share, tuple):
+                adapted = checked.bottoms[client]
+                thaw(adapted, bottoms[client])
+                bottoms[client] = _Unpacking(adapted, share)
+        network = SimpleNamespace(bottoms=bottoms, top=self._top)
+        outputs: Any = self._outputs or "logits"
+        return OwnArchitecture(network, outputs, **self._training_settings)
+
+    def for_choosing(self) -> tuple[Frozen, Split]:
+        frozen = self._checked
+        shares = frozen.training
+        labels = frozen.training_labels
+        if shares is None or labels is None:
+            raise UserError(NO_TRAINING)
+        order = stratified_order(labels, self._seed)
+        held_out, kept = np.split(order, [max(1, round(HELD_OUT * len(order)))])
+        training = [_rows(share, kept) for share in shares]
+        choosing = Split(tuple(_rows(share, held_out) for share in shares), labels[held_out])
+        return replace(frozen, training=training, training_labels=labels[kept]), choosing
+
+    @torch.no_grad()
+    def identity(self) -> dict[str, str]:
+        """By what the model computes, which also serves for TorchScript and for any function."""
+        frozen = self._checked
+        joined = torch.cat(frozen.embeddings, dim=1)
+        clean = joined[spread_out(len(joined), PROBE_ROWS)]
+        noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).to(clean)
+        with full_precision():
+            answers = frozen.answers(torch.cat([clean, clean + noise * clean.std(0) / 10]))
+        modules = [part for part in (*self._bottoms, self._top) if isinstance(part, nn.Module)]
+        arrays = [joined.cpu().numpy(), answers.cpu().numpy()]
+        widths = [part.shape[1] for part in frozen.embeddings]
+        return {
+            "model": digest(arrays, widths, list(map(identify, modules))),
+            "training_features": digest(frozen.training, frozen.training_labels),
+        }
+
+
+def _listed(samples: Samples | None, keys: list[Any] | None) -> Samples | None:
+    if samples is None or samples.features is None:
+        return None
+    return Samples(_in_order(samples.features, keys), samples.labels)
+
+
+def _in_order(given: Any, keys: list[Any] | None) -> list[Any]:
+    """One item for each client. With the bottoms by name, the others may be by name too."""
+    if isinstance(given, Mapping | nn.ModuleDict):
+        if keys is None or set(given) != set(keys):
+            raise UserError(
+                "To give clients by name, use the same keys for the bottoms and the features."
+            )
+        return [given[key] for key in keys]
+    if not isinstance(given, Sequence | nn.ModuleList | np.ndarray | Tensor):
+        raise UserError(
+            f"Got one {type(given).__name__} where a list is needed. Give one bottom model and "
+            "one array of features per client."
+        )
+    return list(given)
+
+
+def _rows(share: Any, rows: np.ndarray) -> Any:
+    return tuple(array[rows] for array in share) if isinstance(share, tuple) else share[rows]
+
+
+@torch.no_grad()
+def _class_names(frozen: Frozen) -> tuple[str, ...]:
+    joined = torch.cat([part[:2] for part in frozen.embeddings], dim=1)
+    count = max(2, frozen.answers(joined).shape[1])
+    return tuple(frozen.class_names or map(str, range(count)))
+
+
+def _client(name: str, given: Any, share: Share) -> Client:
+    """With a frame's column names, and the categories that its one-hot columns stand for."""
+    if isinstance(share, tuple) or share.ndim > 2 or sparse.issparse(share):
+        return Client(name)
+    table = share.reshape(len(share), -1)
+    inputs = given.values() if isinstance(given, Mapping) else given
+    frames = list(inputs) if isinstance(given, Mapping | tuple) else [given]
+    headers = [str(column) for frame in frames for column in getattr(frame, "columns", ())]
+    if len(headers) != table.shape[1]:
+        headers = [f"column {number}" for number in range(1, table.shape[1] + 1)]
+    columns = _codings(table, headers)
+    return Client(
+        name,
+        holds=tuple(column for column, _ in columns),
+        widths=tuple(coding.width for _, coding in columns),
+        categorical=tuple(column for column, coding in columns if coding.categories),
+        codings=tuple(coding for _, coding in columns),
+    )
+
+
+def _codings(table: np.ndarray, headers: Sequence[str]) -> list[tuple[str, Coding]]:
+    """Neighbouring columns of 0 and 1 with a single 1 in every row are taken for one category."""
+    binary = [np.isin(column, (0, 1)).all() for column in table.T]
+    columns: list[tuple[str, Coding]] = []
+    start = 0
+    while start < table.shape[1]:
+        stop = start
+        ones = np.zeros(len(table))
+        while stop < table.shape[1] and binary[stop] and (ones + table[:, stop]).max() <= 1:
+            ones = ones + table[:, stop]
+            stop += 1
+        if stop - start > 1 and ones.min() == 1:
+            columns.append(_category(headers[start:stop]))
+        else:
+            with np.errstate(invalid="ignore"):
+                whole = not (table[:, start] % 1).any()
+            columns.append((headers[start], Coding(whole=whole)))
+        start += columns[-1][1].width
+    return columns
+
+
+def _category(headers: Sequence[str]) -> tuple[str, Coding]:
+    """Its name and values, from headers as pandas.get_dummies writes them."""
+    stems = [header.split("_")[:-1] for header in headers]
+    common = takewhile(lambda words: len(set(words)) == 1, zip(*stems, strict=False))
+    prefix = "_".join(words[0] for words in common)
+    values = tuple(header.removeprefix(f"{prefix}_") for header in headers)
+    return prefix or f"{headers[0]} to {headers[-1]}", Coding(values)
+
+
+def _packed(share: Share, name: str) -> Features:
+    """A client's inputs side by side in one array, since a training takes one for each client."""
+    if not isinstance(share, tuple):
+        return share
+    arrays = [array for array in share if isinstance(array, np.ndarray)]
+    if len(arrays) < len(share):
+        raise UserError(f"{name} has a sparse input among several. Give it as a dense array.")
+    wide = any(
+        array.dtype == np.float64 or np.abs(array * 1.0).max() > EXACT_IN_FLOAT32
+        for array in arrays
+    )
+    flat = [array.reshape(len(array), -1) for array in arrays]
+    return np.concatenate(flat, axis=1, dtype=np.float64 if wide else np.float32, casting="unsafe")
+
+
+class _Unpacking(nn.Module):
+    """Hands a bottom its several inputs, from the one array that `_packed` made."""
+
+    def __init__(self, bottom: nn.Module, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.net = bottom
+        self.shapes = [array.shape[1:] for array in inputs]
+        self.types = [torch.from_numpy(np.zeros(0, array.dtype)).dtype for array in inputs]
+
+    def forward(self, packed: Tensor) -> Tensor:
+        parts = packed.split([math.prod(shape) for shape in self.shapes], dim=1)
+        forms = zip(parts, self.shapes, self.types, strict=True)
+        return self.net(*(part.reshape(len(part), *shape).to(kind) for part, shape, kind in forms))

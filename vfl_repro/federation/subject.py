@@ -1,0 +1,209 @@
+"""What every study measures: the data, and the model as frozen, fresh or newly trained."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self, runtime_checkable
+
+import numpy as np
+import torch
+
+from vfl_repro.data.types import Client, ImageSet, Split, VerticalData
+from vfl_repro.errors import UserError
+from vfl_repro.federation.batches import arrays_of, embed_all, in_order, take
+from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.exchange import Actor, Exchange, Listener
+from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.own.architecture import OwnArchitecture
+from vfl_repro.federation.own.validator import Frozen, validate
+from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.support.randomness import stream_seed
+from vfl_repro.support.runtime import full_precision
+
+
+@runtime_checkable
+class Model(Protocol):
+    """What the `_target_` of a model's YAML file builds. A `TrainedModel` is one.
+
+    One that comes with its weights may hold them in `network`, a module with `bottoms` and `top`,
+    whose architecture can then be trained afresh.
+    """
+
+    outputs: Any
+
+    def federation(self, data: VerticalData, device: torch.device) -> Federation: ...
+
+    def notes(self) -> list[str]: ...
+
+
+def defenders_seed(seed: int) -> int:
+    return stream_seed(seed, "defender")
+
+
+class Subject:
+    """A model with its data, as a study gets them.
+
+    Args:
+        model: What the config group `model` built.
+        data: The rows, split into `train`, `validation` and `test`, with a share for each client.
+        device: Where the model runs.
+    """
+
+    def __init__(self, model: Model, data: VerticalData, device: torch.device) -> None:
+        self.model = model
+        self._data = data
+        self.device = device
+        self._frozen: dict[str, Frozen] = {}
+
+    @property
+    def data(self) -> VerticalData:
+        return self._data
+
+    @property
+    def clients(self) -> tuple[Client, ...]:
+        return self.data.clients
+
+    @property
+    def names(self) -> list[str]:
+        return [client.name for client in self.clients]
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.data.class_names
+
+    @property
+    def checksum(self) -> str:
+        return self.data.checksum
+
+    @property
+    def notes(self) -> list[str]:
+        """On the data. Each form of the model has its own."""
+        return list(self.data.notes)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the model comes trained, where a `TrainedModel` is trained here."""
+        return not isinstance(self.model, TrainedModel)
+
+    @property
+    def is_built_in(self) -> bool:
+        ours = type(self.model).__module__.startswith("vfl_repro.")
+        return ours and not hasattr(self.model, "network")
+
+    def frozen(self, split: str = "test") -> Frozen:
+        """The model as deployed, with its embeddings of this split. It is trained if need be."""
+        if split not in self._frozen:
+            self._frozen[split] = self._freeze(getattr(self.data, split))
+        return self._frozen[split]
+
+    def _freeze(self, rows: Split) -> Frozen:
+        federation = self.model.federation(self.data, self.device)
+        if self.is_built_in:  # it needs no probes, which would slow a warm sweep
+            frozen = self.freeze(federation, rows)
+        else:
+            frozen = validate(
+                list(federation.bottoms),
+                federation.top,
+                rows.features,
+                rows.labels,
+                names=self.names,
+                device=self.device,
+                outputs="logits" if not self.has_weights else self.model.outputs,
+                training=self.data.train.features,
+                training_labels=self.data.train.labels,
+                whole=getattr(self.model, "network", None) if self.has_weights else None,
+            )
+        return replace(frozen, notes=[*self.model.notes(), *frozen.notes])
+
+    def freeze(self, federation: Federation, rows: Split) -> Frozen:
+        """A federation that was trained here on `data`, with its embeddings of `rows`."""
+        bottoms = list(federation.bottoms)
+        with full_precision():
+            embeddings = embed_all(bottoms, rows.features, np.arange(len(rows)), self.device)
+        train = self.data.train
+        return Frozen(
+            bottoms=bottoms,
+            top=federation.top,
+            outputs="logits",
+            test=rows,
+            embeddings=embeddings,
+            training=list(train.features),
+            training_labels=train.labels,
+        )
+
+    def for_choosing(self) -> tuple[Frozen, Split]:
+        """The frozen model with the rows that a defence trains on, and others to choose it on."""
+        frozen = self.frozen()
+        rows = self.data.validation
+        pairs = zip(rows.features, frozen.test.features, strict=True)
+        typed = tuple(share.astype(arrays_of(like)[0].dtype, copy=False) for share, like in pairs)
+        return frozen, Split(typed, rows.labels)
+
+    def fresh(self) -> TrainedModel:
+        """The architecture with its training settings. Its `build(data)` draws new weights."""
+        if isinstance(self.model, TrainedModel):
+            return self.model
+        if not hasattr(self.model, "network"):
+            raise UserError(
+                "This model comes trained, without a way to train it again. Use model=own, or "
+                "model=architecture."
+            )
+        return OwnArchitecture(self.model.network, self.model.outputs)
+
+    def starting_point(self) -> TrainedModel | Federation:
+        """From where a training goes on: a copy of the user's weights, or else the architecture."""
+        model = self.fresh()
+        if self.has_weights:
+            assert isinstance(model, OwnArchitecture)
+            return model.with_given_weights(self.data)
+        return model
+
+    def trained(
+        self,
+        defenses: Sequence[TrainingDefense] = (),
+        listeners: Sequence[Listener] = (),
+        actors: Sequence[Actor] = (),
+        seed: int = 0,
+    ) -> Federation:
+        """The architecture, trained from fresh weights on `data.train`, and frozen.
+
+        Args:
+            defenses: Those that the honest parties apply.
+            listeners: Those that overhear the training.
+            actors: The clients that cheat in it.
+            seed: Draws the defences' noise. `model.seed` draws the weights and the batches.
+        """
+        model = self.fresh()
+        for defense in defenses:
+            model = defense.scheduled(model, self.data)
+        exchange = Exchange(defenses, listeners, defenders_seed(seed), actors=actors)
+        federation = model.federation(self.data, self.device, exchange)
+        for defense in reversed(defenses):
+            federation.top.net = defense.deployed(federation.top.net)
+        return federation
+
+    @torch.no_grad()
+    def predictions(self, federation: Federation, split: str = "test") -> np.ndarray:
+        """The class that a trained federation gives each row of a split."""
+        rows = getattr(self.data, split)
+        batches = (take(rows.features, some, self.device) for some in in_order(len(rows)))
+        return torch.cat([federation(batch).argmax(1) for batch in batches]).cpu().numpy()
+
+    def with_model(self, model: Model) -> Self:
+        other = copy.copy(self)
+        other.model = model
+        other._frozen = {}
+        return other
+
+
+@dataclass(frozen=True)
+class ImageSubject:
+    """Whole images, with an architecture that is built for the tiles that a study cuts."""
+
+    architecture: Any
+    images: ImageSet
+    device: torch.device
+
+    @property
+    def checksum(self) -> str:
+        return self.images.checksum

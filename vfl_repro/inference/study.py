@@ -1,0 +1,220 @@
+"""study=inference: what a client learns of the labels, or the server of a client's features."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from vfl_repro.records.declaration import (
+    Check,
+    Context,
+    Curve,
+    Dashboard,
+    Fix,
+    Metric,
+    Probes,
+    Study,
+)
+from vfl_repro.records.record import Record
+from vfl_repro.support.settings import Count, Seed
+
+if TYPE_CHECKING:
+    from vfl_repro.federation.check import Examination, Finding
+    from vfl_repro.federation.subject import Subject
+    from vfl_repro.inference.run import Inference
+
+
+def _leak(name: str, label: str = "", baseline: str | None = None, **more: Any) -> Metric:
+    return Metric(name, label, worse="higher", baseline=baseline, **more)
+
+
+METRICS = (
+    _leak(
+        "leak_auc",
+        "Leak: AUC of the strongest attack that knows no label",
+        baseline="leak_auc_baseline",
+        compared=True,
+    ),
+    Metric("leak_auc_baseline", "  without the federation"),
+    _leak(
+        "leak_accuracy",
+        "Leak: share of labels inferred",
+        baseline="leak_accuracy_baseline",
+        compared=True,
+    ),
+    Metric("leak_accuracy_baseline", "  without the federation, or by the commonest class"),
+    _leak("probe_auc", "AUC of a reader of the gradients that is taught half the labels"),
+    _leak("completion_auc", "Model completion: AUC from a few known labels", "baseline_auc"),
+    Metric("baseline_auc", "  from the same labels and the raw features"),
+    _leak("completion_accuracy", "Model completion: accuracy", "baseline_accuracy"),
+    Metric("baseline_accuracy", "  from the same labels and the raw features"),
+    _leak("leak_r2", "Leak: mean R² of the strongest attack", "baseline_r2", compared=True),
+    Metric("baseline_r2", "  without this party's embeddings", compared=True),
+    _leak("leak_psnr", "Leak: median PSNR (dB)", "baseline_psnr", at_most=None),
+    Metric("baseline_psnr", "  without this party's embeddings", at_most=None),
+    _leak("leak_ssim", "Leak: mean SSIM", "baseline_ssim"),
+    Metric("baseline_ssim", "  without this party's embeddings"),
+    Metric("strongest_attack", "Strongest attack"),
+    Metric("test_auc", "The model's test AUC", worse="lower", compared=True),
+    Metric("clean_accuracy", "The model's test accuracy", worse="lower", compared=True),
+    Metric("majority_accuracy", "  of always answering the commonest class"),
+    _leak("epsilon", "ε over the whole training (n/a: no guarantee)", compared=True, at_most=None),
+)
+CURVES = (
+    Curve("leak_auc", "Leak AUC", x="epoch", xlabel="Epoch"),
+    Curve("leak_accuracy", "Share of labels inferred", x="epoch", xlabel="Epoch"),
+    Curve("linear_r2", "R² of a linear decoder", x="epoch", xlabel="Epoch"),
+)
+
+
+def _measure(secret: str, examination: "Examination", party: int) -> "Finding":
+    from vfl_repro.inference.checks import measure_cut_layer
+
+    return measure_cut_layer(secret, examination, party)
+
+
+LABELS = Check(
+    name="labels",
+    title="Reading the labels",
+    assumption="keeps the gradients that it is sent in training",
+    harm="a party can read the labels",
+    sentences={
+        "leak_auc": "{party} tells the classes apart with an AUC of {found}, where 1 is perfect. "
+        "From its own data alone it gets {baseline}.",
+        "leak_accuracy": "{party} reads {found} of the training labels. From its own data alone "
+        "it gets {baseline}.",
+    },
+    metrics=(
+        _leak("leak_auc", "Label leak (AUC)", "leak_auc_baseline", compared=True),
+        Metric("leak_auc_baseline"),
+        _leak(
+            "leak_accuracy", "Label leak (share of labels)", "leak_accuracy_baseline", compared=True
+        ),
+        Metric("leak_accuracy_baseline"),
+        _leak("completion_auc", baseline="baseline_auc"),
+        Metric("baseline_auc"),
+        _leak("completion_accuracy", baseline="baseline_accuracy"),
+        Metric("baseline_accuracy"),
+        _leak("probe_auc"),
+        _leak("probe_accuracy"),
+        Metric("test_auc", worse="lower"),
+        _leak("epsilon", at_most=None),
+    ),
+    fixes=(
+        Fix("no_gradients", "vfl_repro.inference.NoGradients", "Send the parties no gradients"),
+        Fix(
+            "isotropic_noise",
+            "vfl_repro.inference.IsotropicNoise",
+            "Add noise to the gradients",
+            {"ratio": 10},
+        ),
+        Fix(
+            "label_dp", "vfl_repro.inference.LabelDP", "Train on randomised labels", {"epsilon": 1}
+        ),
+    ),
+    measure=partial(_measure, "labels"),
+)
+FEATURES = Check(
+    name="features",
+    title="Rebuilding a party's data",
+    who="The server",
+    assumption="keeps a party's embeddings, and knows its bottom model or some of its rows",
+    harm="the server can rebuild a party's data",
+    sentences={
+        "leak_r2": "Rebuilds {found} of the variation in the data of {party}. Without that "
+        "party's messages it gets {baseline}."
+    },
+    metrics=(
+        _leak("leak_r2", "Feature leak (R²)", "baseline_r2", compared=True),
+        Metric("baseline_r2"),
+    ),
+    fixes=(
+        Fix(
+            "client_votes", "vfl_repro.inference.ClientVotes", "Have each party send only its vote"
+        ),
+        Fix(
+            "narrow",
+            "vfl_repro.inference.NarrowEmbedding",
+            "Have each party send one number",
+            {"width": 1},
+        ),
+    ),
+    measure=partial(_measure, "features"),
+)
+
+
+@dataclass(frozen=True)
+class InferenceStudy(Study):
+    """The fields are the config keys of the same names; see docs/configuration.md."""
+
+    name = "inference"
+    metrics = METRICS
+    curves = CURVES
+    audit_checks = (LABELS, FEATURES)
+
+    secret: Literal["labels", "features"] = "labels"
+    party: Any = 1
+    label_attack: Any = None
+    feature_attack: Any = None
+    defense: Any = None
+    known_rows: Count | None = None
+    scored_rows: Count = 2000
+    seed: Seed = 0
+
+    def _inference(self, context: Context) -> "Inference":
+        from vfl_repro.inference.run import Inference, as_defense
+
+        return Inference(
+            secret=self.secret,
+            party=self.party,
+            attacks=self.label_attack if self.secret == "labels" else self.feature_attack,
+            defense=as_defense(self.defense, self.secret, context.choices.get("defense")),
+            known_rows=self.known_rows,
+            scored_rows=self.scored_rows,
+            seed=self.seed,
+        )
+
+    def run(self, subject: "Subject", context: Context) -> Record:
+        from vfl_repro.support.checkpoint import Checkpoint
+
+        inference = self._inference(context)
+        context.tracker.start()
+        checkpoint = Checkpoint(context.checkpoint_path) if context.checkpoint_path else None
+        record = inference.run(subject.fresh(), subject.data, subject.device, checkpoint)
+        context.log_rounds(record.rounds)
+        return record
+
+    def cost(self, subject: "Subject", context: Context, probes: Probes) -> float:
+        model = subject.fresh()
+        short = copy.copy(model)
+        short.epochs = 1
+
+        def one_epoch() -> dict[str, Any]:
+            return self._inference(context).run(short, subject.data, subject.device).metrics
+
+        found = probes.once(self.secret, one_epoch)
+        epochs = model.epochs_for(subject.data)
+        # Label attacks read each epoch, and feature attacks mostly the last.
+        readings = epochs if self.secret == "labels" else 1
+        return epochs * found["training_seconds"] + readings * found["attack_seconds"]
+
+    @classmethod
+    def dashboard(cls) -> Dashboard:
+        return Dashboard(
+            curves={
+                "Labels leaked, two classes (AUC)": ["leak_auc"],
+                "Labels leaked, more classes (accuracy)": ["leak_accuracy"],
+                "Features leaked to a linear decoder (R²)": ["linear_r2"],
+            },
+            results={
+                "Label leak (AUC)": ["result/leak_auc", "result/leak_auc_baseline"],
+                "Label leak (accuracy)": ["result/leak_accuracy", "result/leak_accuracy_baseline"],
+                "Model completion": ["result/completion_accuracy", "result/baseline_accuracy"],
+                "Feature leak (R²)": ["result/leak_r2", "result/baseline_r2"],
+                "Utility": ["result/clean_accuracy", "result/test_auc"],
+            },
+            images={"Reconstructions": ["images/reconstructions"]},
+        )
+
+
+STUDY = InferenceStudy
