@@ -20,9 +20,16 @@ class TestGuides:
         assert from_command["metrics"]["queries"] > 0
 
     def test_extending(self, tmp_path):
-        (summary,) = run_examples(DOCS / "extending.md", tmp_path)
-        assert summary["choices"]["bandit"] == "epsilon_greedy"
-        assert summary["metrics"]["asr"] > 0
+        first, second, gate, parts = run_examples(DOCS / "extending.md", tmp_path)
+        assert parts["choices"]["bandit"] == "epsilon_greedy"
+        assert first["study"] == second["study"] == "contrary"
+        assert first["metrics"]["honest_error"] == second["metrics"]["honest_error"]
+        assert second["metrics"]["error"] > second["metrics"]["honest_error"]
+        assert "honest_error" in (tmp_path / "compared/contrary_comparison.csv").read_text()
+        assert "result/error" in (tmp_path / "boards/contrary.json").read_text()
+        assert gate["metrics"]["passed"]
+        assert gate["metrics"]["verdict"] == "broken"
+        assert "a party can spoil the model" in (tmp_path / "gate/report.html").read_text()
 
 
 def test_the_audit_example(capsys, tmp_path, monkeypatch):

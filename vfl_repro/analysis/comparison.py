@@ -1,15 +1,11 @@
-"""One metric over two settings, as a heat map and a table.
-
-Each group's means over seeds, with Student's intervals, as a table and as curves.
-
-Each group less a baseline, seed by seed.
-"""
+"""Groups of runs compared: means over seeds, paired differences, and a metric over two settings."""
 
 import math
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -29,12 +25,16 @@ from vfl_repro.analysis.style import (
     plot_band,
     styled,
 )
-from vfl_repro.errors import UserError, did_you_mean, require_choice
+from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.declaration import Curve, Declared
 from vfl_repro.records.record import Record
+from vfl_repro.support.settings import checked
 
 MAX_POINTS = 300
 AVERAGED_POINTS = 30
+COLUMNS = ["group", "baseline", "metric", "pairs", "difference", "low", "high"]
+CELL_WIDTH = 0.5
+CELL_HEIGHT = 0.3
 
 
 def curve_of(record: Record, curve: Curve) -> pd.Series | None:
@@ -68,7 +68,8 @@ class Comparison:
         numeric = dict.fromkeys(found)
         self.compared = [name for name in self.declared.compared if name in numeric]
         if metric is not None:
-            self.compared = [require_choice("metric", metric, numeric)]
+            names: Any = tuple(numeric)
+            self.compared = [checked("metric", metric, Literal[names])]
 
     @property
     def main_metric(self) -> str:
@@ -132,7 +133,7 @@ class Comparison:
         figure, axes = new_axes(curve.xlabel, curve.ylabel, (7.0, 3.2 + 0.18 * len(self.groups)))
         look = looks([group.label for group in self.groups])
         for group in self.groups:
-            series = [one for run in group.runs if (one := curve_of(run, curve)) is not None]
+            series = [line for run in group.runs if (line := curve_of(run, curve)) is not None]
             if series:
                 aligned = pd.concat(series, axis=1).sort_index()
                 band = student(aligned.to_numpy().T)
@@ -145,9 +146,6 @@ class Comparison:
         lines = [line for note in self.notes for line in textwrap.wrap(note, 125)]
         axes.set_title("\n".join(lines), loc="left", fontsize=7, color="#444444")
         return Section(f"{curve.ylabel} by {curve.xlabel.lower()}", figure=figure)
-
-
-COLUMNS = ["group", "baseline", "metric", "pairs", "difference", "low", "high"]
 
 
 def differences(
@@ -207,10 +205,6 @@ def differences_section(numbers: pd.DataFrame) -> Section:
         row[metric] = show_interval(Interval(*interval)) + fewer
     text = "Mean differences between runs that share their seeds, with Student's 95% intervals."
     return Section("Paired differences", text, table=pd.DataFrame(rows.values()))
-
-
-CELL_WIDTH = 0.5
-CELL_HEIGHT = 0.3
 
 
 @dataclass(frozen=True)

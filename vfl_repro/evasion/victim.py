@@ -66,8 +66,8 @@ class Source:
         codes = whole_range and self.looks_up(client)
         if (client, codes) not in self._columns:
             self._columns[client, codes] = [
-                read_columns(one, codes or (one.dtype.kind != "f" and self.looks_up(client)))
-                for one in arrays_of(self._known[client])
+                read_columns(array, codes or (array.dtype.kind != "f" and self.looks_up(client)))
+                for array in arrays_of(self._known[client])
             ]
         return self._columns[client, codes]
 
@@ -140,5 +140,12 @@ def _victim(
     classes = top(embeddings[:2].clone()).shape[1]
     source = Source(bottoms, test.features, training, embeddings.device)
     return Victim(
-        top, embeddings, test.labels, widths, tuple(clients), classes, embed_training, source
+        top,
+        embeddings,
+        test.labels,
+        widths=widths,
+        clients=tuple(clients),
+        classes=classes,
+        training=embed_training,
+        source=source,
     )

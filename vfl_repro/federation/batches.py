@@ -1,7 +1,4 @@
-"""From a split's arrays to tensors, a batch at a time, so that sparse features stay sparse.
-
-A bottom's embeddings of many samples, computed a batch at a time.
-"""
+"""From a split's arrays to tensors and embeddings, in batches, so that sparse ones stay sparse."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
@@ -16,6 +13,10 @@ from vfl_repro.federation.exchange import Batch
 from vfl_repro.federation.modules import Federation
 
 EVALUATION_BATCH = 256
+MAX_EMBEDDING_BYTES = 4 * 2**30
+Bottom: TypeAlias = Callable[..., Tensor]
+# A client's features: one array, or one for each input of its bottom.
+Share: TypeAlias = Features | tuple[Features, ...]
 
 
 def take(features: Sequence[Features], rows: np.ndarray, device: torch.device) -> list[Tensor]:
@@ -75,13 +76,6 @@ class ShuffledBatches:
             features = take(self.split.features, rows, self.device)
             labels = torch.as_tensor(self.split.labels[rows], dtype=torch.int64, device=self.device)
             yield Batch(number, torch.from_numpy(rows), features, labels)
-
-
-MAX_EMBEDDING_BYTES = 4 * 2**30
-
-Bottom: TypeAlias = Callable[..., Tensor]
-# A client's features: one array, or one for each input of its bottom.
-Share: TypeAlias = Features | tuple[Features, ...]
 
 
 def arrays_of(share: Share) -> tuple[Features, ...]:

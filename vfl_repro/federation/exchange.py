@@ -183,6 +183,12 @@ class Exchange:
     def _cross_the_cut(
         self, federation: Federation, batch: Batch, parameters: Mapping[str, Tensor]
     ) -> tuple[Gradients, Tensor]:
+        for actor in self.actors:
+            if actor.party not in range(len(batch.features)):
+                raise UserError(
+                    f"{type(actor).__name__} acts for client {actor.party}, but the clients are "
+                    f"numbered from 0 to {len(batch.features) - 1}."
+                )
         features = [
             self._altered("change_features", batch, client, share)
             for client, share in enumerate(batch.features)

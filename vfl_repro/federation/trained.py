@@ -162,7 +162,10 @@ class _Epochs(Callback):
         if not (self.checkpoint and self.checkpoint.is_due):
             return
         if exchange.listeners:
-            heard = {f"heard{n}": one.state() for n, one in enumerate(exchange.listeners)}
+            heard = {
+                f"heard{number}": listener.state()
+                for number, listener in enumerate(exchange.listeners)
+            }
             self.checkpoint.save(heard | {"training": as_tensors(self.state)})
         else:
             self.checkpoint.save_arrays(self.state)

@@ -52,9 +52,11 @@ def find_party(party: object, clients: tuple[Client, ...]) -> int:
     if isinstance(party, Real) and not isinstance(party, bool) and float(party) in numbers:
         return int(float(party)) - 1
     listed = ", ".join(f"{number} ({name})" for number, name in enumerate(names[:12], 1))
+    if len(names) > 12:
+        listed += ", …"
     raise UserError(
         f"There is no party={party}. Give a client's name, or its number from 1 to {len(names)}: "
-        f"{listed}{', …' * (len(names) > 12)}.{did_you_mean(str(party), names)}"
+        f"{listed}.{did_you_mean(str(party), names)}"
     )
 
 

@@ -1,7 +1,4 @@
-"""The private side: one training with a listener on it, and what the trained parties then hold.
-
-A listener that keeps one kind of a client's messages, from every epoch.
-"""
+"""The private side: one training with a tape on it, and what the trained parties then hold."""
 
 import copy
 import time
@@ -26,6 +23,7 @@ from vfl_repro.support.checkpoint import Checkpoint, State
 from vfl_repro.support.randomness import numpy_stream
 
 MAX_TAPE_BYTES = 2 * 2**30
+CURVE_POINTS = 10
 
 
 class Tape(Listener):
@@ -94,9 +92,6 @@ def _require_room(epochs: int, rows: int, width: int) -> None:
         )
 
 
-CURVE_POINTS = 10
-
-
 @dataclass
 class Leak:
     """What the attacks on one secret found. `by_epoch` has a row for each point of the curves."""
@@ -137,7 +132,9 @@ class Trial:
         self.epochs = model.epochs_for(data)
         self.rounds_per_epoch = batch_count(len(data.train), model.batch_size)
         self.rows = numpy_stream(seed, "private numbering").permutation(len(data.train))
-        tapes = [Tape(one, self.epochs, len(data.train), gradients) for one in (party, *others)]
+        tapes = [
+            Tape(client, self.epochs, len(data.train), gradients) for client in (party, *others)
+        ]
         self.tape = tapes[0]
         self._curves = curves
         numbering = torch.from_numpy(np.argsort(self.rows))
@@ -167,7 +164,7 @@ class Trial:
             return [self.epochs]
         if self.epochs <= CURVE_POINTS:
             return list(range(1, self.epochs + 1))
-        return sorted({round(one) for one in np.geomspace(1, self.epochs, CURVE_POINTS)})
+        return sorted({round(epoch) for epoch in np.geomspace(1, self.epochs, CURVE_POINTS)})
 
     def embedded(self, split: Split, rows: np.ndarray) -> Tensor:
         """As the party's trained bottom computes them at home, before any noise."""

@@ -37,7 +37,14 @@ ADAPTER_FLAGS = ("key", "pads", "unsaturates")
 
 
 class Network(nn.Module):
-    """`top` takes the joined outputs of `bottoms`, and gives `outputs`: logits or probabilities."""
+    """An exported model, as `load_model` returns it.
+
+    Args:
+        bottoms: A module for each client.
+        top: Takes their joined outputs.
+        outputs: What the top returns: "logits" or "probabilities".
+        keys: For each bottom that returns several things, which of them is its embedding.
+    """
 
     def __init__(
         self, bottoms: Sequence[nn.Module], top: nn.Module, outputs: str, keys: Sequence[Key]
@@ -87,8 +94,10 @@ def save_model(
     path: Path, bottoms: Sequence[Any], top: nn.Module, outputs: str, about: Recipe
 ) -> None:
     """`about` has the `architecture`, and whatever else a reader should know."""
-    nets = [one.net if isinstance(one, BottomModel | OwnBottom) else one for one in bottoms]
-    keys = [one.key if isinstance(one, OwnBottom) else None for one in bottoms]
+    nets = [
+        bottom.net if isinstance(bottom, BottomModel | OwnBottom) else bottom for bottom in bottoms
+    ]
+    keys = [bottom.key if isinstance(bottom, OwnBottom) else None for bottom in bottoms]
     recipe = {**about, "top": _describe(top), "outputs": outputs, "keys": keys}
     save_tensors(path, "export", Network(nets, top, outputs, keys).state_dict(), recipe)
 
@@ -113,7 +122,13 @@ def _rebuild(recipe: Recipe, top: nn.Module) -> nn.Module:
         return Vote(*recipe["vote"])
     if "adapter" in recipe:
         shapes, form, dtype = (recipe["adapter"][name] for name in ADAPTER_ARGUMENTS)
-        adapter = OwnTop(_rebuild(recipe["then"], top), [*map(tuple, shapes)], form, dtype, False)
+        adapter = OwnTop(
+            _rebuild(recipe["then"], top),
+            [*map(tuple, shapes)],
+            form=form,
+            dtype=dtype,
+            numpy=False,
+        )
         vars(adapter).update({name: recipe["adapter"][name] for name in ADAPTER_FLAGS})
         return adapter
     if type(top) is nn.Sequential and len(top) - 1 == recipe["layers"]:
@@ -125,7 +140,15 @@ def _rebuild(recipe: Recipe, top: nn.Module) -> nn.Module:
 def _built_in(recipe: Recipe) -> tuple[list[nn.Module], nn.Module]:
     shares = tuple(np.zeros((0, *shape), np.float32) for shape in recipe["shapes"])
     empty = Split(shares, np.zeros(0))
-    data = VerticalData("", empty, empty, empty, (), ("",) * recipe["classes"], "")
+    data = VerticalData(
+        name="",
+        train=empty,
+        validation=empty,
+        test=empty,
+        clients=(),
+        class_names=("",) * recipe["classes"],
+        checksum="",
+    )
     federation = BUILT_IN[recipe["name"]][0](**recipe["with"]).build(data)
     return [bottom.net for bottom in federation.bottoms], federation.top.net
 
@@ -133,8 +156,10 @@ def _built_in(recipe: Recipe) -> tuple[list[nn.Module], nn.Module]:
 def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     """The model that `export=DIR` wrote, in evaluation mode.
 
-    If its layers are your own, `network` is a module with such `bottoms` and `top`. They are
-    used, so their weights are replaced.
+    Args:
+        path: That folder, or the file in it.
+        network: If the layers are your own, a module with such `bottoms` and `top`. They are used,
+            so their weights are replaced.
     """
     tensors, recipe = load_tensors(path, "export")
     if network is not None:

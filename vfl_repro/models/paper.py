@@ -1,7 +1,4 @@
-"""The architectures of Yao et al. (ICLR 2024). Only FashionMNIST's widths are published.
-
-Layers that the paper's architectures need and torch lacks.
-"""
+"""The architectures of Yao et al. (ICLR 2024). Only FashionMNIST's widths are published."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +16,8 @@ from vfl_repro.models.settings import PaperModelSettings
 from vfl_repro.models.small import hidden_layers, linear_bottom
 from vfl_repro.models.winograd import SmallMapConv
 from vfl_repro.records.notes import TRAINING, Note
+
+Parts = tuple[list[BottomModel], list[nn.Module]]
 
 
 class JoinStrips(nn.Module):
@@ -43,9 +42,6 @@ class SigmoidLogits(nn.Module):
 
     def forward(self, logit: Tensor) -> Tensor:
         return torch.cat([torch.zeros_like(logit), logit], dim=1)
-
-
-Parts = tuple[list[BottomModel], list[nn.Module]]
 
 
 def _convolutions(inputs: int, *stages: Sequence[int]) -> list[nn.Module]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,9 @@ def _collect(roots: list[Path]) -> tuple[list[Record], list[str]]:
     ]
     records = []
     finished = (sorted(path.parent.resolve() for path in root.rglob(SUMMARY)) for root in roots)
-    for folder in dict.fromkeys(one for found in finished for one in found if one not in failed):
+    for folder in dict.fromkeys(chain.from_iterable(finished)):
+        if folder in failed:
+            continue
         try:
             records.append(read_record(folder))
         except UserError as error:

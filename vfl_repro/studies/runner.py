@@ -59,7 +59,7 @@ def run_job(
 ) -> Record | None:
     """Run the study that `config` names. The tools, which only read records, return None."""
     config = upgrade_config(config)
-    job = Job(config, folder, choices, {} if loaded is None else loaded, overrides)
+    job = Job(config, folder, choices, loaded={} if loaded is None else loaded, overrides=overrides)
     if config.get("study") in TOOLS:
         if "require" in config:
             raise UserError(

@@ -1,9 +1,4 @@
-"""Two audits side by side: before and after a change.
-
-The answers at the top of an audit's page: who, how badly, with what proof, and what to do.
-
-The page of an audit, for the person who signs off the model.
-"""
+"""The page of an audit, for the person who signs off the model, and two audits side by side."""
 
 from typing import Any
 
@@ -32,6 +27,15 @@ VERDICTS = {
     "not tested": "Incomplete",
     "not broken": "Not broken by these attacks",
     "proved safe": "Proved safe",
+}
+SHOWN_CLASSES = 5
+FIGURES = ("status", "value", "low", "high")
+MEANINGS = {
+    "robust_accuracy": "stay right",
+    "leak_auc": "AUC",
+    "leak_accuracy": "of labels read",
+    "leak_r2": "rebuilt",
+    "cell_accuracy": "of cells recovered",
 }
 
 
@@ -76,7 +80,7 @@ def _who(record: Record) -> str:
     parties = record.tables["parties"].to_dict("records")
     tied = record.metrics["most_exposed_tied"]
     first = parties[0]
-    if not any(one["flipped"] for one in parties):
+    if not any(party["flipped"] for party in parties):
         return "No attack through one party alone flipped a decision, so none can be ranked first."
     if first["change"] > 1:
         effect = f"their whole range flips {percent(first['flipped'])}"
@@ -95,7 +99,7 @@ def _who(record: Record) -> str:
 
 
 def _headline(record: Record, rows: list[Row]) -> Row | None:
-    row = next((one for one in rows if one["id"] == record.details["headline"]), None)
+    row = next((row for row in rows if row["id"] == record.details["headline"]), None)
     return row if row and row["status"] != "not tested" else None
 
 
@@ -126,9 +130,10 @@ def _proof(record: Record, rows: list[Row]) -> str:
     against = _threat(record, row)
     if not certified:
         return f"No decision is proved safe from {against}."
-    clipped = threat["reach"] == "any" and threat["clip"]
-    clip = " That holds only if the server clips each value to its range in training." * clipped
-    return f"{percent(certified)} of all decisions are right and proved safe from {against}.{clip}"
+    text = f"{percent(certified)} of all decisions are right and proved safe from {against}."
+    if threat["reach"] == "any" and threat["clip"]:
+        text += " That holds only if the server clips each value to its range in training."
+    return text
 
 
 def _advice(record: Record, rows: list[Row]) -> str:
@@ -144,9 +149,11 @@ def _advice(record: Record, rows: list[Row]) -> str:
         reasons = dict.fromkeys(str(row["fix_note"]) for row in left if known(row["fix_note"]))
         if not steps and len(reasons) == 1:
             return next(iter(reasons))
-        others = f", and {len(left) - 1} more" * (len(left) > 1)
+        others = f", and {len(left) - 1} more" if len(left) > 1 else ""
         steps.append(f"No change was found against {_threat(record, left[0])}{others}.")
-    return "\n".join(steps + ["Each change was measured alone."] * (len(best) > 1))
+    if len(best) > 1:
+        steps.append("Each change was measured alone.")
+    return "\n".join(steps)
 
 
 def _threat(record: Record, row: Row) -> str:
@@ -167,19 +174,20 @@ def _untested(record: Record, rows: list[Row]) -> str:
     return f"{here}Backdoors and poisoned training data are outside this audit."
 
 
-SHOWN_CLASSES = 5
-
-
 def spoken(record: Record) -> list[str]:
     """The top of the page, for a terminal."""
     heading = f"{VERDICTS[record.metrics['verdict']]}. {summary(record)}"
     lines = [f"{question} {answer}" for question, answer in answers(record).items()]
-    met = [f"Requirement met: {one['text']}" for one in record.details["gate"] if one["passed"]]
-    return [heading, *(f"Warning: {one}" for one in warnings(record)), *lines, *met]
+    met = [
+        f"Requirement met: {verdict['text']}"
+        for verdict in record.details["gate"]
+        if verdict["passed"]
+    ]
+    return [heading, *(f"Warning: {warning}" for warning in warnings(record)), *lines, *met]
 
 
 def content(record: Record) -> dict[str, Any]:
-    """What page.html.j2 shows."""
+    """What audit.html.j2 shows."""
     tables = {name: table.to_dict("records") for name, table in record.tables.items()}
     findings = [
         row | {"classes": _classes(record, row, "none"), "fixed": _classes(record, row, row["fix"])}
@@ -189,7 +197,9 @@ def content(record: Record) -> dict[str, Any]:
     for row in tables["examples"]:
         examples.setdefault(row["example"], []).append(row)
     return {
-        **{"title": "Audit of a federated model", "record": record, "words": audit_words},
+        "title": "Audit of a federated model",
+        "record": record,
+        "words": audit_words,
         "heading": VERDICTS[record.metrics["verdict"]],
         "summary": summary(record),
         "warnings": warnings(record),
@@ -228,16 +238,6 @@ def _grid(record: Record, cells: list[Row]) -> dict[str, Any]:
     return {"threats": list(dict.fromkeys(cell["threat"] for cell in cells)), "rows": rows}
 
 
-FIGURES = ("status", "value", "low", "high")
-MEANINGS = {
-    "robust_accuracy": "stay right",
-    "leak_auc": "AUC",
-    "leak_accuracy": "of labels read",
-    "leak_r2": "rebuilt",
-    "cell_accuracy": "of cells recovered",
-}
-
-
 class Changes:
     """Findings are paired by their check, reach and size of coalition."""
 
@@ -271,8 +271,8 @@ class Changes:
         rows = []
         for old, new in self.pairs:
             row = {key: (old or new or {})[key] for key in ("id", "who", "assumption", "metric")}
-            for side, one in (("before", old), ("after", new)):
-                row |= {f"{side}_{key}": one and one[key] for key in FIGURES}
+            for side, finding in (("before", old), ("after", new)):
+                row |= {f"{side}_{key}": finding and finding[key] for key in FIGURES}
             rows.append(row | {"change": self._change(old, new)})
         return pd.DataFrame(rows)
 

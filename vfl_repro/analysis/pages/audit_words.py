@@ -54,7 +54,7 @@ def listed(names: Sequence[str]) -> str:
 def coalition(names: Sequence[str], size: int) -> str:
     """`size` of the parties with these names."""
     if size == len(names):
-        return listed(names) + " together" * (size > 1)
+        return f"{listed(names)} together" if size > 1 else names[0]
     return "Any one party" if size == 1 else f"Any {size} parties together"
 
 
@@ -132,7 +132,7 @@ def helps(row: Row) -> bool:
 def caveat(row: Row) -> str:
     """What the chosen change leaves open."""
     if row["check"] != "evasion":
-        return " It still leaks." * bool(row["fix_low"] > row["fix_baseline"] + STILL_LEAKS)
+        return " It still leaks." if row["fix_low"] > row["fix_baseline"] + STILL_LEAKS else ""
     return f" Classes left exposed: {row['unprotected']}." if known(row["unprotected"]) else ""
 
 

@@ -52,7 +52,7 @@ def _exposure(record: Record) -> Section:
     table = pd.DataFrame(
         {
             "Clients": arms["clients"].map(_numbers),
-            "Names": [" + ".join(each) for each in members],
+            "Names": [" + ".join(chosen) for chosen in members],
             "ASR [95% interval]": _intervals(arms),
             "Samples": arms["samples"],
             "Median queries": [f"{n:g}".replace("nan", "n/a") for n in arms["median_queries"]],

@@ -29,7 +29,7 @@ def _labels(record: Record) -> list[Section]:
         "attack has only guessed its sign wrong."
     )
     baseline = record.metrics[f"{leak}_baseline"], "Without the federation"
-    curves = _by_epoch(record, attacks, LEAKS[leak], baseline, text)
+    curves = _by_epoch(record, attacks, LEAKS[leak], baseline=baseline, text=text)
     about = (
         "Matched: it finds groups, which the scoring matches to the classes. Unseen: on rows never "
         "trained on. Baseline: the same attack on the client's raw features."
@@ -50,7 +50,7 @@ def _features(record: Record) -> list[Section]:
     curves = record.rounds[list(names)].rename(columns=names)
     text = "What a linear decoder gets while the model trains, from the known rows and the labels."
     baseline = record.metrics["labels_r2"], "The labels alone"
-    found.append(_by_epoch(record, curves, LEAKS["linear_r2"], baseline, text))
+    found.append(_by_epoch(record, curves, LEAKS["linear_r2"], baseline=baseline, text=text))
     about = (
         f"The server rebuilds the features of {details['party']}, in {details['scored_rows']:,} "
         f"rows. The decoder knows {details['known_rows']:,} others. So does the baseline, which "

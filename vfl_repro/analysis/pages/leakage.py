@@ -21,7 +21,7 @@ def _table(record: Record) -> list[Section]:
     rows = record.tables["rows"]
     columns = record.tables["columns"]
     chosen = {"first": rows.head(SHOWN_ROWS), "worst": rows.nsmallest(SHOWN_ROWS, "cell_accuracy")}
-    cut = f" Only {SHOWN_COLUMNS} columns are shown." * (len(columns) > SHOWN_COLUMNS)
+    cut = f" Only {SHOWN_COLUMNS} columns are shown." if len(columns) > SHOWN_COLUMNS else ""
     text = f"Each true row is above its recovery.{cut} cells.csv has them all."
     found = [
         Section(f"The {name} rows", text, table=_pairs(record.tables["cells"], some["row"]))

@@ -24,13 +24,17 @@ PROBED_ROWS = 256
 def redraw(model: nn.Module, everything: bool = False) -> list[str]:
     """Draw the weights afresh, and name those that stay: the frozen ones, and those that no
     `reset_parameters` reaches. With `everything` none stays."""
-    before = {name: one.clone() for name, one in model.named_parameters()}
-    fresh = {name: one for name, one in model.named_parameters() if everything or one.requires_grad}
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+    fresh = {
+        name: weight
+        for name, weight in model.named_parameters()
+        if everything or weight.requires_grad
+    }
     for parameter in fresh.values():
         parameter.fill_(torch.nan)  # which shows what no reset has reached
     for layer in reversed(list(model.modules())):  # so that a parent's own scheme has the last word
         reset = getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None))
-        if reset and (everything or all(one.requires_grad for one in layer.parameters())):
+        if reset and (everything or all(weight.requires_grad for weight in layer.parameters())):
             reset()
     kept = []
     for name, parameter in model.named_parameters():
@@ -43,7 +47,7 @@ def redraw(model: nn.Module, everything: bool = False) -> list[str]:
 
 
 def require_modules(parts: Sequence[object]) -> None:
-    if not all(isinstance(one, nn.Module) for one in parts):
+    if not all(isinstance(part, nn.Module) for part in parts):
         raise UserError(
             "To be trained, the model needs a torch module as each client's bottom, and one as "
             "its top. A model.network holds them in `bottoms`, an nn.ModuleList, and `top`."
@@ -93,7 +97,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         self.kept: list[str] = []  # the weights that could not be drawn afresh
 
     def build(self, data: VerticalData) -> Federation:
-        originals = [unwrapped(one) for one in (*self.network.bottoms, self.network.top)]
+        originals = [unwrapped(part) for part in (*self.network.bottoms, self.network.top)]
         require_clients(len(originals) - 1, data)
         # Every class is among the probed rows, so that the labels are read as they are meant.
         firsts = np.unique(data.train.labels, return_index=True)[1]
@@ -119,7 +123,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         ]
         top = nn.Sequential(own.top, _Cast(np.dtype(np.float32)), _Logits(own.outputs))
         federation = Federation(bottoms, TopModel(top)).train()
-        if not any(one.requires_grad for one in federation.parameters()):
+        if not any(weight.requires_grad for weight in federation.parameters()):
             raise UserError(
                 "All of the model's weights are frozen, so there is nothing to train. Call "
                 "requires_grad_(True) on those that your training changes."

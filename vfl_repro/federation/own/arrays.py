@@ -1,7 +1,4 @@
-"""A client's features in any container, as arrays, and the types that they could be given in.
-
-Making sure that row i is the same sample for every client and for the labels.
-"""
+"""A client's features in any container, as arrays: their rows lined up, and their likely types."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,6 +17,7 @@ from vfl_repro.federation.own.findings import Findings
 # Rounding is harmless while it stays below this share of a column's range.
 HARMLESS_ROUNDING = 1e-4
 WHOLE_IN_FLOAT64 = 2**53
+BY_POSITION = "or pass arrays (.to_numpy()) if the rows already match by position"
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,8 @@ def _read(values: Any, what: str, name: str | None = None) -> Input:
     labelled = isinstance(values, pd.DataFrame | pd.Series)
     index = values.index if labelled else None
     columns = values.columns if isinstance(values, pd.DataFrame) else None
-    return Input(numbers(values, what), name, isinstance(values, torch.Tensor), index, columns)
+    was_tensor = isinstance(values, torch.Tensor)
+    return Input(numbers(values, what), name, was_tensor, index=index, columns=columns)
 
 
 def numbers(values: Any, what: str) -> Features:
@@ -141,12 +140,12 @@ def rounding_matters(values: Features) -> bool:
         )
 
 
-def types_to_try(one: Input, looked_up: bool, double: bool) -> list[np.dtype]:
+def types_to_try(given: Input, looked_up: bool, double: bool) -> list[np.dtype]:
     """The types that a bottom might take `one` in, the likeliest that keeps its values first.
 
     `looked_up` says that the bottom has a table of embeddings, and `double` that it is in float64.
     """
-    array = stored(one.values)
+    array = stored(given.values)
     floats: list[Any] = [np.float64, np.float32]
     if not double and not rounding_matters(array):
         floats.reverse()
@@ -154,17 +153,14 @@ def types_to_try(one: Input, looked_up: bool, double: bool) -> list[np.dtype]:
         whole = bool(
             (np.abs(array) <= np.float64(WHOLE_IN_FLOAT64)).all() and (array == array.round()).all()
         )
-        types = floats + [np.int64] * whole
+        types = [*floats, np.int64] if whole else floats
     else:
         exact = [np.int64, array.dtype.newbyteorder("=")]
-        if one.was_tensor or _largest_whole(array) >= 2**63:
+        if given.was_tensor or _largest_whole(array) >= 2**63:
             exact.reverse()
-        first = one.was_tensor or rounding_matters(array) or (looked_up and array.dtype != bool)
+        first = given.was_tensor or rounding_matters(array) or (looked_up and array.dtype != bool)
         types = exact + floats if first else floats + exact[::-1]
     return list(dict.fromkeys(map(np.dtype, types)))
-
-
-BY_POSITION = "or pass arrays (.to_numpy()) if the rows already match by position"
 
 
 def line_up(
@@ -174,52 +170,57 @@ def line_up(
 
     Without `labels` any common order will do.
     """
-    inputs = [(what, one) for what, share in shares.items() for one in share]
+    inputs = [(what, given) for what, share in shares.items() for given in share]
     if not inputs:
         return {}
     anchor_name, anchor = inputs[0] if labels is None else ("the labels", labels)
-    wrong = {what: len(one) for what, one in inputs if len(one) != len(anchor)}
+    wrong = {what: len(given) for what, given in inputs if len(given) != len(anchor)}
     there = f"{len(anchor):,} labels" if labels is not None else f"{len(anchor):,} in {anchor_name}"
     found.problems += [
         f"{what} have {count:,} samples, but there are {there}. Give every client the same "
         "samples, in the same order."
         for what, count in wrong.items()
     ]
-    indexed = [(what, one.index) for what, one in inputs if one.index is not None]
+    indexed = [(what, given.index) for what, given in inputs if given.index is not None]
     if wrong or not indexed:
         return dict(shares)
 
     def following(index: pd.Index) -> int:
         return sum(index.equals(other) for _, other in indexed)
 
-    arrays = [one for _, one in inputs if one.index is None]
+    arrays = [given for _, given in inputs if given.index is None]
     if labels is not None and labels.index is not None:
         name = "the labels"
         reference = labels.index
     else:
         name, reference = max(indexed, key=lambda pair: following(pair[1]))
         name = name[0].lower() + name[1:]
-        arrays += [] if labels is None else [labels]
+        if labels is not None:
+            arrays.append(labels)
     # Rows without an index follow the order that most frames have, if there is one.
     sure = not arrays or 2 * following(reference) > len(indexed)
     return {
-        what: [_matched(one, what, reference, name, sure, found) for one in share]
+        what: [
+            _matched(given, what, reference, name=name, sure=sure, found=found) for given in share
+        ]
         for what, share in shares.items()
     }
 
 
 def _matched(
-    one: Input, what: str, reference: pd.Index, name: str, sure: bool, found: Findings
+    given: Input, what: str, reference: pd.Index, name: str, sure: bool, found: Findings
 ) -> Input:
-    index = one.index
+    index = given.index
     if index is None or index.equals(reference):
-        return one
+        return given
     same_rows = index.is_unique and reference.is_unique and bool(index.isin(reference).all())
     # 0, 1, 2, ... may name the samples, or only count them after a reset_index.
-    counting = any(each.equals(pd.RangeIndex(len(each))) for each in (index, reference))
+    counting = any(
+        candidate.equals(pd.RangeIndex(len(candidate))) for candidate in (index, reference)
+    )
     if same_rows and sure and not counting:
         found.notes.append(f"{what} were put in the order of {name}, by their index.")
-        return one.in_order_of(reference)
+        return given.in_order_of(reference)
     if same_rows:
         found.problems.append(
             f"{what} have the index of {name} in another order, and it is not clear which rows "
@@ -235,4 +236,4 @@ def _matched(
             f"{what} and {name} differ in their index, which has other samples or repeats some. "
             f"Select the same samples with .loc[index], {BY_POSITION}."
         )
-    return one
+    return given

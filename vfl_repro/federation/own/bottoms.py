@@ -78,7 +78,7 @@ class OwnClient:
         require_callable(model, self.what)
         self.probe = spread_out(min(map(len, inputs)), PROBE_ROWS)
         few = self.probe[:3]
-        with users_code(partial(_failure, who, [one.values[few] for one in inputs])):
+        with users_code(partial(_failure, who, [given.values[few] for given in inputs])):
             self.bottom, self.types = first_that_works(
                 self._ways_to_call(model), lambda way: self._find_output(*way, few)
             )
@@ -88,7 +88,7 @@ class OwnClient:
 
     def _ways_to_call(self, model: Any) -> Iterator[tuple[OwnBottom, tuple[np.dtype, ...]]]:
         looked_up = any("Embedding" in name for name in layer_names(model))
-        names = [one.name for one in self.inputs]
+        names = [given.name for given in self.inputs]
         for copy in copies(model, self.what, self.device):
             _guard_tables(copy.model, self.who)
             options = [types_to_try(x, looked_up, copy.dtype == torch.float64) for x in self.inputs]
@@ -97,7 +97,9 @@ class OwnClient:
                     yield OwnBottom(copy, names, packed, self.who), types
 
     def _find_output(self, bottom: OwnBottom, types: Sequence[np.dtype], rows: np.ndarray) -> None:
-        arrays = [_as(x.values[rows], kind) for x, kind in zip(self.inputs, types, strict=True)]
+        arrays = [
+            _as(other.values[rows], kind) for other, kind in zip(self.inputs, types, strict=True)
+        ]
         output = bottom.call(take(arrays, np.arange(len(rows)), self.device))
         tensors = tensors_in(output, len(rows), EMBEDDING_NAMES)
         bottom.key, embedding = next(iter(tensors.items()))
@@ -114,7 +116,9 @@ class OwnClient:
             self.found.notes.append(f"{self.what} returns several tensors. The first was taken.")
 
     def _cast(self, inputs: Sequence[Input]) -> Share:
-        arrays = tuple(_as(one.values, kind) for one, kind in zip(inputs, self.types, strict=True))
+        arrays = tuple(
+            _as(given.values, kind) for given, kind in zip(inputs, self.types, strict=True)
+        )
         return arrays if len(arrays) > 1 else arrays[0]
 
     def embeddings(self) -> Tensor:
@@ -124,7 +128,7 @@ class OwnClient:
             self._probe()
         with seeded(0):
             values = self._embed(np.arange(min(map(len, self.inputs))))
-        missing = sum(_count_not_finite(one.values) for one in self.inputs)
+        missing = sum(_count_not_finite(given.values) for given in self.inputs)
         if broken := int((~values.float().isfinite()).any(1).sum()):
             fix = f"Its features have {missing:,} such values: fill them in as you do in training."
             raise UserError(
@@ -165,8 +169,8 @@ class OwnClient:
             )
 
     def _note_casts(self) -> None:
-        for one, kind in zip(self.inputs, self.types, strict=True):
-            if kind == np.float32 and rounding_matters(one.values):
+        for given, kind in zip(self.inputs, self.types, strict=True):
+            if kind == np.float32 and rounding_matters(given.values):
                 self.found.notes.append(
                     f"{self.what} takes only float32, which changes some of its features: whole "
                     "numbers above 2^24, or small differences between large ones. If you deploy it "
@@ -175,9 +179,11 @@ class OwnClient:
 
     def training_share(self, inputs: list[Input]) -> Share:
         """Training features, laid out and typed like the test features."""
-        if {one.name for one in inputs} == {one.name for one in self.inputs} != {None}:
-            inputs = [next(x for x in inputs if x.name == one.name) for one in self.inputs]
-        if [one.name for one in inputs] != [one.name for one in self.inputs]:
+        if {given.name for given in inputs} == {given.name for given in self.inputs} != {None}:
+            inputs = [
+                next(other for other in inputs if other.name == given.name) for given in self.inputs
+            ]
+        if [given.name for given in inputs] != [given.name for given in self.inputs]:
             raise UserError(
                 f"{self.who}'s training features have other inputs than its test features. Give "
                 "both in the same form."
@@ -185,11 +191,11 @@ class OwnClient:
         return self._cast(list(map(_in_column_order, inputs, self.inputs)))
 
 
-def _in_column_order(one: Input, like: Input) -> Input:
-    if one.columns is None or like.columns is None or not one.columns.is_unique:
-        return one
-    places = one.columns.get_indexer(like.columns)
-    return one if (places < 0).any() else replace(one, values=one.values[:, places])
+def _in_column_order(given: Input, like: Input) -> Input:
+    if given.columns is None or like.columns is None or not given.columns.is_unique:
+        return given
+    places = given.columns.get_indexer(like.columns)
+    return given if (places < 0).any() else replace(given, values=given.values[:, places])
 
 
 def _as(values: Features, kind: np.dtype) -> Features:

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import BottomModel, TopModel
 from vfl_repro.federation.own.findings import users_code
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -72,20 +74,22 @@ def copies(model: Any, what: str, device: torch.device) -> Iterator[Copy]:
         yield Copy(_frozen(model, what, device, None), half)
 
 
+def safe_copy(model: AnyModule) -> AnyModule:
+    # deepcopy refuses tensors computed from parameters, such as the old weight_norm leaves behind.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = [value for value in attributes if isinstance(value, Tensor) and value.grad_fn]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
 @torch.no_grad()
 def _frozen(model: Any, what: str, device: torch.device, dtype: torch.dtype | None) -> Any:
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         return getattr(_frozen(model.__self__, what, device, dtype), model.__name__)
     if not isinstance(model, nn.Module):
         return model
-    # deepcopy refuses tensors computed from parameters, such as the old weight_norm leaves behind.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    computed = {
-        id(t): t.detach().clone() for t in attributes if isinstance(t, Tensor) and t.grad_fn
-    }
     fix = "Remove from it what cannot be copied, such as an open file or a lock."
     with users_code(lambda cause: f"{what} cannot be copied: {cause}. {fix}"):
-        frozen = copy.deepcopy(model, computed).to(device, dtype)
+        frozen = safe_copy(model).to(device, dtype)
     with suppress(NotImplementedError):  # an exported program keeps the mode that it had
         frozen.eval()
     for parameter in frozen.parameters():

@@ -1,24 +1,26 @@
-"""What the validator has found, and how a failure in a user's code becomes a finding.
-
-Experiments that a bottom and a top must both pass: the same sample gets the same answer.
-"""
+"""What the validator finds, and the probes that a bottom and a top must both pass."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.privacy import Answer, batch_effect, gap
 from vfl_repro.records.notes import Note
 
 Candidate = TypeVar("Candidate")
 ABOUT_THE_GUESS = re.compile(
     "dtype|scalar type|Input type|not implemented for|as indices|(positional|keyword) argument"
 )
+
+# As shares of how much the outputs vary. A batch's size changes the order of sums, a repeat not.
+SAME_CALL = 1e-4
+SAME_SAMPLE = 2e-3
+WRONG = 5e-2
 
 
 class Findings:
@@ -88,32 +90,9 @@ def first_that_works(
     raise next((error for error in errors if not ABOUT_THE_GUESS.search(str(error))), errors[0])
 
 
-# The (rows, width) outputs for some rows of the probe.
-Answer: TypeAlias = Callable[[np.ndarray], Tensor]
-
-# As shares of how much the outputs vary. A batch's size changes the order of sums, a repeat not.
-SAME_CALL = 1e-4
-SAME_SAMPLE = 2e-3
-WRONG = 5e-2
-
-
 def spread_out(samples: int, count: int) -> np.ndarray:
     """`count` rows from all over the data, which may be sorted by class."""
     return np.linspace(0, samples - 1, count).round().astype(np.int64)
-
-
-def gap(first: Tensor, second: Tensor, scale_of: Tensor | None = None) -> float:
-    """The largest difference, as a share of how much the values vary among samples."""
-    first, second, values = (
-        each.cpu().double().nan_to_num(0, 0, 0)
-        for each in (first, second, first if scale_of is None else scale_of)
-    )
-    if first.shape != second.shape:
-        return np.inf
-    scale = max(
-        float((values - values.mean(0)).abs().max()), float(values.abs().max()) / 100, 1e-30
-    )
-    return float((first - second).abs().max() / scale)
 
 
 def repeats_itself(answer: Answer, count: int) -> bool:
@@ -124,9 +103,7 @@ def repeats_itself(answer: Answer, count: int) -> bool:
 
 def check_batches(answer: Answer, count: int, what: str, found: Findings) -> None:
     # From the end and backwards, since a recurrence along the batch leaves its first rows alone.
-    everyone = answer(np.arange(count))
-    few = np.arange(count)[:-4:-1].copy()
-    difference = gap(everyone[few], answer(few), everyone)
+    difference = batch_effect(answer, count, kept=range(count)[:-4:-1])
     if difference > WRONG:
         raise UserError(
             f"{what} gives a sample an answer that depends on the other samples in its batch. "

@@ -1,9 +1,7 @@
-"""Finding the tensor in what a module returns, and what a top's numbers mean.
+"""What a module returns: where its tensor is, what it means, and the logits behind probabilities.
 
-Getting at the logits behind probabilities that have rounded to 0 or 1.
-
-There an attack finds no slope, and the model would look safer than the same one without its last
-softmax or sigmoid.
+Where probabilities have rounded to 0 or 1 an attack finds no slope, and the model would look safer
+than the same one without its last softmax or sigmoid.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,12 +13,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.modules import both_classes
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.findings import Findings
 
 # A place in a tuple, a key or an attribute. None is the output itself.
 Key: TypeAlias = int | str | None
 TOLERANCE = 1e-2  # of a sum of probabilities, which may have been rounded
+SMALLEST_PROBABILITY = 1e-30
+SURE = 1 - 1e-3  # beyond this, float32 leaves 1 - p too few digits
+ROUNDING = 1e-6
 
 
 def pick(output: Any, key: Key) -> Tensor:
@@ -80,11 +82,6 @@ def meaning(near: Tensor, far: Tensor, stated: str, found: Findings) -> str:
     return stated
 
 
-SMALLEST_PROBABILITY = 1e-30
-SURE = 1 - 1e-3  # beyond this, float32 leaves 1 - p too few digits
-ROUNDING = 1e-6
-
-
 def without_last_layer(net: Any, columns: int) -> nn.Sequential | None:
     """A plain stack less the layer that makes its probabilities. That keeps its fast path."""
     if type(net) is not nn.Sequential or not len(net) or is_patched(net) or is_patched(net[-1]):
@@ -100,9 +97,9 @@ def is_saturated(probabilities: Tensor) -> bool:
 
 def log_probabilities(values: Tensor, outputs: str) -> Tensor:
     """With a column for each class, also where `values` has one for two."""
+    both = both_classes(values, outputs)
     if outputs == "logits":
-        return nn.functional.pad(values, (int(values.shape[1] == 1), 0)).log_softmax(1)
-    both = torch.cat([1 - values, values], dim=1) if values.shape[1] == 1 else values
+        return both.log_softmax(1)
     return both.clamp_min(SMALLEST_PROBABILITY).log()
 
 

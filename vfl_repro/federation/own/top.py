@@ -1,7 +1,4 @@
-"""What a top must do for an attack's success to mean something.
-
-Adapting a top, by finding out how it takes the embeddings and where its answer is.
-"""
+"""A user's top: how to call it, and what it must do for an attack's success to mean something."""
 
 import inspect
 import math
@@ -20,7 +17,6 @@ from vfl_repro.federation.own.findings import (
     Findings,
     check_batches,
     first_that_works,
-    gap,
     repeats_itself,
     takes_one_row,
     users_code,
@@ -37,9 +33,12 @@ from vfl_repro.federation.own.outputs import (
     unsaturated,
     without_last_layer,
 )
+from vfl_repro.federation.privacy import gap
 
 WHAT = "The top model"
 SCORE_NAMES = ("logits", "probabilities", "probs")
+NUDGE = 1e-3  # of a column's deviation: far above rounding, and far below a tree's splits
+FLAT_SHARE = 0.1
 
 
 class OwnTop(nn.Module):
@@ -66,7 +65,8 @@ class OwnTop(nn.Module):
         rows = len(joined)
         dtype = getattr(torch, self.dtype)
         if self.form in ("joined", "channels"):
-            parts = [joined.reshape(rows, -1, *self.shapes[0][1:] * (self.form == "channels"))]
+            trailing = self.shapes[0][1:] if self.form == "channels" else ()
+            parts = [joined.reshape(rows, -1, *trailing)]
         else:
             flat = joined.split([math.prod(shape) for shape in self.shapes], dim=1)
             parts = [x.reshape(rows, *shape) for x, shape in zip(flat, self.shapes, strict=True)]
@@ -131,9 +131,9 @@ def adapt_top(
 
 def failure(shapes: Sequence[tuple[int, ...]], cause: str) -> str:
     widths = [math.prod(shape) for shape in shapes]
-    each = f" ({' + '.join(map(str, widths))})" if 1 < len(widths) <= 12 else ""
+    terms = f" ({' + '.join(map(str, widths))})" if 1 < len(widths) <= 12 else ""
     return (
-        f"{WHAT} failed on joined embeddings of width {sum(widths)}{each}: {cause}. It must take "
+        f"{WHAT} failed on joined embeddings of width {sum(widths)}{terms}: {cause}. It must take "
         "any number of samples, with the clients in order: as one (samples, width) argument, as a "
         "list, or as one argument for each."
     )
@@ -153,7 +153,9 @@ def _ways_to_call(
             # The precision may lie in a closure or a plain attribute, where it cannot be seen.
             for dtype in dict.fromkeys([copy.dtype, torch.float64]):
                 name = str(dtype).removeprefix("torch.")
-                yield from (OwnTop(copy.model, shapes, form, name, numpy) for form in forms)
+                yield from (
+                    OwnTop(copy.model, shapes, form=form, dtype=name, numpy=numpy) for form in forms
+                )
 
 
 def _wants_arguments(model: Any) -> bool:
@@ -161,9 +163,15 @@ def _wants_arguments(model: Any) -> bool:
         signature = inspect.signature(getattr(model, "forward", model))
     except (TypeError, ValueError):  # compiled code, whose number of arguments is fixed
         return False
-    needed = [one for one in signature.parameters.values() if one.default is one.empty]
-    named = [one for one in needed if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    return len(named) > 1 or (not named and any(one.kind == one.VAR_POSITIONAL for one in needed))
+    needed = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.default is parameter.empty
+    ]
+    named = [parameter for parameter in needed if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+    return len(named) > 1 or (
+        not named and any(parameter.kind == parameter.VAR_POSITIONAL for parameter in needed)
+    )
 
 
 def _answers(top: OwnTop, rows: Tensor) -> dict[Key, Tensor]:
@@ -203,11 +211,11 @@ def _choose(answers: dict[Key, Tensor], labels: np.ndarray | None, found: Findin
     if key in scores:
         numbered = labels.clip(0)
         accuracy = {
-            each: max(
-                (predictions(scores[each], outputs) == numbered).mean()
+            candidate: max(
+                (predictions(scores[candidate], outputs) == numbered).mean()
                 for outputs in ("logits", "probabilities")
             )
-            for each in fitting
+            for candidate in fitting
         }
         best = max(fitting, key=accuracy.__getitem__)
         majority = np.unique_counts(numbered).counts.max() / len(numbered)
@@ -218,10 +226,6 @@ def _choose(answers: dict[Key, Tensor], labels: np.ndarray | None, found: Findin
         "wrong, return a dict with the key 'logits'."
     )
     return key
-
-
-NUDGE = 1e-3  # of a column's deviation: far above rounding, and far below a tree's splits
-FLAT_SHARE = 0.1
 
 
 def check_answers(top: OwnTop, rows: Tensor, found: Findings) -> None:
@@ -265,7 +269,7 @@ def note_if_flat(top: OwnTop, rows: Tensor, outputs: str, found: Findings) -> No
     before = top(rows)
     after = top(rows + NUDGE * scale * torch.randn_like(rows))
     # With no more resolution than an attack gets.
-    before, after = (log_probabilities(each, outputs).float() for each in (before, after))
+    before, after = (log_probabilities(answer, outputs).float() for answer in (before, after))
     if (before == after).all(1).float().mean() >= FLAT_SHARE:
         found.notes.append(
             "The top's answer often stays exactly the same under a small change, as with trees, "
@@ -277,7 +281,7 @@ def note_if_flat(top: OwnTop, rows: Tensor, outputs: str, found: Findings) -> No
 
 def check_rounding(top: OwnTop, exact: Tensor, outputs: str) -> None:
     """Embeddings cross the cut in float32. `exact` are those of float64 bottoms."""
-    wide = OwnTop(top.net, top.shapes, top.form, "float64", top.numpy)
+    wide = OwnTop(top.net, top.shapes, form=top.form, dtype="float64", numpy=top.numpy)
     wide.key = top.key
     wide.unsaturates = top.unsaturates
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.data.types import Split
-from vfl_repro.errors import UserError, require_choice
+from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import EVALUATION_BATCH, Share, check_size, take
 from vfl_repro.federation.own.arrays import Input, line_up, read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient
@@ -26,8 +27,10 @@ from vfl_repro.federation.own.top import (
     note_if_flat,
     read_outputs,
 )
+from vfl_repro.federation.settings import Outputs
 from vfl_repro.records.notes import OWN_TOP
 from vfl_repro.support.runtime import full_precision, seeded
+from vfl_repro.support.settings import checked
 
 PROBE_ROWS = 127  # a prime, so that it is not taken for a width
 MAX_SCORED_ROWS = 1024
@@ -82,173 +85,182 @@ def validate(
 
     `whole` is a module with a `forward` of its own over the same bottoms and top.
     """
-    found = Findings()
-    bottoms = list(map(unwrapped, bottoms))
     top = unwrapped(top)
     top = top if callable(top) else getattr(top, "predict_proba", top)
     default = "logits" if isinstance(top, nn.Module) else "probabilities"
-    outputs = require_choice("outputs", outputs or default, ("logits", "probabilities"))
-    known_classes = getattr(getattr(top, "__self__", None), "classes_", None)
-    everyone = [_who(number, name) for number, name in enumerate(names, 1)]
-
-    answers = taught = None
-    with found.collecting():
-        answers = read_labels(labels, known_classes)
-        taught = None if training_labels is None else read_labels(training_labels, known_classes)
-    shares = _read_shares(features, everyone, answers, found)
+    validator = _Validator(top, checked("outputs", outputs or default, Outputs), names, device)
+    bottoms = list(map(unwrapped, bottoms))
+    validator.read_labels(labels, training_labels)
     with seeded(0), full_precision():
-        clients = {}
-        for bottom, who in zip(bottoms, everyone, strict=True):
-            with found.collecting():
+        validator.adapt_bottoms(bottoms, features, training)
+        validator.adapt_top()
+        validator.number_labels()
+        validator.found.refuse_if_any()
+        return validator.frozen(bottoms, whole)
+
+
+class _Validator:
+    """Each step goes on past a problem where it can, so that one message lists them all."""
+
+    def __init__(self, top: Any, outputs: str, names: Sequence[str], device: torch.device) -> None:
+        self.top = top
+        self.outputs = outputs
+        self.everyone = [_who(number, name) for number, name in enumerate(names, 1)]
+        self.device = device
+        self.found = Findings()
+        # A scikit-learn model knows its classes.
+        self.known_classes = getattr(getattr(top, "__self__", None), "classes_", None)
+        self.class_names = [] if self.known_classes is None else list(map(str, self.known_classes))
+        self.labels: Input | None = None
+        self.training_labels: Input | None = None
+        self.clients: dict[str, OwnClient] = {}
+        self.training: list[Share] | None = None
+        self.embeddings: list[Tensor] = []
+        self.adapted: OwnTop | None = None
+        self.classes: int | None = None
+
+    def read_labels(self, labels: Any, training_labels: Any) -> None:
+        with self.found.collecting():
+            self.labels = read_labels(labels, self.known_classes)
+            if training_labels is not None:
+                self.training_labels = read_labels(training_labels, self.known_classes)
+
+    def adapt_bottoms(
+        self, bottoms: Sequence[Any], features: Sequence[Any], training: Sequence[Any] | None
+    ) -> None:
+        shares = self._read_shares(features)
+        for bottom, who in zip(bottoms, self.everyone, strict=True):
+            with self.found.collecting():
                 if who in shares:
-                    clients[who] = OwnClient(bottom, shares[who], who, device, found)
-        trained_on = (
-            None
-            if training is None
-            else _training_shares(training, taught, clients, everyone, found)
-        )
-        check_size(max((len(x[0]) for x in shares.values()), default=0), _widths(clients))
-        parts = [_embeddings(client, found) for client in clients.values()]
+                    self.clients[who] = OwnClient(
+                        bottom, shares[who], who, device=self.device, found=self.found
+                    )
+        if training is not None:
+            self.training = self._training_shares(training)
+        samples = max((len(inputs[0]) for inputs in shares.values()), default=0)
+        check_size(samples, (client.width for client in self.clients.values()))
+        self.embeddings = list(map(self._embed, self.clients.values()))
 
-        adapted = None
-        classes = None
-        if len(clients) == len(everyone):
-            rows = spread_out(min(map(len, parts)), PROBE_ROWS)
-            exact = _joined(parts, rows)
-            probed = None if found.problems or answers is None else answers.values[rows]
-            shapes = [client.bottom.shape for client in clients.values()]
-            with (
-                found.collecting(),
-                found.of_kind(OWN_TOP),
-                users_code(lambda cause: failure(shapes, cause)),
-            ):
-                adapted = adapt_top(top, shapes, exact, probed, found)
-                # One column stands for two classes, unless it turns out to hold class numbers.
-                columns = adapted(exact.float()).shape[1]
-                classes = columns if columns > 1 else None
-                outputs = _check_top(adapted, exact, outputs, found)
-                classes = max(2, columns)
-        class_names: list[str] = []
-        if answers is not None:
+    def _read_shares(self, features: Sequence[Any]) -> dict[str, list[Input]]:
+        """By client, for those whose features can be read."""
+        owners = {f"{who}'s features": who for who in self.everyone}
+        samples = None if self.labels is None else len(self.labels)
+        shares = {}
+        for share, what in zip(features, owners, strict=True):
+            with self.found.collecting():
+                inputs = read_inputs(share, what, samples, None)
+                if not min(map(len, inputs)):
+                    raise UserError(f"{what} have no samples. Give at least one.")
+                shares[what] = inputs
+        lined_up = line_up(shares, self.labels, self.found)
+        return {owners[what]: share for what, share in lined_up.items()}
+
+    def _training_shares(self, training: Sequence[Any]) -> list[Share]:
+        owners = {}
+        shares = {}
+        for share, who in zip(training, self.everyone, strict=True):
+            with self.found.collecting():
+                if client := self.clients.get(who):
+                    what = f"{who}'s training features"
+                    owners[what] = client
+                    shares[what] = read_inputs(share, what, None, len(client.inputs) > 1)
+        typed = []
+        for what, inputs in line_up(shares, self.training_labels, self.found).items():
+            with self.found.collecting():
+                typed.append(owners[what].training_share(inputs))
+        return typed
+
+    def _embed(self, client: OwnClient) -> Tensor:
+        with self.found.collecting():
+            return client.embeddings()
+        # The run is refused by now. Noise of the right width lets the top's problems be listed too.
+        return torch.randn(PROBE_ROWS, client.width, device=self.device)
+
+    @property
+    def _probe_rows(self) -> np.ndarray:
+        return spread_out(min(map(len, self.embeddings)), PROBE_ROWS)
+
+    def _joined(self, rows: np.ndarray) -> Tensor:
+        """In the bottoms' own precision."""
+        return torch.cat([part[rows] for part in self.embeddings], dim=1)
+
+    def adapt_top(self) -> None:
+        if len(self.clients) < len(self.everyone):
+            return
+        found = self.found
+        exact = self._joined(self._probe_rows)
+        rows = exact.float()
+        labels = None if found.problems or self.labels is None else self.labels.values
+        shapes = [client.bottom.shape for client in self.clients.values()]
+        with found.collecting(), found.of_kind(OWN_TOP), users_code(partial(failure, shapes)):
+            probed = None if labels is None else labels[self._probe_rows]
+            self.adapted = adapt_top(self.top, shapes, exact, labels=probed, found=found)
+            # One column stands for two classes, unless it turns out to hold class numbers.
+            columns = self.adapted(rows).shape[1]
+            self.classes = columns if columns > 1 else None
             with found.collecting():
-                answers, taught, class_names = _numbered_alike(answers, taught, classes, found)
-        found.refuse_if_any()
+                check_answers(self.adapted, rows, found)
+            self.outputs = read_outputs(self.adapted, rows, self.outputs, found)
+            note_if_flat(self.adapted, rows, self.outputs, found)
+            if exact.dtype == torch.float64:
+                check_rounding(self.adapted, exact, self.outputs)
+            self.classes = max(2, columns)
 
-        assert adapted is not None
-        assert answers is not None
-        test = Split(tuple(client.share for client in clients.values()), answers.values)
-        if whole is not None and not any(client.random for client in clients.values()):
-            inputs = take(test.features, rows, device)
-            check_against_forward(whole.eval().to(device), inputs, adapted(exact.float()), outputs)
-        with found.of_kind(OWN_TOP):
-            _note_readings(adapted, parts, outputs, test.labels, found)
-            _note_half_precision([*bottoms, top], adapted, found)
-        simplest = adapted.simplest(exact.float())
-    if known_classes is not None and not class_names:
-        class_names = list(map(str, known_classes))
-    return Frozen(
-        bottoms=[client.bottom for client in clients.values()],
-        top=simplest,
-        outputs=outputs,
-        test=test,
-        embeddings=[part.float() for part in parts],
-        training=trained_on,
-        training_labels=None if taught is None else taught.values,
-        class_names=class_names,
-        notes=list(dict.fromkeys(found.notes)),
-    )
+    def number_labels(self) -> None:
+        """The test and the training labels alike."""
+        given = [labels for labels in (self.labels, self.training_labels) if labels is not None]
+        if self.labels is None:
+            return
+        with self.found.collecting():
+            both = Input(np.concatenate([labels.values for labels in given]))
+            numbered, names = from_zero(both, self.classes, self.found)
+            test, training = np.split(numbered.values, [len(self.labels)])
+            self.labels = replace(self.labels, values=test)
+            if self.training_labels is not None:
+                self.training_labels = replace(self.training_labels, values=training)
+            self.class_names = names or self.class_names
 
+    def frozen(self, bottoms: Sequence[Any], whole: nn.Module | None) -> Frozen:
+        assert self.adapted is not None
+        assert self.labels is not None
+        clients = self.clients.values()
+        test = Split(tuple(client.share for client in clients), self.labels.values)
+        probed = self._joined(self._probe_rows).float()
+        if whole is not None and not any(client.random for client in clients):
+            inputs = take(test.features, self._probe_rows, self.device)
+            answers = self.adapted(probed)
+            check_against_forward(whole.eval().to(self.device), inputs, answers, self.outputs)
+        with self.found.of_kind(OWN_TOP):
+            self._note_readings(self.adapted, test.labels)
+            self._note_half_precision([*bottoms, self.top], self.adapted)
+        return Frozen(
+            bottoms=[client.bottom for client in clients],
+            top=self.adapted.simplest(probed),
+            outputs=self.outputs,
+            test=test,
+            embeddings=[part.float() for part in self.embeddings],
+            training=self.training,
+            training_labels=None if self.training_labels is None else self.training_labels.values,
+            class_names=self.class_names,
+            notes=list(dict.fromkeys(self.found.notes)),
+        )
 
-def _numbered_alike(
-    test: Input, training: Input | None, classes: int | None, found: Findings
-) -> tuple[Input, Input | None, list[str]]:
-    both = test.values if training is None else np.concatenate([test.values, training.values])
-    numbered, names = from_zero(Input(both), classes, found)
-    first, second = np.split(numbered.values, [len(test)])
-    rest = None if training is None else replace(training, values=second)
-    return replace(test, values=first), rest, names
+    def _note_readings(self, top: OwnTop, labels: np.ndarray) -> None:
+        rows = spread_out(len(labels), min(len(labels), MAX_SCORED_ROWS))
+        with users_code(partial(failure, top.shapes)):
+            values = [top(batch) for batch in self._joined(rows).float().split(EVALUATION_BATCH)]
+        scores = torch.cat(values).cpu().numpy()
+        self.found.notes += other_readings(scores, self.outputs, labels[rows])
+
+    def _note_half_precision(self, models: Sequence[Any], top: OwnTop) -> None:
+        if top.dtype in ("float16", "bfloat16"):
+            self.found.notes.append(
+                f"The top runs only in {top.dtype}, whose rounding hides small changes. An attack "
+                "that follows slopes, such as NES, may understate the exposure: also try Corner."
+            )
+        elif any(precisions(model).intersection(HALVES) for model in models):
+            self.found.notes.append("Modules in half precision ran in float32 wherever they could.")
 
 
 def _who(number: int, name: str) -> str:
     return f"Client {number}" + ("" if name.lower() == f"client {number}" else f" ({name})")
-
-
-def _widths(clients: dict[str, OwnClient]) -> list[int]:
-    return [client.width for client in clients.values()]
-
-
-def _joined(parts: Sequence[Tensor], rows: np.ndarray) -> Tensor:
-    return torch.cat([part[rows] for part in parts], dim=1)
-
-
-def _read_shares(
-    features: Sequence[Any], everyone: Sequence[str], labels: Input | None, found: Findings
-) -> dict[str, list[Input]]:
-    """By client, for those whose features can be read."""
-    shares = {}
-    owners = {f"{who}'s features": who for who in everyone}
-    for share, what in zip(features, owners, strict=True):
-        with found.collecting():
-            inputs = read_inputs(share, what, None if labels is None else len(labels), None)
-            if not min(map(len, inputs)):
-                raise UserError(f"{what} have no samples. Give at least one.")
-            shares[what] = inputs
-    return {owners[what]: share for what, share in line_up(shares, labels, found).items()}
-
-
-def _training_shares(
-    training: Sequence[Any],
-    labels: Input | None,
-    clients: dict[str, OwnClient],
-    everyone: Sequence[str],
-    found: Findings,
-) -> list[Share]:
-    shares = {}
-    owners = {f"{who}'s training features": clients.get(who) for who in everyone}
-    for share, (what, client) in zip(training, owners.items(), strict=True):
-        with found.collecting():
-            if client is not None:
-                shares[what] = read_inputs(share, what, None, len(client.inputs) > 1)
-    typed = []
-    for what, inputs in line_up(shares, labels, found).items():
-        with found.collecting():
-            if (client := owners[what]) is not None:
-                typed.append(client.training_share(inputs))
-    return typed
-
-
-def _embeddings(client: OwnClient, found: Findings) -> Tensor:
-    with found.collecting():
-        return client.embeddings()
-    # The run is refused by now. Noise of the right width lets the top's problems be listed too.
-    return torch.randn(PROBE_ROWS, client.width, device=client.device)
-
-
-def _check_top(top: OwnTop, exact: Tensor, outputs: str, found: Findings) -> str:
-    rows = exact.float()
-    with found.collecting():
-        check_answers(top, rows, found)
-    outputs = read_outputs(top, rows, outputs, found)
-    note_if_flat(top, rows, outputs, found)
-    if exact.dtype == torch.float64:
-        check_rounding(top, exact, outputs)
-    return outputs
-
-
-def _note_readings(
-    top: OwnTop, parts: Sequence[Tensor], outputs: str, labels: np.ndarray, found: Findings
-) -> None:
-    rows = spread_out(len(labels), min(len(labels), MAX_SCORED_ROWS))
-    with users_code(lambda cause: failure(top.shapes, cause)):
-        values = [top(batch) for batch in _joined(parts, rows).float().split(EVALUATION_BATCH)]
-    found.notes += other_readings(torch.cat(values).cpu().numpy(), outputs, labels[rows])
-
-
-def _note_half_precision(models: Sequence[Any], top: OwnTop, found: Findings) -> None:
-    if top.dtype in ("float16", "bfloat16"):
-        found.notes.append(
-            f"The top runs only in {top.dtype}, whose rounding hides small changes. An attack that "
-            "follows slopes, such as NES, may understate the exposure: also try Corner."
-        )
-    elif any(precisions(model).intersection(HALVES) for model in models):
-        found.notes.append("Modules in half precision ran in float32 wherever they could.")
