@@ -3,7 +3,7 @@
 import copy
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -356,9 +356,12 @@ def _run(
 def describe(part: object) -> dict[str, Any]:
     """A part's class and plain settings. Any other state of a user's goes into its identity."""
     kind = type(part)
+    given = getattr(part, "__dict__", {})
+    if is_dataclass(part):
+        given = {key.name: getattr(part, key.name) for key in fields(part) if key.init}
     settings = {
         name: value
-        for name, value in getattr(part, "__dict__", {}).items()
+        for name, value in given.items()
         if _is_simple(value) and not name.startswith("_")
     }
     return plain({"_target_": f"{kind.__module__}.{kind.__qualname__}", **settings})

@@ -107,7 +107,7 @@ def cautious(rows):
         ({"top": thirds, "attack": WhiteBox()}, "torch module"),
         ({"top": cautious}, "failed during the run: not in pairs"),
         ({"bottoms": nn.Linear(3, 2)}, "where a list is needed"),
-        ({"round": 3}, "Unknown settings"),
+        ({"round": 3}, "Did you mean 'rounds'"),
     ],
 )
 def test_bad_input_is_named(model, change, message):

@@ -49,4 +49,4 @@ def test_a_failing_report_loses_no_record(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("vfl_repro.analysis.report.run_report", lambda *_: 1 / 0)
     record = quick_audit(MODEL, output_dir=tmp_path)
     assert read_record(tmp_path).metrics == record.metrics
-    assert "its report failed" in caplog.text
+    assert "its report is not complete" in caplog.text

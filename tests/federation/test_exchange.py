@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from vfl_repro import Threat, audit
+from vfl_repro import Threat, UserError, audit
 from vfl_repro.data import Digits
 from vfl_repro.federation.defense import TrainingDefense
-from vfl_repro.federation.exchange import SERVER, Batch, Exchange, Listener
+from vfl_repro.federation.exchange import SERVER, Actor, Batch, Exchange, Listener
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.training import Training, fit
 from vfl_repro.leakage.layouts import Horizontal, Vertical
@@ -162,7 +162,7 @@ def test_a_clients_own_loss_moves_its_bottom_and_stays_out_of_the_message():
     (federation, features), heard = own_network(), [Recorder(0), Recorder(0)]
     plain, shrunk = (
         Exchange([defense], [client]).play(federation, batch_of(features))[0].value
-        for defense, client in zip([None, Shrink()], heard, strict=True)
+        for defense, client in zip([TrainingDefense(), Shrink()], heard, strict=True)
     )
     assert heard[0].gradients[0].value.equal(heard[1].gradients[0].value)
     moved = {name[:9] for name in plain if not plain[name].equal(shrunk[name])}
@@ -247,3 +247,56 @@ def test_a_training_with_listeners_resumes_with_what_they_heard(tmp_path):
     actual = train(resumed, checkpoint)
     assert (resumed.rounds, resumed.total) == (whole.rounds // 2, whole.total)
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+class Scaled(TrainingDefense):
+    def __init__(self, factor, shift):
+        self.factor, self.shift = factor, shift
+
+    def protect_embedding(self, embedding, client, generator):
+        return self.factor * embedding + self.shift
+
+
+def test_defences_act_in_the_order_of_their_list():
+    (federation, features), server = own_network(), Recorder(SERVER)
+    Exchange([Scaled(2, 0), Scaled(1, 3)], [server]).play(federation, batch_of(features))
+    honest = federation.embed(features)[0]
+    assert torch.allclose(server.embeddings[0].value, 2 * honest + 3)
+
+
+def test_two_defences_cannot_both_replace_the_loss():
+    class OwnLoss(TrainingDefense):
+        def loss(self, top, received, generator):
+            return super().loss(top, received, generator)
+
+    with pytest.raises(UserError, match="each have a `loss`"):
+        Exchange([OwnLoss(), OwnLoss()])
+
+
+class Saboteur(Actor):
+    def change_features(self, message):
+        return message.value.zero_()
+
+    def change_embedding(self, message):
+        return message.value + 5
+
+    def change_gradient(self, message):
+        return 0 * message.value
+
+
+def test_an_actor_changes_its_own_batch_and_messages_alone():
+    (federation, features), server = own_network(), Recorder(SERVER)
+    honest, blank = federation.embed(features), federation.bottoms[1](torch.zeros(6, 3))
+    exchange = Exchange(listeners=[server], actors=[Saboteur(1)])
+    gradients = exchange.play(federation, batch_of(features))[0].value
+    assert features[1].all()
+    assert server.embeddings[0].value.equal(honest[0])
+    assert torch.allclose(server.embeddings[1].value, blank + 5)
+    assert gradients["bottoms.0.net.0.bias"].all()
+    assert not gradients["bottoms.1.net.0.bias"].any()
+
+
+def test_an_actor_of_no_client_is_refused():
+    federation, features = own_network()
+    with pytest.raises(UserError, match="numbered from 0 to 1"):
+        Exchange(actors=[Saboteur(2)]).play(federation, batch_of(features))
