@@ -39,13 +39,33 @@ def play(bandit, reward, rounds):
 
 @given(sizes)
 def test_arms_are_numbered_in_lexicographic_order(size):
-    arms, listed = Arms(*size), list(combinations(range(size[0]), size[1]))
+    arms = Arms(*size)
+    listed = list(combinations(range(size[0]), size[1]))
     assert [arms.members(arm) for arm in range(arms.count)] == listed
     assert [arms.number(members) for members in listed] == list(range(len(listed)))
 
 
 def test_arm_5_is_clients_1_and_7():
     assert started(FixedArm(clients=[7, 1]), 7, 2).choose() == 5
+
+
+def test_one_client_needs_no_list():
+    assert started(FixedArm(clients=3), 7, 1).choose() == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        (EmpiricalMaxTS, {"warmup": True}, "bandit.warmup=True is not valid. Use a whole number"),
+        (ThompsonSampling, {"posterior": "sd"}, "Use one of: variance, std"),
+        (LinearTS, {"noise": 0}, "bandit.noise=0 is not valid. Use a number above 0"),
+        (Greedy, {"trials": "5"}, "bandit.trials=5 is not valid"),
+        (FixedArm, {"clients": [0, 1]}, "bandit.clients=.* at least 1"),
+    ],
+)
+def test_a_bad_setting_is_refused_at_once(kind, settings, message):
+    with pytest.raises(UserError, match=message):
+        kind(**settings)
 
 
 def test_competitive_set_matches_an_example_worked_by_hand():
@@ -88,7 +108,8 @@ def test_regret_is_within_a_tenth_of_an_independent_implementation(bandit, expec
 @pytest.mark.parametrize("kind", [*LEARNERS, RandomArm, FixedArm])
 @given(size=sizes, seed=st.integers(0, 99))
 def test_a_bandit_plays_valid_arms_and_forgets_its_last_run(kind, size, seed):
-    bandit, problem = kind(), GaussianArms(Arms(*size))
+    bandit = kind()
+    problem = GaussianArms(Arms(*size))
     first, second = (simulate(bandit, problem, 30, seed) for _ in range(2))
     assert first.equals(second)
     assert first["arm"].between(0, problem.arms.count - 1).all()
@@ -105,7 +126,8 @@ def test_a_learner_finds_the_best_pair(kind):
 def test_linear_ts_handles_14_of_28_clients():
     worth = np.linspace(0, 0.06, 28)
     played = play(started(LinearTS(), 28, 14), lambda members: worth[list(members)].sum(), 400)
-    best, random = worth[14:].sum(), worth.sum() / 2
+    best = worth[14:].sum()
+    random = worth.sum() / 2
     reached = np.mean([worth[list(members)].sum() for members in played[-50:]])
     assert reached > random + 0.6 * (best - random)
 

@@ -1,7 +1,4 @@
-"""What every bandit implements.
-
-The arms: every set of C of M clients, numbered from 0 in lexicographic order.
-"""
+"""What every bandit implements, and the arms among which it chooses."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -20,7 +17,12 @@ MAX_ARMS = 2**62  # an arm's number must fit a 64-bit column
 
 @dataclass(frozen=True)
 class Arms:
-    """Converts between an arm's number and its clients, counted from 0, without listing arms."""
+    """Every set of `corrupt` clients, numbered from 0 in lexicographic order, but never listed.
+
+    Args:
+        clients: How many clients there are. Here they are counted from 0.
+        corrupt: How many of them an arm corrupts.
+    """
 
     clients: int
     corrupt: int
@@ -51,6 +53,7 @@ class Arms:
         return self.count
 
     def members(self, arm: int) -> tuple[int, ...]:
+        """The clients of an arm."""
         if self.corrupt == 1:
             return (arm,)
         chosen: list[int] = []
@@ -65,16 +68,22 @@ class Arms:
         return tuple(chosen)
 
     def number(self, members: Iterable[int]) -> int:
+        """The arm of these clients."""
         ranked = enumerate(sorted(members))
         later = sum(comb(self.clients - 1 - client, self.corrupt - rank) for rank, client in ranked)
         return self.count - 1 - later
 
     def random(self, rng: np.random.Generator) -> int:
+        """An arm drawn uniformly."""
         return int(rng.integers(self.count))
 
 
 class Bandit(ABC):
-    """Chooses an arm each round and learns from its reward, which lies in [0, 1]."""
+    """Chooses an arm each round and learns from its reward, which lies in [0, 1].
+
+    A subclass implements `choose`, and to learn also `observe`. Once `start` has been called, it
+    has the `arms`, and draws from `rng` so that a run can be repeated.
+    """
 
     arms: Arms
     rng: np.random.Generator
@@ -97,6 +106,7 @@ class Bandit(ABC):
 
 
 def checked_choice(bandit: Bandit) -> int:
+    """The bandit's next arm, which a user's own bandit may get wrong."""
     arm = bandit.choose()
     if not isinstance(arm, Integral) or not 0 <= arm < bandit.arms.count:
         raise UserError(

@@ -2,35 +2,56 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
 from vfl_repro.bandits.base import Arms, Bandit
-from vfl_repro.errors import UserError, require_int, require_number
+from vfl_repro.errors import UserError
+from vfl_repro.support.settings import Count, Natural, NonNegative, Settings, whole_number
 
 
-class RandomArm(Bandit):
+@dataclass(eq=False)
+class RandomArm(Settings, Bandit):
+    """Plays an arm drawn uniformly in every round. It has no arguments."""
+
+    group = "bandit"
+
     def choose(self) -> int:
         return self.arms.random(self.rng)
 
 
-class FixedArm(Bandit):
-    """Always plays `clients`, numbered from 1, if they are given, and else `arm`."""
+@dataclass(eq=False)
+class FixedArm(Settings, Bandit):
+    """Plays the same arm in every round.
 
-    def __init__(self, arm: int = 0, clients: Sequence[int] | None = None) -> None:
-        self.arm = arm
-        self.clients = clients
+    Args:
+        arm: Its number, from 0.
+        clients: Its clients, numbered from 1. If they are given, `arm` plays no part.
+    """
+
+    group = "bandit"
+
+    arm: Natural = 0
+    clients: Sequence[Count] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.clients, Integral):
+            self.clients = [self.clients]
+        super().__post_init__()
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
         if self.clients is None:
-            self._arm = require_int("bandit.arm", self.arm, 0, arms.count - 1)
+            self._arm = whole_number("bandit.arm", self.arm, 0, arms.count - 1)
             return
-        given = self.clients if isinstance(self.clients, Sequence) else [self.clients]
-        members = {require_int("bandit.clients", client, 1, arms.clients) - 1 for client in given}
-        if len(members) != arms.corrupt or len(given) != arms.corrupt:
+        members = {
+            whole_number("bandit.clients", client, 1, arms.clients) - 1 for client in self.clients
+        }
+        if len(members) != arms.corrupt or len(self.clients) != arms.corrupt:
             raise UserError(
-                f"bandit.clients={list(given)} must name {arms.corrupt} different clients, "
+                f"bandit.clients={list(self.clients)} must name {arms.corrupt} different clients, "
                 "as many as threat.corrupt."
             )
         self._arm = arms.number(members)
@@ -39,11 +60,17 @@ class FixedArm(Bandit):
         return self._arm
 
 
-class Ucb(Bandit):
-    """UCB1 (Auer, Cesa-Bianchi and Fischer 2002). `scale` multiplies its bonus."""
+@dataclass(eq=False)
+class Ucb(Settings, Bandit):
+    """UCB1 (Auer, Cesa-Bianchi and Fischer 2002): the arm with the best mean plus a bonus.
 
-    def __init__(self, scale: float = 1.0) -> None:
-        self.scale = require_number("bandit.scale", scale)
+    Args:
+        scale: Multiplies the bonus.
+    """
+
+    group = "bandit"
+
+    scale: NonNegative = 1.0
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
@@ -64,11 +91,17 @@ class Ucb(Bandit):
         self._sums[arm] += reward
 
 
-class Greedy(Bandit):
-    """Adds one client at a time: the best after `trials` plays each with random partners."""
+@dataclass(eq=False)
+class Greedy(Settings, Bandit):
+    """Adds one client at a time: the one that did best with random partners.
 
-    def __init__(self, trials: int = 5) -> None:
-        self.trials = require_int("bandit.trials", trials, 1)
+    Args:
+        trials: How often each candidate is played before a client is added.
+    """
+
+    group = "bandit"
+
+    trials: Count = 5
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)

@@ -1,35 +1,43 @@
 """Thompson sampling on a Bayesian linear model of the reward, which never lists the arms."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from vfl_repro.bandits.base import Arms, Bandit
-from vfl_repro.errors import UserError, require_number
+from vfl_repro.errors import UserError
+from vfl_repro.support.settings import NonNegative, Positive, Settings
 
 MAX_WEIGHTS = 2100  # the posterior is a dense square matrix; this allows 64 clients with pairs
 SEARCH_STARTS = 4
 
 
-class LinearTS(Bandit):
-    """The reward is a constant, plus a weight for each corrupted client and for each pair of them.
+@dataclass(eq=False)
+class LinearTS(Settings, Bandit):
+    """Thompson sampling on a linear model, for more arms than can be listed.
 
-    The arguments are standard deviations: the priors of the two kinds of weight (`pair_scale=0`
-    drops the pairs), and of a reward around the model's value.
+    The reward is a constant, plus a weight for each corrupted client and for each pair of them.
+
+    Args:
+        client_scale: The prior standard deviation of a client's weight.
+        pair_scale: That of a pair's weight. 0 drops the pairs.
+        noise: The standard deviation of a reward around the model's value.
     """
 
-    def __init__(
-        self, client_scale: float = 0.05, pair_scale: float = 0.007, noise: float = 0.02
-    ) -> None:
-        self.client_scale = require_number("bandit.client_scale", client_scale, above=True)
-        self.pair_scale = require_number("bandit.pair_scale", pair_scale)
-        self.noise = require_number("bandit.noise", noise, above=True)
+    group = "bandit"
+
+    client_scale: Positive = 0.05
+    pair_scale: NonNegative = 0.007
+    noise: Positive = 0.02
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
         paired = arms.clients if self.pair_scale > 0 and arms.corrupt > 1 else 0
         pairs = paired * (paired - 1) // 2
-        if 1 + arms.clients + pairs > MAX_WEIGHTS:
+        weights = 1 + arms.clients + pairs
+        if weights > MAX_WEIGHTS:
             raise UserError(
-                f"bandit=linear_ts would need {1 + arms.clients + pairs:,} weights, and the limit "
+                f"bandit=linear_ts would need {weights:,} weights, and the limit "
                 f"is {MAX_WEIGHTS:,}. Use bandit.pair_scale=0 or fewer clients."
             )
         self._pairs = np.triu_indices(paired, 1)
@@ -46,6 +54,7 @@ class LinearTS(Bandit):
         pairs = np.zeros((len(singles), len(singles)))
         pairs[self._pairs] = pair_weights
         pairs += pairs.T
+        # The best arm under pair weights is hard to find, so climb from a few.
         starts = [self._last, *(self.arms.random(self.rng) for _ in range(SEARCH_STARTS - 1))]
         peaks = [_climb(self._mask(start), singles, pairs) for start in starts]
         best = max(peaks, key=lambda mask: mask @ singles + mask @ pairs @ mask / 2)

@@ -1,27 +1,27 @@
 """Gaussian Thompson sampling, and E-TS (Yao et al., ICLR 2024), which prunes its arms."""
 
 import logging
+import math
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from vfl_repro.bandits.base import Arms, Bandit
-from vfl_repro.errors import require_choice, require_int, require_number
+from vfl_repro.support.settings import Natural, Positive, Settings
 
 # The power of 1/(n+1) that gives the posterior's standard deviation.
 POSTERIORS = {"variance": 0.5, "std": 1.0}
+Posterior = Literal["variance", "std"]
 
 log = logging.getLogger(__name__)
 
 
-class ThompsonSampling(Bandit):
-    """After n pulls the posterior's variance, or with "std" its deviation, is 1/(n+1).
+class _GaussianPosteriors(Bandit):
+    """Keeps a posterior for each arm's mean, and plays the arm whose draw from it is highest."""
 
-    `scale` multiplies the standard deviation.
-    """
-
-    def __init__(self, posterior: str = "variance", scale: float = 1.0) -> None:
-        self._power = POSTERIORS[require_choice("bandit.posterior", posterior, POSTERIORS)]
-        self.scale = require_number("bandit.scale", scale, above=True)
+    posterior: Posterior
+    scale: float
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
@@ -41,27 +41,45 @@ class ThompsonSampling(Bandit):
     def observe(self, arm: int, reward: float) -> None:
         self.pulls[arm] += 1
         self.means[arm] += (reward - self.means[arm]) / self.pulls[arm]
-        self._deviations[arm] = self.scale / (self.pulls[arm] + 1) ** self._power
+        self._deviations[arm] = self.scale / (self.pulls[arm] + 1) ** POSTERIORS[self.posterior]
 
 
-class EmpiricalMaxTS(ThompsonSampling):
-    """TS for `warmup` rewarded rounds (2N if None), then TS over the competitive set.
+@dataclass(eq=False)
+class ThompsonSampling(Settings, _GaussianPosteriors):
+    """Gaussian Thompson sampling (TS).
 
-    `maximum="integer"` and `competitive="authors"` follow its authors' code, and not their text.
+    Args:
+        posterior: What is 1/(n+1) after n pulls of an arm: its posterior's "variance", as in the
+            E-TS paper, or its "std", as in its authors' code.
+        scale: Multiplies the posterior's standard deviation.
     """
 
-    def __init__(
-        self,
-        warmup: int | None = None,
-        posterior: str = "variance",
-        scale: float = 1.0,
-        maximum: str = "real",
-        competitive: str = "paper",
-    ) -> None:
-        super().__init__(posterior, scale)
-        self.maximum = require_choice("bandit.maximum", maximum, ("real", "integer"))
-        self.competitive = require_choice("bandit.competitive", competitive, ("paper", "authors"))
-        self.warmup = None if warmup is None else require_int("bandit.warmup", warmup)
+    group = "bandit"
+
+    posterior: Posterior = "variance"
+    scale: Positive = 1.0
+
+
+@dataclass(eq=False)
+class EmpiricalMaxTS(Settings, _GaussianPosteriors):
+    """E-TS: Thompson sampling that after a warm-up draws only among the competitive arms.
+
+    Args:
+        warmup: The rewarded rounds of plain Thompson sampling. None is twice the number of arms.
+        posterior: As for `ThompsonSampling`.
+        scale: Multiplies the posterior's standard deviation.
+        maximum: An arm's running maximum is "real", or as in the authors' code an "integer", which
+            stays 0 until a reward is 1.
+        competitive: Whose rule picks the competitive set: "paper", or "authors" for their code's.
+    """
+
+    group = "bandit"
+
+    warmup: Natural | None = None
+    posterior: Posterior = "variance"
+    scale: Positive = 1.0
+    maximum: Literal["real", "integer"] = "real"
+    competitive: Literal["paper", "authors"] = "paper"
 
     def start(self, arms: Arms, rng: np.random.Generator) -> None:
         super().start(arms, rng)
@@ -78,8 +96,8 @@ class EmpiricalMaxTS(ThompsonSampling):
 
     def competitive_set(self) -> np.ndarray:
         """The arms whose mean running maximum reaches the best mean of a well-tried arm."""
-        rounds = self.rewarded + (self.competitive == "authors")
-        well_tried = self.pulls >= min(-(-rounds // self.arms.count), self.pulls.max())
+        rounds = self.rewarded + 1 if self.competitive == "authors" else self.rewarded
+        well_tried = self.pulls >= min(math.ceil(rounds / self.arms.count), self.pulls.max())
         leader = np.where(well_tried, self.means, -np.inf).argmax()
         competitive = self.mean_maxima >= self.means[leader]
         competitive[leader] = True  # rounding, or an integer maximum, could leave it out
@@ -103,9 +121,8 @@ class EmpiricalMaxTS(ThompsonSampling):
     def observe(self, arm: int, reward: float) -> None:
         super().observe(arm, reward)
         self.rewarded += 1
-        self.maxima[arm] = max(
-            self.maxima[arm], int(reward) if self.maximum == "integer" else reward
-        )
+        counted = int(reward) if self.maximum == "integer" else reward
+        self.maxima[arm] = max(self.maxima[arm], counted)
         self.mean_maxima[arm] += (self.maxima[arm] - self.mean_maxima[arm]) / self.pulls[arm]
 
     def status(self) -> dict[str, float]:
