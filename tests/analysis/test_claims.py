@@ -3,12 +3,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from vfl_repro.analysis.figures.claims import Scope, judge
+from vfl_repro.analysis.figures.claims import Conditions, judge
 from vfl_repro.analysis.figures.plots import plotted_numbers
 
 ALONE = {"text": "a is large", "measure": "asr", "of": {"series": "a"}}
 BEATS = ALONE | {"minus": {"series": "b"}}
-AS_PUBLISHED = Scope("paper", "authors")
+AS_PUBLISHED = Conditions("paper", "authors")
 
 
 def made_up(series, values, x=np.nan, panel="p", first_seed=0):
@@ -17,12 +17,12 @@ def made_up(series, values, x=np.nan, panel="p", first_seed=0):
     return pd.DataFrame(place | {"replicate": seeds, "value": np.array(values, dtype=float)})
 
 
-def judged(claim, *parts, scope=AS_PUBLISHED):
-    return judge([claim], pd.concat(parts, ignore_index=True), scope)
+def judged(claim, *parts, conditions=AS_PUBLISHED):
+    return judge([claim], pd.concat(parts, ignore_index=True), conditions)
 
 
-def verdict(claim, *parts, scope=AS_PUBLISHED):
-    return judged(claim, *parts, scope=scope)["verdict"].tolist()
+def verdict(claim, *parts, conditions=AS_PUBLISHED):
+    return judged(claim, *parts, conditions=conditions)["verdict"].tolist()
 
 
 def interval(claim, *parts, **options):
@@ -42,21 +42,25 @@ def interval(claim, *parts, **options):
 def test_a_claim_is_true_false_too_noisy_or_too_small(values, expected):
     parts = made_up("a", values), made_up("b", [0.50, 0.51, 0.49, 0.50])
     assert verdict(BEATS | {"above": 0}, *parts) == [expected]
-    assert verdict(BEATS | {"above": 0}, *parts, scope=Scope("tiny", "authors")) == ["not tested"]
+    assert verdict(BEATS | {"above": 0}, *parts, conditions=Conditions("tiny", "authors")) == [
+        "not tested"
+    ]
     opposite = {"holds": "does not hold", "does not hold": "holds"}.get(expected, expected)
     assert verdict(BEATS | {"below": 0}, *parts) == [opposite]
 
 
 @pytest.mark.parametrize(
-    "scope",
+    "conditions",
     [
-        Scope("paper", "strict"),
-        Scope("quick", "authors"),
-        Scope("paper, with departures", "authors"),
+        Conditions("paper", "strict"),
+        Conditions("quick", "authors"),
+        Conditions("paper, with departures", "authors"),
     ],
 )
-def test_a_claim_fails_only_as_its_authors_ran_it(scope):
-    assert verdict(ALONE | {"above": 1}, made_up("a", [0] * 3), scope=scope) == ["not seen here"]
+def test_a_claim_fails_only_as_its_authors_ran_it(conditions):
+    assert verdict(ALONE | {"above": 1}, made_up("a", [0] * 3), conditions=conditions) == [
+        "not seen here"
+    ]
 
 
 def test_a_tie_without_any_signal_is_inconclusive_and_a_missing_series_untested():
@@ -91,7 +95,8 @@ def test_gains_are_paired():
 
 
 def test_runs_that_share_a_seed_are_pairs_and_others_get_welchs_interval():
-    first, second = [11.0, 52.0, 94.0, 7.0], [10.0, 50.0, 91.0]
+    first = [11.0, 52.0, 94.0, 7.0]
+    second = [10.0, 50.0, 91.0]
     parts = made_up("a", first), made_up("b", second)[::-1]
     paired = stats.ttest_rel(first[:3], second).confidence_interval()
     assert interval(BEATS, *parts) == pytest.approx((2, *paired))
@@ -102,7 +107,8 @@ def test_runs_that_share_a_seed_are_pairs_and_others_get_welchs_interval():
 
 @pytest.mark.parametrize("replicates", [3, 10])
 def test_intervals_cover_a_known_effect_95_times_in_100(replicates):
-    rng, parts = np.random.default_rng(1), []
+    rng = np.random.default_rng(1)
+    parts = []
     for panel in range(200):
         luck = rng.normal(0, 5, replicates)
         parts += [made_up("a", luck + rng.normal(2, 1, replicates), panel=f"p{panel}")]
@@ -131,7 +137,8 @@ def test_a_share_counts_a_time_never_reached_as_late():
 
 def test_recovered_images_are_counted_and_not_averaged():
     claim = ALONE | {"statistic": "count", "where": {"above": 25}}
-    images, one_run = made_up("a", [99, 99, 24, 20]), Scope("paper", "authors", one_run=True)
-    assert interval(claim, images, scope=one_run) == (2, 2, 2)
+    images = made_up("a", [99, 99, 24, 20])
+    one_run = Conditions("paper", "authors", one_run=True)
+    assert interval(claim, images, conditions=one_run) == (2, 2, 2)
     runs = [images.assign(replicate=seed) for seed in range(3)]
     assert interval(claim, *runs) == (2, 2, 2)

@@ -10,6 +10,9 @@ import yaml
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.result import FigureData
 from vfl_repro.analysis.style import COLOURS, looks
+from vfl_repro.records import notes
+from vfl_repro.records.notes import Note
+from vfl_repro.records.tables import write_table
 
 ROOT = Path(__file__).resolve().parents[2]
 SPEC = {
@@ -22,7 +25,7 @@ SPEC = {
 PLACE = {"measure": "accuracy", "panel": "Accuracy", "series": "Caltech-7", "x": np.nan}
 DATA = pd.DataFrame(PLACE | {"replicate": range(3), "value": [0.5, 0.51, 0.52]})
 FIGURE = FigureData("made_up", "paper", DATA, protocol="authors", redrawn=["seed"])
-STAND_IN = "A stand-in, not Caltech-7: handwritten.mat has 2,000 samples of 10 classes in 6 views."
+STAND_IN = Note("Other digits.", notes.STAND_IN, replaces="Caltech-7", name="handwritten.mat")
 
 
 def test_a_picture_is_one_column_wide_with_embedded_fonts_and_its_caption_beside_it(tmp_path):
@@ -67,7 +70,8 @@ def test_a_caption_says_when_the_clean_accuracy_caps_the_asr(measure, change, sa
 
 def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
     changes = [{"scale": "quick"}, {"reduced": ["pool=8"]}, {}, {"protocol": "strict"}]
-    lines = files.claims_summary([(SPEC, replace(FIGURE, **one)) for one in changes]).splitlines()
+    figures = [(SPEC, replace(FIGURE, **change)) for change in changes]
+    lines = files.claims_summary(figures).splitlines()
     assert [line.split(" | ")[2:5] for line in lines[2:]] == [
         ["does not hold", "authors", "paper"],
         ["not seen here", "strict", "paper"],
@@ -77,6 +81,27 @@ def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
 def test_a_stand_in_appears_under_its_own_name():
     numbers = files.plotted(SPEC, replace(FIGURE, notes=[STAND_IN]))
     assert numbers["series"].tolist() == ["handwritten.mat"]
+
+
+@pytest.mark.parametrize(
+    ("note", "published"),
+    [(Note("Some rows.", notes.PARTIAL_DATA), False), ("Not the complete stand-in.", True)],
+)
+def test_a_stored_note_counts_by_its_kind_and_not_by_its_words(note, published, tmp_path):
+    result.save(tmp_path, replace(FIGURE, notes=[note]))
+    figure = result.load(tmp_path)
+    assert figure.notes == [note]
+    assert files.plotted(SPEC, figure)["published"].notna().tolist() == [published]
+
+
+def test_the_committed_captions_and_points_follow_from_the_committed_numbers(tmp_path):
+    for path in (ROOT / "outputs/reference").rglob("figure.json"):
+        figure = result.load(path.parent)
+        spec = yaml.safe_load((ROOT / f"conf/figure/{figure.name}.yaml").read_text())
+        caption = path.with_name(f"{figure.name}.txt").read_text()
+        assert figure.caption(spec) == caption.splitlines(), path
+        write_table(tmp_path / "plotted.csv", files.plotted(spec, figure))
+        assert (tmp_path / "plotted.csv").read_text() == path.with_name("plotted.csv").read_text()
 
 
 def test_the_two_goals_of_a_task_with_two_classes_are_one_panel():

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from vfl_repro import Record, UserError, read_record
 from vfl_repro.analysis.report import run_report
+from vfl_repro.records.notes import REMARK, STAND_IN, Note
 from vfl_repro.records.record import write_record
 from vfl_repro.records.tables import read_table, write_table
 from vfl_repro.support import cache
@@ -44,12 +45,26 @@ def test_a_record_survives_writing(tmp_path):
     assert (read.images["a"] == image).all()
 
 
+def test_notes_are_stored_as_text_and_keep_their_kinds(tmp_path):
+    notes = ["Plain.", Note("Other data.", STAND_IN, name="mine", rows=np.int64(3))]
+    write_record(tmp_path, Record("evasion", {}, pd.DataFrame(), notes=notes))
+    assert json.loads((tmp_path / "summary.json").read_text())["notes"] == notes
+    read = read_record(tmp_path).notes
+    assert read == notes
+    assert [note.kind for note in read] == [REMARK, STAND_IN]
+    assert [note.values for note in read] == [{}, {"name": "mine", "rows": 3}]
+
+
 def test_stored_formats_of_version_1_still_open():
     record = read_record(VERSION_1 / "run")
     assert len(record.rounds) == record.config["rounds"] == 3
     assert record.metrics["queries"] == record.rounds["queries"].sum()
     assert "ASR against query budget" in run_report(record)
+
+
+def test_a_cache_entry_of_version_1_is_not_used(caplog):
     assert cache.load_arrays(VERSION_1 / "arrays.safetensors") is None
+    assert "will be rebuilt" in caplog.text
 
 
 def test_a_newer_or_damaged_record_is_named(tmp_path):
@@ -87,7 +102,8 @@ def test_names_in_a_record_of_the_first_release_are_text(tmp_path):
 
 def numbered(number):
     """A record that has its number in every file."""
-    table, image = pd.DataFrame({"n": [number]}), np.full((1, 1), number, dtype=np.uint8)
+    table = pd.DataFrame({"n": [number]})
+    image = np.full((1, 1), number, dtype=np.uint8)
     parts = {"tables": {"both": table, f"only{number}": table}, "images": {"image": image}}
     return Record("evasion", {}, table, **parts, config={"n": number}, identity={"n": str(number)})
 
@@ -99,7 +115,8 @@ def numbers_in(folder):
 
 
 def test_a_writer_killed_at_any_step_leaves_the_old_record_or_the_new(tmp_path, monkeypatch):
-    folder, copies = tmp_path / "run", []
+    folder = tmp_path / "run"
+    copies = []
     write_record(folder, numbered(1), "the old page")
 
     def copying(step):

@@ -7,7 +7,6 @@ from typing import Any
 
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
-from vfl_repro.records.upgrade import with_todays_keys
 from vfl_repro.support.keys import divides_runs
 
 DATA = "data"
@@ -28,10 +27,13 @@ class Group:
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
@@ -45,24 +47,20 @@ def setting_text(value: Any) -> str:
 
 
 def group_runs(records: Sequence[Record]) -> list[Group]:
+    """One group for each combination of settings, labelled by the keys that tell them apart."""
     settings = [_settings(record) for record in records]
     _add_versions(records, settings)
-    overridden = dict.fromkeys(key for record in records for key in record.overrides)
-    keys = [key for key in overridden if len({one.get(key) for one in settings}) > 1]
-    # Runs may differ in more than overrides: a preset, an edited file, other data.
-    others = list(dict.fromkeys(key for one in settings for key in one))
-    keys = needed_keys(settings, others, keys)
-    if max(map(len, labels(settings, keys))) > SHORT_LABEL:
-        keys = needed_keys(settings, keys, [])
+    keys = _label_keys(records, settings)
     members = defaultdict(list)
-    for label, one, record in zip(labels(settings, keys), settings, records, strict=True):
-        members[label].append((one, record))
+    for label, own, record in zip(labels(settings, keys), settings, records, strict=True):
+        members[label].append((own, record))
     groups = []
     for label, found in members.items():
         # A run that was made twice is one seed, not two.
         runs = {repr(sorted(seeds_of(record).items())): record for _, record in found}
-        own = found[0][0]
-        groups.append(Group(label, own, {k: own[k] for k in keys if k in own}, [*runs.values()]))
+        shared, _ = found[0]
+        differing = {key: shared[key] for key in keys if key in shared}
+        groups.append(Group(label, shared, differing, list(runs.values())))
     return groups
 
 
@@ -72,7 +70,7 @@ def needed_keys(
     """`start`, and each candidate that tells apart settings that the keys before it do not."""
 
     def kinds(keys: Sequence[str]) -> int:
-        return len({tuple(one.get(key) for key in keys) for one in settings})
+        return len({tuple(run.get(key) for key in keys) for run in settings})
 
     keys = list(start)
     for key in candidates:
@@ -82,34 +80,51 @@ def needed_keys(
 
 
 def labels(settings: Sequence[Mapping[str, str]], keys: Sequence[str]) -> list[str]:
-    """Each one's values of `keys`. A key's values are shortened if they then still differ."""
+    """Each run's values of `keys`. A key's values are shortened if they then still differ."""
     shown = {}
     for key in keys:
-        short = {one[key]: shortened(one[key]) for one in settings if key in one}
-        shown[key] = short if len(set(short.values())) == len(short) else {v: v for v in short}
-    named = ([f"{key}={shown[key][one[key]]}" for key in keys if key in one] for one in settings)
-    return [" ".join(parts) or "all runs" for parts in named]
+        values = {run[key] for run in settings if key in run}
+        still_differ = len({shortened(value) for value in values}) == len(values)
+        shown[key] = {value: shortened(value) if still_differ else value for value in values}
+    return [
+        " ".join(f"{key}={shown[key][run[key]]}" for key in keys if key in run) or "all runs"
+        for run in settings
+    ]
+
+
+def _label_keys(records: Sequence[Record], settings: Sequence[dict[str, str]]) -> list[str]:
+    overridden = dict.fromkeys(key for record in records for key in record.overrides)
+    varied = [key for key in overridden if len({run.get(key) for run in settings}) > 1]
+    # Runs may differ in more than overrides: a preset, an edited file, other data.
+    every_key = list(dict.fromkeys(key for run in settings for key in run))
+    keys = needed_keys(settings, every_key, varied)
+    if max(map(len, labels(settings, keys))) > SHORT_LABEL:
+        return needed_keys(settings, keys, [])
+    return keys
 
 
 def _settings(record: Record) -> dict[str, str]:
-    config = flatten(with_todays_keys(record.config))
-    everything = record.choices | config | {DATA: (record.data_checksum or "")[:8]}
+    checksum = (record.data_checksum or "")[:8]
+    everything = record.choices | flatten(record.config) | {DATA: checksum}
     return {
         key: setting_text(value)
         for key, value in everything.items()
-        if not key.endswith("seed") and divides_runs(key)
+        if divides_runs(key) and not key.endswith("seed")
     }
 
 
 def _add_versions(records: Sequence[Record], settings: Sequence[dict[str, str]]) -> None:
     """Where runs of equal settings had different code or weights for a part, name its version."""
     alike = defaultdict(list)
-    for record, one in zip(records, settings, strict=True):
-        identity = {p: UNKNOWN if d.startswith(UNKNOWN) else d for p, d in record.identity.items()}
-        alike[frozenset(one.items())].append((identity, one))
+    for record, own in zip(records, settings, strict=True):
+        identity = {
+            part: UNKNOWN if digest.startswith(UNKNOWN) else digest
+            for part, digest in record.identity.items()
+        }
+        alike[frozenset(own.items())].append((identity, own))
     for runs in alike.values():
         known = [identity for identity, _ in runs if identity]
         for part in dict.fromkeys(part for identity in known for part in identity):
             if part not in SHARED_PARTS and len({identity.get(part) for identity in known}) > 1:
-                for identity, one in runs:
-                    one[f"{part}.version"] = identity.get(part, UNKNOWN)[:8]
+                for identity, own in runs:
+                    own[f"{part}.version"] = identity.get(part, UNKNOWN)[:8]

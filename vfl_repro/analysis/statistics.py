@@ -1,5 +1,6 @@
 """Intervals and curves: pure functions over arrays."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +17,14 @@ class Interval(NamedTuple):
     high: np.ndarray
 
 
+class Estimate(NamedTuple):
+    """One number with its interval."""
+
+    value: float
+    low: float
+    high: float
+
+
 def student(values: ArrayLike) -> Interval:
     """The mean over axis 0 (replicates) with Student's interval, which is NaN for one replicate.
 
@@ -25,7 +34,8 @@ def student(values: ArrayLike) -> Interval:
     count = array.count(0)
     mean = np.ma.filled(array.mean(0), np.nan)
     with np.errstate(invalid="ignore", divide="ignore"):
-        error = np.sqrt(np.ma.filled(((array - mean) ** 2).sum(0), np.nan) / count / (count - 1))
+        squares = np.ma.filled(((array - mean) ** 2).sum(0), np.nan)
+        error = np.sqrt(squares / count / (count - 1))
     half = scipy.stats.t.ppf(0.975, count - 1) * error
     return Interval(mean, mean - half, mean + half)
 
@@ -39,14 +49,9 @@ def wilson(successes: ArrayLike, trials: ArrayLike) -> Interval:
 def _wilson(successes: int, trials: int) -> tuple[float, ...]:
     if not trials:
         return np.nan, np.nan, np.nan
-    test = scipy.stats.binomtest(int(successes), int(trials), p=successes / trials)  # fastest p
+    # The interval does not depend on p, and this one spares SciPy the search for a p-value.
+    test = scipy.stats.binomtest(int(successes), int(trials), p=successes / trials)
     return test.statistic, *test.proportion_ci(method="wilson")
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
 
 
 def exact_share(successes: float, trials: int, miss: float = 0.05) -> Estimate:
@@ -72,7 +77,7 @@ def auc_interval(auc: float, positives: int, negatives: int) -> Estimate:
 
 def thinning(length: int, most: int) -> slice:
     """At most `most` evenly spaced positions, of which the last is the end."""
-    stride = -(-length // most)
+    stride = math.ceil(length / most)
     return slice((length - 1) % stride, None, stride)
 
 

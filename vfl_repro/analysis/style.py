@@ -34,7 +34,8 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a user's column name is a dollar sign
 }
 PAPER_STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "lines.linewidth": 1.2}
-ONE_COLUMN, TWO_COLUMNS = 3.25, 6.75  # inches
+ONE_COLUMN = 3.25  # inches
+TWO_COLUMNS = 6.75
 
 # A series has one of these colours in every figure and report. Any other takes one that is free.
 NAMED_SERIES = (
@@ -58,6 +59,7 @@ def styled(changes: Mapping[Any, Any] | None = None) -> Iterator[None]:
 def looks(series: Sequence[str]) -> dict[str, dict[str, str]]:
     """The colour and dashes of each of a figure's series."""
     named = {name: index for index, names in enumerate(NAMED_SERIES) for name in names}
+    # Of two series with one named colour, the first gets it.
     taken = {named[name]: name for name in reversed(series) if name in named}
     fixed = {name: index for index, name in taken.items()}
     free = cycle(index for index in range(len(COLOURS) * len(DASHES)) if index not in taken)
@@ -89,6 +91,7 @@ def log_scale(axes: Axes, which: str = "x") -> None:
 def plot_band(
     axes: Axes, x: ArrayLike, y: Interval, label: str | None = None, **style: Any
 ) -> None:
+    """A line with its interval as a band."""
     (line,) = axes.plot(x, y.mean, label=label, **style)
     axes.fill_between(x, y.low, y.high, color=line.get_color(), alpha=0.18, linewidth=0)
 

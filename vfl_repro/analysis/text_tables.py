@@ -24,7 +24,8 @@ LATEX_WORDS |= {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" fo
 
 
 def _one_line(value: object) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in str(value)).split())
+    printable = "".join(character if character.isprintable() else " " for character in str(value))
+    return " ".join(printable.split())
 
 
 def markdown_text(value: object) -> str:
@@ -46,15 +47,20 @@ def markdown(table: pd.DataFrame) -> str:
 def latex(table: pd.DataFrame, caption: str) -> str:
     """Needs the booktabs package."""
     head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in _rows(table))
-    lines = [r"\begin{table}", rf"\caption{{{latex_text(caption)}}}"]
-    lines += [
-        rf"\begin{{tabular}}{{{'l' * table.shape[1]}}}",
+    alignment = "l" * table.shape[1]
+    lines = [
+        r"\begin{table}",
+        rf"\caption{{{latex_text(caption)}}}",
+        rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         head,
         r"\midrule",
         *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
     ]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    return "\n".join(lines) + "\n"
 
 
 def _rows(table: pd.DataFrame) -> list[list[object]]:

@@ -3,6 +3,7 @@
 Code never reads a note's text, so any note can be reworded. The kinds that code reads are here.
 """
 
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 REMARK = "remark"  # the kind of any plain text
@@ -33,3 +34,18 @@ class Note(str):
 
 def as_note(text: str) -> Note:
     return text if isinstance(text, Note) else Note(text)
+
+
+def store_notes(notes: Iterable[str]) -> dict[str, Any]:
+    """Two keys for a JSON file: the texts, and in the same order each one's kind and values."""
+    typed = [as_note(note) for note in notes]
+    return {
+        "notes": [str(note) for note in typed],
+        "note_kinds": [{"kind": note.kind, "values": note.values} for note in typed],
+    }
+
+
+def load_notes(stored: Mapping[str, Any]) -> list[str]:
+    """The notes in the content of a JSON file that has the keys of `store_notes`."""
+    pairs = zip(stored["notes"], stored["note_kinds"], strict=True)
+    return [Note(text, about["kind"], **about["values"]) for text, about in pairs]

@@ -14,34 +14,58 @@ import yaml
 from PIL import Image
 
 from vfl_repro.errors import UserError
+from vfl_repro.records.notes import load_notes, store_notes
 from vfl_repro.records.swap import current, read_unmixed, replacing
 from vfl_repro.records.tables import read_table, text_columns, write_table
+from vfl_repro.records.upgrade import upgrade_record
 from vfl_repro.support.files import write_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUMMARY = "summary.json"
 REPORT = "report.html"
 FAILED = "failed.txt"  # says why the folder's last job did not finish; a record beside it is older
-UNLISTED_TEXT_COLUMNS = ("clients", "name", "holds")  # release 0.1.0 did not list them
 PACKAGES = ("vfl-repro", "torch", "pytorch-lightning", "numpy", "hydra-core", "transformers")
+# The fields of a record that its summary holds just as they are.
 SUMMARY_FIELDS = (
-    *("study", "metrics", "notes", "data_checksum", "device", "seconds"),
-    *("versions", "details", "choices", "overrides"),
+    "study",
+    "metrics",
+    "data_checksum",
+    "device",
+    "seconds",
+    "versions",
+    "details",
+    "choices",
+    "overrides",
+    "identity",
 )
 
 
 def package_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {p: metadata.version(p) for p in PACKAGES}
+    versions = {package: metadata.version(package) for package in PACKAGES}
+    return {"python": platform.python_version(), **versions}
 
 
 @dataclass
 class Record:
     """One finished run.
 
-    `notes` names each departure from the paper. `details` is whatever else its report needs, as
-    JSON. Each of `tables` is stored as NAME.csv, and each of `images` (uint8, height × width, or
-    × 3) as NAME.png. `choices` maps config groups to options; `overrides` lists overridden keys.
-    `identity` has a digest for each part that determined the result; release 0.1.0 stored none.
+    Args:
+        study: The study's name.
+        metrics: Its results, by name.
+        rounds: A row for each round.
+        notes: Sentences on what limits the results or departs from a paper. In a record that was
+            read, each also has a `kind` and `values`.
+        data_checksum: The checksum of its data.
+        device: Where it ran.
+        details: Whatever else its report needs, as JSON.
+        tables: Further data frames. Each is stored as NAME.csv.
+        images: Arrays of uint8, height × width or height × width × 3. Each is stored as NAME.png.
+        config: Its resolved config.
+        choices: The option that was chosen in each config group.
+        overrides: The keys that its command overrode.
+        seconds: How long it took.
+        versions: The releases of Python and of the main packages.
+        identity: A digest of each part that determined the result.
     """
 
     study: str
@@ -64,8 +88,10 @@ class Record:
 def write_record(folder: Path, record: Record, report: str | None = None) -> None:
     """Replace the record in `folder`, wholly or not at all, and then its page if one is given."""
     tables = {"rounds": record.rounds, **record.tables}
-    summary = {name: getattr(record, name) for name in SUMMARY_FIELDS} | {
-        "identity": record.identity,
+    summary = {
+        "format_version": FORMAT_VERSION,
+        **{name: getattr(record, name) for name in SUMMARY_FIELDS},
+        **store_notes(record.notes),
         "tables": list(record.tables),
         "images": list(record.images),
         "text_columns": {name: text_columns(table) for name, table in tables.items()},
@@ -76,7 +102,7 @@ def write_record(folder: Path, record: Record, report: str | None = None) -> Non
             write_table(stage(f"{name}.csv"), table)
         for name, image in record.images.items():
             Image.fromarray(image).save(stage(f"{name}.png"), format="png")
-        write_json(stage(SUMMARY), {"format_version": FORMAT_VERSION, **summary})
+        write_json(stage(SUMMARY), summary)
     if report is not None:
         write_text(folder / REPORT, report)
 
@@ -85,14 +111,19 @@ def _files_in(folder: Path) -> list[str]:
     """The page, tables and images of the record that is there now, which a new one may lack."""
     try:
         old = json.loads(current(folder, SUMMARY).read_bytes())
-        own = [*(f"{name}.csv" for name in old["tables"]), *(f"{n}.png" for n in old["images"])]
+        own = [f"{name}.csv" for name in old["tables"]]
+        own += [f"{name}.png" for name in old["images"]]
     except (OSError, ValueError, KeyError, TypeError):
         own = []
     return [REPORT, *(name for name in own if Path(name).name == name)]
 
 
 def read_record(folder: str | Path) -> Record:
-    """The finished run in `folder`."""
+    """The record of a finished run, written by this release or by an earlier one.
+
+    Args:
+        folder: The run's output folder, which holds `summary.json`.
+    """
     folder = Path(folder)
     try:
         return read_unmixed(folder, SUMMARY, lambda: _read(folder))
@@ -111,19 +142,23 @@ def _read(folder: Path) -> Record:
             f"{folder} was written by a newer vfl-repro (format {summary['format_version']}). "
             "Upgrade to read it."
         )
+    config = yaml.safe_load(current(folder, "config.yaml").read_text(encoding="utf-8-sig"))
+    config = _replace_in_text(config, "\\${", "${")
+    summary, config = upgrade_record(summary, config)
 
     def table(name: str) -> pd.DataFrame:
-        text = summary.get("text_columns", {}).get(name, UNLISTED_TEXT_COLUMNS)
-        return read_table(current(folder, f"{name}.csv"), text)
+        return read_table(current(folder, f"{name}.csv"), summary["text_columns"][name])
 
-    config = yaml.safe_load(current(folder, "config.yaml").read_text(encoding="utf-8-sig"))
+    def image(name: str) -> np.ndarray:
+        return np.array(Image.open(current(folder, f"{name}.png")))
+
     return Record(
         **{name: summary[name] for name in SUMMARY_FIELDS},
-        identity=summary.get("identity", {}),
+        notes=load_notes(summary),
         rounds=table("rounds"),
         tables={name: table(name) for name in summary["tables"]},
-        images={n: np.array(Image.open(current(folder, f"{n}.png"))) for n in summary["images"]},
-        config=_replace_in_text(config, "\\${", "${"),
+        images={name: image(name) for name in summary["images"]},
+        config=config,
     )
 
 

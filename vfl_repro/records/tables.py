@@ -18,8 +18,12 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 
 def text_columns(table: pd.DataFrame) -> list[str]:
-    named = (n for n in table.select_dtypes(exclude=["number", "bool"]) if isinstance(n, str))
-    return [name for name in named if infer_dtype(table[name].astype(object)) == "string"]
+    """The columns that `read_table` must be told to keep as text."""
+    return [
+        name
+        for name in table.select_dtypes(exclude=["number", "bool"])
+        if isinstance(name, str) and infer_dtype(table[name].astype(object)) == "string"
+    ]
 
 
 def read_table(path: Path, text: Collection[str] = ()) -> pd.DataFrame:

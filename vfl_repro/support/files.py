@@ -1,7 +1,4 @@
-"""Writing a file so that readers see all of it or none, and a file's checksum.
-
-Files that a run writes beside its record, on request: where they go, and if they are there.
-"""
+"""Output files: where they go, writing them wholly or not at all, and if they are still there."""
 
 import hashlib
 import os
@@ -12,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vfl_repro.errors import UserError
+
+# What a run writes beside its record on request, by the config key that names its folder.
+FILES = {"export": "model.safetensors", "evidence": "evidence.safetensors"}
 
 
 @contextmanager
@@ -36,12 +36,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-# The config key that asks for each. It names a folder, and plays no part in any result.
-FILES = {"export": "model.safetensors", "evidence": "evidence.safetensors"}
-
-
 def destination(key: str, setting: Any, own: Path | None, swept: bool = False) -> Path | None:
-    """True stands for the run's `own` folder. A job of a sweep gets a subfolder of its name."""
+    """Where the file that `key` asks for goes, or None if it is not wanted.
+
+    True stands for the run's `own` folder. A job of a sweep gets a subfolder of its name.
+    """
     if setting is None or setting is False:
         return None
     if setting is True and own is not None:
@@ -49,7 +48,9 @@ def destination(key: str, setting: Any, own: Path | None, swept: bool = False) -
     if isinstance(setting, bool) or not isinstance(setting, str | int | Path) or setting == "":
         raise UserError(f"{key}={setting} is not valid. Give a folder.")
     folder = Path(os.path.expanduser(str(setting)))  # noqa: PTH111
-    return (folder / own.name if swept and own else folder) / FILES[key]
+    if swept and own:
+        folder /= own.name
+    return folder / FILES[key]
 
 
 def missing_outputs(config: Mapping[str, Any], details: Mapping[str, Any], own: Path) -> list[str]:

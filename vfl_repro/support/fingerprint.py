@@ -18,9 +18,19 @@ from vfl_repro.support.identity import Unidentifiable, code_identity, is_ours, l
 
 PLAIN = (type(None), bool, int, float, str, bytes)
 # What Python keeps on a class, and torch on a module, that has no bearing on what it computes.
-CLASS_BOOKKEEPING = {"__doc__", "__dict__", "__weakref__", "__annotations__", "_abc_impl"}
-CLASS_BOOKKEEPING |= {"__firstlineno__", "__dataclass_fields__", "__dataclass_params__"}
-CLASS_BOOKKEEPING |= {"__slotnames__", "__orig_bases__", "__parameters__"}
+CLASS_BOOKKEEPING = {
+    "__annotations__",
+    "__dataclass_fields__",
+    "__dataclass_params__",
+    "__dict__",
+    "__doc__",
+    "__firstlineno__",
+    "__orig_bases__",
+    "__parameters__",
+    "__slotnames__",
+    "__weakref__",
+    "_abc_impl",
+}
 MODULE_BOOKKEEPING = vars(nn.Module()).keys() - {"_modules", "_parameters", "_buffers", "training"}
 
 log = logging.getLogger(__name__)
@@ -44,7 +54,8 @@ class _Walk:
 
     def __init__(self) -> None:
         self.modules: set[str] = set()
-        self._open: list[int] = []
+        self._open: list[int] = []  # the ids of the objects that contain the present one
+        # Each definition's number, and the definition itself, so that its id is not used again.
         self._code: dict[int, tuple[int, object]] = {}
 
     def describe(self, thing: Any) -> object:
@@ -76,7 +87,8 @@ class _Walk:
         if isinstance(thing, type | types.FunctionType | types.ModuleType):
             return self._definition(thing)
         if isinstance(thing, types.CodeType):
-            return [self.describe((one.opname, one.argval)) for one in dis.get_instructions(thing)]
+            steps = dis.get_instructions(thing)
+            return [self.describe((step.opname, step.argval)) for step in steps]
         if isinstance(thing, staticmethod | classmethod):
             return self.describe(thing.__func__)
         if isinstance(thing, property):
@@ -118,11 +130,13 @@ class _Walk:
         is_module = isinstance(thing, types.ModuleType)
         home = thing.__name__ if is_module else thing.__module__ or "builtins"
         name = [home, getattr(thing, "__qualname__", None)]
+        package = home.partition(".")[0]
         if is_ours(home):
-            self.modules |= set() if is_module else {home}
-        elif version := library_version(home.partition(".")[0]):
+            if not is_module:  # `import vfl_repro` would stand for all our code
+                self.modules.add(home)
+        elif version := library_version(package):
             # The record names torch's version, and weights must be able to move between machines.
-            name.append(None if home.partition(".")[0] in ("torch", "numpy") else version)
+            name.append(None if package in ("torch", "numpy") else version)
         else:
             self.modules.add(home)
             return [name, self.describe(_members(thing))]
@@ -138,12 +152,15 @@ def _members(thing: Any) -> object:
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
         return thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, used
     if isinstance(thing, type):
-        return thing.__bases__, {k: v for k, v in vars(thing).items() if k not in CLASS_BOOKKEEPING}
+        members = vars(thing).items()
+        own = {name: member for name, member in members if name not in CLASS_BOOKKEEPING}
+        return thing.__bases__, own
     if sys.modules.get(thing.__name__) is not thing:
         raise Unidentifiable(f"the module {thing.__name__} was not imported by name")
     return {name: value for name, value in vars(thing).items() if not name.startswith("__")}
 
 
 def _names(code: types.CodeType) -> set[str]:
-    inner = (one for one in code.co_consts if isinstance(one, types.CodeType))
+    """The global names that code uses, also in the functions that it defines."""
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return set(code.co_names).union(*map(_names, inner))

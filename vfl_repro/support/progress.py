@@ -59,6 +59,8 @@ def progress(description: str, total: int) -> Iterator[Advance]:
 
 
 class _Lines:
+    """Progress for a log file."""
+
     def __init__(self, description: str, total: int) -> None:
         self.description = description
         self.total = total

@@ -20,6 +20,7 @@ KEY = "vfl_repro"
 def save_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], about: Mapping[str, Any]
 ) -> None:
+    """Write an "export" or "evidence". `about` is JSON, for the file's metadata."""
     text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
     # Copies, since safetensors refuses tensors that share memory.
     copies = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
@@ -32,14 +33,16 @@ def read_about(path: Path, kind: str) -> dict[str, Any] | None:
     try:
         with safe_open(path, framework="pt") as file:
             about = json.loads((file.metadata() or {})[KEY])
-        version = about["format_version"] if about["kind"] == kind else None
+        if about["kind"] != kind:
+            return None
+        version = about["format_version"]
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
-    if version is not None and version != FORMAT_VERSION:
+    if version != FORMAT_VERSION:
         raise UserError(
             f"{path} was written by a newer vfl-repro (format {version}). Upgrade to read it."
         )
-    return None if version is None else about
+    return about
 
 
 def file_in(path: str | Path, kind: str) -> Path:

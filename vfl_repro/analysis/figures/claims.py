@@ -22,14 +22,25 @@ INCONCLUSIVE = "inconclusive"
 NOT_TESTED = "not tested"
 MIN_REPLICATES = 3
 COLUMNS = [
-    *("claim", "panel", "verdict", "scale", "protocol", "over", "rule"),
-    *("effect", "low", "high", "n", "censored", "published"),
+    "claim",
+    "panel",
+    "verdict",
+    "scale",
+    "protocol",
+    "over",
+    "rule",
+    "effect",
+    "low",
+    "high",
+    "n",
+    "censored",
+    "published",
 ]
 Claim = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Scope:
+class Conditions:
     """What a verdict speaks for. `over` says what differs between its replicates."""
 
     scale: str
@@ -39,7 +50,7 @@ class Scope:
 
     @property
     def as_published(self) -> bool:
-        return (self.scale, self.protocol) == ("paper", "authors")
+        return self.scale == "paper" and self.protocol == "authors"
 
 
 def _means(rows: pd.DataFrame) -> pd.Series:
@@ -66,7 +77,7 @@ STATISTICS: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
 }
 
 
-def judge(claims: Sequence[Claim], data: pd.DataFrame, scope: Scope) -> pd.DataFrame:
+def judge(claims: Sequence[Claim], data: pd.DataFrame, conditions: Conditions) -> pd.DataFrame:
     """A row for each claim, or with `each_panel` for each claim and panel."""
     rows = []
     for claim in claims:
@@ -76,38 +87,45 @@ def judge(claims: Sequence[Claim], data: pd.DataFrame, scope: Scope) -> pd.DataF
         panels = list(measured["panel"].unique()) if claim.get("each_panel") else []
         for panel in panels or [None]:
             part = measured if panel is None else measured[measured["panel"] == panel]
-            found = _effect(claim, part, scope)
-            row = {"claim": claim["text"], "panel": panel or claim.get("of", {}).get("panel", "")}
-            row |= {"rule": _rule(claim), "published": claim.get("published"), **vars(scope)}
-            if scope.scale == "tiny" or "effect" not in found:
+            found = _effect(claim, part, conditions)
+            row = {
+                "claim": claim["text"],
+                "panel": panel or claim.get("of", {}).get("panel", ""),
+                "rule": _rule(claim),
+                "published": claim.get("published"),
+                **vars(conditions),
+            }
+            if conditions.scale == "tiny" or "effect" not in found:
                 rows.append(row | {"verdict": NOT_TESTED, "n": found["n"]})
             else:
-                rows.append(row | found | {"verdict": _verdict(claim, found, scope)})
+                rows.append(row | found | {"verdict": _verdict(claim, found, conditions)})
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _verdict(claim: Claim, found: Mapping[str, float], scope: Scope) -> str:
+def _verdict(claim: Claim, found: Mapping[str, float], conditions: Conditions) -> str:
     bound = claim["above"] if "above" in claim else claim["below"]
     if found["low"] <= bound <= found["high"]:
         return INCONCLUSIVE
     if (found["low"] > bound) == ("above" in claim):
         return HOLDS
-    return FAILS if scope.as_published else NOT_SEEN
+    return FAILS if conditions.as_published else NOT_SEEN
 
 
-def _effect(claim: Claim, rows: pd.DataFrame, scope: Scope) -> dict[str, Any]:
+def _effect(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> dict[str, Any]:
     """`n`, and with enough replicates the `effect` and its 95% interval."""
-    selectors = [claim.get("of", {}), *([claim["minus"]] if "minus" in claim else [])]
-    sides = [_select(rows, selector) for selector in selectors]
+    sides = [_select(rows, claim.get("of", {}))]
+    if "minus" in claim:
+        sides.append(_select(rows, claim["minus"]))
     both = pd.concat(sides)
     never = np.isinf(both["value"].astype(float))
     if claim.get("statistic") in ("share", "count"):
-        count, interval = _tally(claim, sides[0], scope)
+        count, interval = _tally(claim, sides[0], conditions)
     else:
         # Series are compared only at the values of x that both have, and that every run reached.
-        usable = [s[s["x"].isin(sides[0]["x"]) & s["x"].isin(sides[-1]["x"])] for s in sides]
-        usable = [side[~side["x"].isin(both["x"][never])] for side in usable]
-        values = [STATISTICS[claim.get("statistic", "mean")](side) for side in usable]
+        shared = sides[0]["x"][sides[0]["x"].isin(sides[-1]["x"])]
+        usable = shared[~shared.isin(both["x"][never])]
+        statistic = STATISTICS[claim.get("statistic", "mean")]
+        values = [statistic(side[side["x"].isin(usable)]) for side in sides]
         count, interval = _difference(*values, paired=claim.get("paired", True))
     found: dict[str, Any] = {"n": count, "censored": int(never.sum())}
     if count >= MIN_REPLICATES:
@@ -121,7 +139,8 @@ def _difference(
     """Student's interval on the replicates that both sides have, or else Welch's."""
     pairs = first if second is None else (first - second).dropna()
     if second is None or (paired and len(pairs) >= MIN_REPLICATES):
-        return len(pairs), student(pairs.astype(float).round(12)) if len(pairs) else ()
+        interval = student(pairs.astype(float).round(12)) if len(pairs) else ()
+        return len(pairs), interval
     count = min(len(first), len(second))
     effect = first.mean() - second.mean()
     if count < MIN_REPLICATES or first.nunique() == second.nunique() == 1:
@@ -131,7 +150,7 @@ def _difference(
     return count, [effect, *test.confidence_interval()]
 
 
-def _tally(claim: Claim, rows: pd.DataFrame, scope: Scope) -> tuple[int, Sequence[Any]]:
+def _tally(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> tuple[int, Sequence[Any]]:
     """The share of replicates, or the count of a run's values, that meet the claim's `where`."""
     where = claim["where"]
 
@@ -141,19 +160,17 @@ def _tally(claim: Claim, rows: pd.DataFrame, scope: Scope) -> tuple[int, Sequenc
     if claim["statistic"] == "share":
         met = meet(_means(rows))
         return len(met), wilson(met.sum(), len(met))
-    if scope.one_run:
+    if conditions.one_run:
         return len(rows), [meet(rows["value"]).sum()] * 3
     return _difference(meet(rows["value"]).groupby(rows["replicate"]).sum(), paired=False)
 
 
 def _gains(rows: pd.DataFrame, series: str, reference: str) -> pd.DataFrame:
     """One series less another, replicate by replicate."""
-    means = rows.groupby(["series", "panel", "x", "replicate"], dropna=False, as_index=False)
     keys = ["panel", "x", "replicate"]
-    values = means["value"].mean()
-    paired = _select(values, {"series": series}).merge(
-        _select(values, {"series": reference})[[*keys, "value"]], on=keys, suffixes=("", "_before")
-    )
+    means = rows.groupby(["series", *keys], dropna=False, as_index=False)["value"].mean()
+    before = _select(means, {"series": reference})[[*keys, "value"]]
+    paired = _select(means, {"series": series}).merge(before, on=keys, suffixes=("", "_before"))
     return paired.assign(value=paired["value"] - paired["value_before"])
 
 
@@ -164,12 +181,16 @@ def _select(rows: pd.DataFrame, selector: Mapping[str, Any]) -> pd.DataFrame:
 
 
 def _rule(claim: Claim) -> str:
+    """The claim as a formula, such as `asr: E-TS − TS > 0`."""
+
     def bound(limits: Claim) -> str:
         return f"> {limits['above']}" if "above" in limits else f"< {limits['below']}"
 
     statistic = claim.get("statistic", "mean")
     name = claim["measure"] if statistic == "mean" else f"{statistic} of {claim['measure']}"
-    name += f" ({bound(claim['where'])})" if "where" in claim else ""
-    name += f" ({' − '.join(claim['gain_of'])})" if "gain_of" in claim else ""
+    if "where" in claim:
+        name += f" ({bound(claim['where'])})"
+    if "gain_of" in claim:
+        name += f" ({' − '.join(claim['gain_of'])})"
     sides = [", ".join(map(str, claim[key].values())) for key in ("of", "minus") if key in claim]
     return f"{name}: {' − '.join(sides)} {bound(claim)}" if sides else f"{name} {bound(claim)}"

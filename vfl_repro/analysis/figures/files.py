@@ -15,22 +15,19 @@ from vfl_repro.analysis.style import PAPER_STYLE, save_figure, styled
 from vfl_repro.records.tables import write_table
 from vfl_repro.support.files import write_text
 
-# Notes that say that a run did not have the published data.
-OTHER_DATA = ("Not the complete", "stand-in")
-
 
 def write(folder: Path, spec: Spec, figure: FigureData) -> list[Section]:
     """Write every file of one figure, and return its part of the report."""
     result.save(folder, figure)
-    verdicts = figure.verdicts(spec)
-    caption = figure.caption(spec)
     title = figure.heading(spec)
-    table = readable_verdicts(verdicts)
+    caption = figure.caption(spec)
     text = " ".join(caption)
+
+    verdicts = figure.verdicts(spec)
+    table = readable_verdicts(verdicts)
     write_table(folder / "claims.csv", verdicts.round(7))
-    lines = "".join(f"- {text_tables.markdown_text(line)}\n" for line in caption)
-    rows = f"\n{text_tables.markdown(table)}" if len(table) else ""
-    write_text(folder / "claims.md", f"# {title}\n\n{lines}{rows}")
+    write_text(folder / "claims.md", _claims_page(title, caption, table))
+
     numbers = plotted(spec, figure)
     write_table(folder / "plotted.csv", numbers)
     if numbers.empty:
@@ -49,18 +46,17 @@ def write(folder: Path, spec: Spec, figure: FigureData) -> list[Section]:
 
 def plotted(spec: Spec, figure: FigureData) -> pd.DataFrame:
     """Published values stand only beside a run with the published settings and data."""
-    other_data = any(words in note for note in figure.notes for words in OTHER_DATA)
-    same = (figure.scale, figure.protocol) == ("paper", "authors") and not figure.reduced
-    published = spec.get("published", {}) if same and not other_data else {}
+    published = spec.get("published", {}) if figure.has_published_setup else {}
     return figure.renamed(plots.plotted_numbers(spec, figure.distinct, published))
 
 
 def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
-    effects = [
-        show_interval(Interval(row.effect, row.low, row.high))
-        + (f"; {row.censored:.0f} censored" if row.censored > 0 else "")
-        for row in verdicts.itertuples()
-    ]
+    effects = []
+    for row in verdicts.itertuples():
+        effect = show_interval(Interval(row.effect, row.low, row.high))
+        if row.censored > 0:
+            effect += f"; {row.censored:.0f} censored"
+        effects.append(effect)
     table = verdicts.assign(effect=effects)
     shown = ["claim", "panel", "verdict", "protocol", "scale", "effect", "n", "rule", "published"]
     return table[shown].fillna("").rename(columns=str.capitalize)
@@ -72,16 +68,34 @@ def claims_summary(figures: Sequence[tuple[Spec, FigureData]]) -> str:
     for spec, figure in figures:
         runs.setdefault((figure.name, figure.protocol), []).append((spec, figure))
     rows = []
-    for (name, _), own in runs.items():
-        spec, figure = min(own, key=lambda run: (run[1].scale != "paper", len(run[1].reduced)))
-        scope = figure.scope(spec)
+    for candidates in runs.values():
+        spec, figure = min(candidates, key=lambda run: _distance_from_paper(run[1]))
+        conditions = figure.conditions(spec)
+        over = "all seeds" if set(result.REDRAWN) <= set(figure.redrawn) else conditions.over
         for claim, panels in figure.verdicts(spec).groupby("claim", sort=False):
-            counts = panels["verdict"].value_counts()
-            verdicts = [v if len(panels) == 1 else f"{v} ({n})" for v, n in counts.items()]
-            over = "all seeds" if set(result.REDRAWN) <= set(figure.redrawn) else scope.over
-            rows.append((name, claim, ", ".join(verdicts), scope.protocol, scope.scale, over))
+            verdict = _counted(panels["verdict"])
+            rows.append((figure.name, claim, verdict, figure.protocol, conditions.scale, over))
     columns = ["Figure", "Claim", "Verdict", "Protocol", "Scale", "Over"]
     return text_tables.markdown(pd.DataFrame(rows, columns=columns))
+
+
+def _distance_from_paper(figure: FigureData) -> tuple[bool, int]:
+    return figure.scale != "paper", len(figure.reduced)
+
+
+def _counted(verdicts: pd.Series) -> str:
+    """A claim's verdict, or for several panels each verdict with its count."""
+    if len(verdicts) == 1:
+        return verdicts.iloc[0]
+    return ", ".join(f"{verdict} ({count})" for verdict, count in verdicts.value_counts().items())
+
+
+def _claims_page(title: str, caption: Sequence[str], table: pd.DataFrame) -> str:
+    page = f"# {title}\n\n"
+    page += "".join(f"- {text_tables.markdown_text(line)}\n" for line in caption)
+    if len(table):
+        page += f"\n{text_tables.markdown(table)}"
+    return page
 
 
 def _wide(spec: Spec, numbers: pd.DataFrame) -> pd.DataFrame:
@@ -89,6 +103,7 @@ def _wide(spec: Spec, numbers: pd.DataFrame) -> pd.DataFrame:
     rows: dict[str, dict[str, str]] = {}
     for row in numbers.itertuples():
         cell = show_interval(Interval(row.mean, row.low, row.high))
-        cell += f" (published: {show(row.published)})" if pd.notna(row.published) else ""
+        if pd.notna(row.published):
+            cell += f" (published: {show(row.published)})"
         rows.setdefault(row.series, {spec["table"]: row.series})[row.panel] = cell
     return pd.DataFrame(rows.values())

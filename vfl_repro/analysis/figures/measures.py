@@ -5,7 +5,7 @@ An infinite number is a time that was never reached. A name that is not listed h
 the record's metrics.
 """
 
-import re
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.statistics import block_means, thinning
+from vfl_repro.records.notes import HINT, PROTOCOL, Note, as_note
 from vfl_repro.records.record import Record
 
 COLUMNS = ["measure", "panel", "series", "x", "replicate", "value"]
-TEST_EPOCH = 25
+TEST_EPOCH = 25  # rounds
 SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
 CURVE_POINTS = 60
 RISING_DB = 0.5  # gained in the last tenth of a run
@@ -31,6 +32,14 @@ def _thinned(curve: pd.Series) -> pd.Series:
     return curve.iloc[thinning(len(curve), CURVE_POINTS)]
 
 
+def _by_round(record: Record, column: str) -> pd.Series:
+    return _thinned(record.rounds.set_index("round")[column])
+
+
+def _psnr_by_epoch(record: Record) -> pd.Series:
+    return record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
+
+
 def _arm_by_round(record: Record) -> pd.Series:
     """For seed 0 only: arms cannot be averaged."""
     arms = record.rounds.set_index("round")["arm"]
@@ -39,6 +48,10 @@ def _arm_by_round(record: Record) -> pd.Series:
 
 def _late_clients(record: Record) -> pd.Series:
     return record.rounds["clients"][record.rounds["round"] > SETTLED_BY]
+
+
+def _late_share_of_favourite(record: Record) -> float:
+    return _late_clients(record).value_counts(normalize=True).max()
 
 
 def _first_round_with_one_arm(record: Record) -> float:
@@ -62,41 +75,41 @@ def _regret_growth(record: Record) -> float:
 
 
 MEASURES: dict[str, Callable[[Record], Any]] = {
-    "asr_by_epoch": lambda r: _mean_asr(r, TEST_EPOCH),
-    "asr_by_twentieth": lambda r: _mean_asr(r, -(-len(r.rounds) // 20)),
-    "regret_by_round": lambda r: _thinned(r.rounds.set_index("round")["regret"]),
-    "competitive_by_round": lambda r: _thinned(r.rounds.set_index("round")["competitive"]),
+    "asr_by_epoch": lambda record: _mean_asr(record, TEST_EPOCH),
+    "asr_by_twentieth": lambda record: _mean_asr(record, math.ceil(len(record.rounds) / 20)),
+    "regret_by_round": lambda record: _by_round(record, "regret"),
+    "competitive_by_round": lambda record: _by_round(record, "competitive"),
     "arm_by_round": _arm_by_round,
-    "late_share_of_favourite": lambda r: _late_clients(r).value_counts(normalize=True).max(),
-    "late_share_of_1_and_7": lambda r: (_late_clients(r) == "1 7").mean(),
+    "late_share_of_favourite": _late_share_of_favourite,
+    "late_share_of_1_and_7": lambda record: (_late_clients(record) == "1 7").mean(),
     "first_round_with_one_arm": _first_round_with_one_arm,
     "queries_to_half": _queries_to_half,
     "regret_growth": _regret_growth,
-    "psnr_by_image": lambda r: r.tables["images"]["psnr_paper"].to_numpy(),
-    "plain_psnr_by_image": lambda r: r.tables["images"]["psnr"].to_numpy(),
-    "psnr_by_epoch": lambda r: _thinned(r.tables["timeline"].groupby("epoch")["psnr_paper"].last()),
+    "psnr_by_image": lambda record: record.tables["images"]["psnr_paper"].to_numpy(),
+    "plain_psnr_by_image": lambda record: record.tables["images"]["psnr"].to_numpy(),
+    "psnr_by_epoch": lambda record: _thinned(_psnr_by_epoch(record)),
 }
 
 
-def caveats(record: Record) -> list[str]:
-    """How this record departs from the paper: its notes, and whether it was cut short.
-
-    The caption itself names the protocol, and says what the intervals are over.
-    """
-    notes = [note.partition(" Intervals over seeds")[0] for note in record.notes]
-    notes = [note for note in notes if not note.startswith("As in the E-TS authors' code")]
-    notes = [note for note in notes if not note.startswith("No robust_accuracy")]
-    # Without its count, the terms of ε are one note for runs of any length.
-    notes = [re.sub(r"[\d,]+ (batches that hold it) at most", r"\1", note) for note in notes]
-    solves = record.choices.get("inversion") == "solve"
-    if record.study == "inference" or solves:  # one run's findings are not the figure's
-        notes = [note for note in notes if note not in record.details["findings"]]
-    elif record.study == "leakage":
-        curve = record.tables["timeline"].groupby("epoch")["psnr_paper"].last()
-        earlier = curve[curve.index <= 0.9 * curve.index[-1]]
-        if len(earlier) and curve.iloc[-1] - earlier.iloc[-1] > RISING_DB:
-            notes.append("PSNR was still rising when some runs ended.")
+def caveats(record: Record) -> list[Note]:
+    """How this record departs from the paper: its notes, and whether it was cut short."""
+    # The caption itself names the protocol, and a hint is for whoever ran the job.
+    notes = [
+        Note(note.values.get("caption", note), note.kind, **note.values)
+        for note in map(as_note, record.notes)
+        if note.kind not in (PROTOCOL, HINT)
+    ]
+    if record.study == "inference" or record.choices.get("inversion") == "solve":
+        # One run's findings are not the figure's.
+        return [note for note in notes if note not in record.details["findings"]]
+    if record.study == "leakage" and _still_rising(_psnr_by_epoch(record)):
+        notes.append(Note("PSNR was still rising when some runs ended."))
     return notes
+
+
+def _still_rising(curve: pd.Series) -> bool:
+    earlier = curve[curve.index <= 0.9 * curve.index[-1]]
+    return len(earlier) > 0 and curve.iloc[-1] - earlier.iloc[-1] > RISING_DB
 
 
 def measure_rows(
@@ -113,10 +126,8 @@ def measure_rows(
         if isinstance(value, pd.Series):
             own = {"x": value.index, "replicate": seed, "value": value.to_numpy()}
         elif isinstance(value, np.ndarray):
-            own = {
-                "replicate": np.arange(len(value)) if replicate is None else seed,
-                "value": value,
-            }
+            replicates = np.arange(len(value)) if replicate is None else seed
+            own = {"replicate": replicates, "value": value}
         else:
             own = {"replicate": seed, "value": [np.nan if value is None else value]}
         frame = pd.DataFrame({"measure": name, **place, **own})[COLUMNS]

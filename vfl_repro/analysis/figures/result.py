@@ -13,12 +13,15 @@ import pandas as pd
 from vfl_repro.analysis.figures import claims
 from vfl_repro.analysis.figures.measures import COLUMNS
 from vfl_repro.errors import UserError
+from vfl_repro.records.notes import PARTIAL_DATA, STAND_IN, as_note, load_notes, store_notes
 from vfl_repro.records.record import write_json
 from vfl_repro.records.tables import read_table, write_table
+from vfl_repro.records.upgrade import upgrade_figure
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FACTS = "figure.json"
-Spec = Mapping[str, Any]
+Spec = Mapping[str, Any]  # the content of a figure's YAML file
+# The seeds of an evasion run, and what each one draws.
 REDRAWN = {
     "model.seed": "models",
     "pool_seed": "pools and targets",
@@ -38,9 +41,19 @@ ASR_OVER_BATCH = (
 
 @dataclass
 class FigureData:
-    """`data` has a row per measured value. `reduced` lists how the jobs differ from the paper's
-    settings, `notes` has the records' notes, `missing` what could not be run, and `redrawn` the
-    seeds that differ between replicates."""
+    """The numbers of one figure at one scale, from which all its files are drawn.
+
+    Args:
+        name: The figure's name.
+        scale: The name of the scale at which its jobs ran.
+        data: A row for each measured value, in `measures.COLUMNS`.
+        reduced: The overrides by which its jobs differ from the paper's settings.
+        notes: The notes of its records, as its caption gives them.
+        missing: A sentence on each thing that could not be run.
+        data_checksums: Each dataset's checksum.
+        protocol: The protocol of its jobs.
+        redrawn: The seeds that differ between its replicates.
+    """
 
     name: str
     scale: str
@@ -52,98 +65,112 @@ class FigureData:
     protocol: str = "strict"
     redrawn: list[str] = field(default_factory=list)
 
-    def scope(self, spec: Spec) -> claims.Scope:
-        departs = self.scale == "paper" and bool(self.reduced or self.notes)
-        scale = "paper, with departures" if departs else self.scale
-        over = "seeds" if self.redrawn else "one run"
-        if "study=leakage" in spec["base"] and not self.redrawn:
-            over = "the images of one run"
-        elif self.redrawn and "study=evasion" in spec["base"]:
-            over = ", ".join(words for key, words in REDRAWN.items() if key in self.redrawn)
-            shared = [name for key, name in SHARED.items() if key not in self.redrawn]
-            over += f", for one {' and '.join(shared)}" if shared else ""
-        return claims.Scope(scale, self.protocol, over, one_run=not self.redrawn)
-
-    def heading(self, spec: Spec) -> str:
-        return f"{self.name}: {spec['title']} ({self.protocol}; {self.scope(spec).scale})"
-
-    def caption(self, spec: Spec) -> list[str]:
-        scope = self.scope(spec)
-        chosen = "protocol=" in spec["base"]
-        meaning = f" ({PROTOCOLS[self.protocol]})" if self.protocol in PROTOCOLS and chosen else ""
-        lines = [
-            f"{spec['title']}. {spec.get('about', '')}".strip(),
-            f"Protocol: {self.protocol}{meaning}. Scale: {scope.scale}. "
-            f"Means and Student's 95% intervals are over {scope.over}.",
-        ]
-        lines += [ASR_OVER_BATCH] if self._plots_asr_over_batch(spec) else []
-        lines += [f"Reduced: {'; '.join(self.reduced)}."] if self.reduced else []
-        lines += [" ".join(self.notes)] if self.notes else []
-        return lines + [f"Missing: {line}" for line in self.missing]
-
-    def _plots_asr_over_batch(self, spec: Spec) -> bool:
-        given = re.findall(r"\basr_over=(\w+)", " ".join([spec["base"], *self.reduced]))
-        over_batch = given[-1] == "batch" if given else self.protocol == "authors"
-        return over_batch and any("asr" in plot["measure"] for plot in spec.get("plots", []))
-
-    def verdicts(self, spec: Spec) -> pd.DataFrame:
-        return self.renamed(claims.judge(spec.get("claims", []), self.distinct, self.scope(spec)))
+    @property
+    def has_published_setup(self) -> bool:
+        """Whether its jobs had the paper's settings and data."""
+        other_data = any(as_note(note).kind in (PARTIAL_DATA, STAND_IN) for note in self.notes)
+        same_settings = self.scale == "paper" and self.protocol == "authors" and not self.reduced
+        return same_settings and not other_data
 
     @property
     def distinct(self) -> pd.DataFrame:
         """The data, with one panel for both goals where two classes made them the same runs."""
         data = self.data
-        values = {name: rows["value"].to_numpy() for name, rows in data.groupby("panel")}
-        for name, own in values.items():
-            task = str(name).removesuffix(", targeted")
-            if np.array_equal(own, values.get(f"{task}, untargeted", []), equal_nan=True):
-                data = data[data["panel"] != name].replace({"panel": {f"{task}, untargeted": task}})
+        values = {panel: rows["value"].to_numpy() for panel, rows in data.groupby("panel")}
+        for panel, own in values.items():
+            task = str(panel).removesuffix(", targeted")
+            untargeted = f"{task}, untargeted"
+            if np.array_equal(own, values.get(untargeted, []), equal_nan=True):
+                data = data[data["panel"] != panel].replace({"panel": {untargeted: task}})
         return data
+
+    def conditions(self, spec: Spec) -> claims.Conditions:
+        departs = self.scale == "paper" and bool(self.reduced or self.notes)
+        scale = "paper, with departures" if departs else self.scale
+        return claims.Conditions(scale, self.protocol, self._over(spec), one_run=not self.redrawn)
+
+    def heading(self, spec: Spec) -> str:
+        return f"{self.name}: {spec['title']} ({self.protocol}; {self.conditions(spec).scale})"
+
+    def caption(self, spec: Spec) -> list[str]:
+        conditions = self.conditions(spec)
+        protocol = self.protocol
+        if protocol in PROTOCOLS and "protocol=" in spec["base"]:
+            protocol += f" ({PROTOCOLS[protocol]})"
+        lines = [
+            f"{spec['title']}. {spec.get('about', '')}".strip(),
+            f"Protocol: {protocol}. Scale: {conditions.scale}. "
+            f"Means and Student's 95% intervals are over {conditions.over}.",
+        ]
+        if self._plots_asr_over_batch(spec):
+            lines.append(ASR_OVER_BATCH)
+        if self.reduced:
+            lines.append(f"Reduced: {'; '.join(self.reduced)}.")
+        if self.notes:
+            lines.append(" ".join(self.notes))
+        return lines + [f"Missing: {line}" for line in self.missing]
+
+    def verdicts(self, spec: Spec) -> pd.DataFrame:
+        judged = claims.judge(spec.get("claims", []), self.distinct, self.conditions(spec))
+        return self.renamed(judged)
 
     def renamed(self, table: pd.DataFrame) -> pd.DataFrame:
         """`table`, with each stand-in under its own name, not that of the dataset it replaces."""
-        stand_ins = re.findall(r"A stand-in, not (.+?): (?:([^:]+?) has )?", " ".join(self.notes))
-        for dataset, own in stand_ins:
+        own_names = {
+            note.values["replaces"]: note.values["name"]
+            for note in map(as_note, self.notes)
+            if note.kind == STAND_IN and "replaces" in note.values
+        }
+        table = table.copy()
+        for dataset, name in own_names.items():
             for column in {"panel", "series"} & set(table):
-                named = table[column].astype(str).str.replace(dataset, own or "Stand-in images")
-                table = table.assign(**{column: named})
+                table[column] = table[column].astype(str).str.replace(dataset, name)
         return table
+
+    def _over(self, spec: Spec) -> str:
+        """What differs between the replicates, in words."""
+        if not self.redrawn:
+            return "the images of one run" if "study=leakage" in spec["base"] else "one run"
+        if "study=evasion" not in spec["base"]:
+            return "seeds"
+        redrawn = ", ".join(words for key, words in REDRAWN.items() if key in self.redrawn)
+        shared = " and ".join(words for key, words in SHARED.items() if key not in self.redrawn)
+        return f"{redrawn}, for one {shared}" if shared else redrawn
+
+    def _plots_asr_over_batch(self, spec: Spec) -> bool:
+        overrides = " ".join([spec["base"], *self.reduced])
+        given = re.findall(r"\basr_over=(\w+)", overrides)
+        over_batch = given[-1] == "batch" if given else self.protocol == "authors"
+        return over_batch and any("asr" in plot["measure"] for plot in spec.get("plots", []))
 
 
 def save(folder: Path, figure: FigureData) -> None:
     write_table(folder / "data.csv", figure.data)
     facts = {name: value for name, value in vars(figure).items() if name != "data"}
+    facts |= store_notes(figure.notes)
     write_json(folder / FACTS, {"format_version": FORMAT_VERSION, **facts})
 
 
 def load(folder: Path) -> FigureData:
     try:
         facts = json.loads((folder / FACTS).read_text(encoding="utf-8-sig"))
-        if (version := facts.pop("format_version")) > FORMAT_VERSION:
+        if facts["format_version"] > FORMAT_VERSION:
             raise UserError("it is from a newer vfl-repro")
         data = read_table(folder / "data.csv", text=("measure", "panel", "series"))
-        figure = FigureData(data=data, **facts)
-        return _upgraded(figure) if version == 1 else figure
+        facts, data = upgrade_figure(facts, data)
+        facts["notes"] = load_notes(facts)
+        del facts["format_version"], facts["note_kinds"]
+        return FigureData(data=data, **facts)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Cannot read the figure in {folder}: {error}. Make it again.") from error
 
 
-def _upgraded(figure: FigureData) -> FigureData:
-    """Version 1 had one protocol, varied one seed, and stored a budget that was never enough."""
-    data = figure.data
-    if not data["measure"].str.startswith("psnr").any():
-        figure.redrawn = ["model.seed" if figure.name == "ets_table1" else "seed"]
-    budgets = re.findall(r"(?:^|; )threat\.queries=(\d+)", "; ".join(figure.reduced)) or [2000]
-    never = (data["measure"] == "queries_to_half") & (data["value"] == int(budgets[-1]))
-    figure.data = data.assign(value=data["value"].mask(never, np.inf))
-    return figure
-
-
 def load_scales(folder: Path) -> dict[Path, FigureData]:
     """The figure in `folder`, and those in its subfolders, such as `paper/`, by relative path."""
-    others = [file.parent for file in sorted(folder.glob(f"*/{FACTS}"))]
-    own = [folder] if (folder / FACTS).exists() or (folder.is_dir() and not others) else []
-    found = {path.relative_to(folder): load(path) for path in (*others, *own)}
-    empty = pd.DataFrame(columns=COLUMNS)
-    absent = FigureData(folder.name, "none", empty, missing=["no numbers are stored."])
-    return found or {Path(): absent}
+    if not folder.is_dir():
+        empty = pd.DataFrame(columns=COLUMNS)
+        return {Path(): FigureData(folder.name, "none", empty, missing=["no numbers are stored."])}
+    folders = [file.parent for file in sorted(folder.glob(f"*/{FACTS}"))]
+    if (folder / FACTS).exists() or not folders:
+        folders.append(folder)
+    return {path.relative_to(folder): load(path) for path in folders}

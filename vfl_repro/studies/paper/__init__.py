@@ -13,19 +13,30 @@ from vfl_repro.analysis.figures.measures import COLUMNS, caveats, measure_rows
 from vfl_repro.analysis.figures.result import FigureData
 from vfl_repro.analysis.grouping import seeds_of
 from vfl_repro.analysis.report import render
-from vfl_repro.errors import UserError, require_flag
+from vfl_repro.errors import UserError
+from vfl_repro.records.notes import Note
 from vfl_repro.records.record import Record
 from vfl_repro.studies.configs import CONF, resolve
 from vfl_repro.studies.job import Job
 from vfl_repro.studies.paper import figure_plan
 from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
 from vfl_repro.support.files import write_text
+from vfl_repro.support.settings import checked
 
 # How figures name the options of config groups.
 NAMES = {
-    **{"ets": "E-TS", "ts": "TS", "credit": "Credit", "real_sim": "Real-sim", "imdb": "IMDB"},
-    **{"fashion_mnist": "FashionMNIST", "caltech7": "Caltech-7", "linnaeus5": "Linnaeus 5"},
-    **{"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "True": "given", "False": "not given"},
+    "ets": "E-TS",
+    "ts": "TS",
+    "credit": "Credit",
+    "real_sim": "Real-sim",
+    "imdb": "IMDB",
+    "fashion_mnist": "FashionMNIST",
+    "caltech7": "Caltech-7",
+    "linnaeus5": "Linnaeus 5",
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "True": "given",
+    "False": "not given",
 }
 
 
@@ -33,9 +44,9 @@ def run(job: Job) -> None:
     config = job.config
     specs = figure_specs(config["figure"])
     user = _job_overrides(job)
-    launcher = [f"{k}={v}" for k, v in figure_plan.parse(str(config["launcher"])).items()]
+    launcher = figure_plan.spelt(figure_plan.parse(str(config["launcher"])))
     jobs = FigureJobs(Path(str(config["jobs"])).expanduser(), launcher)
-    if require_flag("dry_run", config["dry_run"]):
+    if checked("dry_run", config["dry_run"], bool):
         from vfl_repro.studies.paper.estimate import print_estimate
 
         plans = {spec["name"]: figure_plan.plan(spec, config["scale"], user) for spec in specs}
@@ -80,9 +91,12 @@ def figure_specs(chosen: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _job_overrides(job: Job) -> figure_plan.Overrides:
+    """What every job of a figure takes over from this command."""
     config = job.config
     shared = {"logger": job.choices.get("logger", "none"), "plots": "false"}
-    shared |= {f"logger.{k}": quoted(v) for k, v in config["logger"].items() if v and k[0] != "_"}
+    for key, value in config["logger"].items():
+        if value and not key.startswith("_"):
+            shared[f"logger.{key}"] = quoted(value)
     if config["data_root"] is not None:
         shared["data_root"] = quoted(Path(str(config["data_root"])).expanduser().resolve())
     if config["device"] != "auto":
@@ -98,36 +112,51 @@ def _measure(
     records, missing = jobs.run(spec["name"], figure_plan.plan(spec, scale, user))
     frames = []
     checksums = {}
-    notes: dict[str, dict[str, None]] = {}
+    notes: dict[Note, list[str]] = {}
     redrawn, replicates = _replicates([record for _, record in records])
     for (job, record), replicate in zip(records, replicates, strict=True):
         frames += measure_rows(record, job.sweep["measures"], job.place(NAMES), replicate)
-        dataset = NAMES.get(name := record.choices.get("dataset", ""), name)
+        option = record.choices.get("dataset", "")
+        dataset = NAMES.get(option, option)
         for note in caveats(record):
-            notes.setdefault(note, {})[dataset] = None
+            notes.setdefault(note, []).append(dataset)
         if record.data_checksum:
             checksums[dataset] = record.data_checksum
     frames = [frame for frame in frames if len(frame)]
     data = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=COLUMNS)
-    named = _attributed(notes, len(checksums))
-    reduced = figure_plan.reductions(spec, scale, user)
     protocols = dict.fromkeys(record.choices.get("protocol", "strict") for _, record in records)
-    protocol = " to ".join(protocols) or "none"
-    facts = reduced, named, missing, checksums, protocol, redrawn
-    return FigureData(spec["name"], scale["name"], data, *facts)
+    return FigureData(
+        name=spec["name"],
+        scale=scale["name"],
+        data=data,
+        reduced=figure_plan.reductions(spec, scale, user),
+        notes=_attributed(notes, len(checksums)),
+        missing=missing,
+        data_checksums=checksums,
+        protocol=" to ".join(protocols) or "none",
+        redrawn=redrawn,
+    )
 
 
 def _replicates(records: Sequence[Record]) -> tuple[list[str], list[int | None]]:
     """The seeds that vary, and a number for each record that those with its seeds share."""
     seeds = pd.DataFrame([seeds_of(record) for record in records]).fillna(0)
     varying = [key for key in seeds if seeds[key].nunique() > 1]
-    return varying, seeds.groupby(varying).ngroup().tolist() if varying else [None] * len(records)
+    if not varying:
+        return [], [None] * len(records)
+    return varying, seeds.groupby(varying).ngroup().tolist()
 
 
-def _attributed(notes: Mapping[str, Collection[str]], datasets: int) -> list[str]:
-    """Each note under the datasets that it is about, unless it is about all of them."""
-    by_subject: dict[str, list[str]] = {"": []}
-    for note, whose in notes.items():
-        subject = "" if len(whose) >= datasets else f"{', '.join(whose)}: "
-        by_subject.setdefault(subject, []).append(note)
-    return [subject + " ".join(own) for subject, own in by_subject.items() if own]
+def _attributed(notes: Mapping[Note, Collection[str]], datasets: int) -> list[str]:
+    """The notes on all datasets, then the others, each group headed by the datasets it is about."""
+    groups: dict[str, list[Note]] = {"": []}
+    for note, mentions in notes.items():
+        names = dict.fromkeys(mentions)
+        heading = "" if len(names) >= datasets else f"{', '.join(names)}: "
+        groups.setdefault(heading, []).append(note)
+    attributed: list[str] = []
+    for heading, group in groups.items():
+        if group:
+            first, *rest = group
+            attributed += [Note(heading + first, first.kind, **first.values), *rest]
+    return attributed

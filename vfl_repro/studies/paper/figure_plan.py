@@ -6,7 +6,7 @@ the scale's `last`, and the user's own.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,10 +19,14 @@ from vfl_repro.support.keys import is_local
 Spec = Mapping[str, Any]
 Overrides = dict[str, str]
 SAME_SEED = "${seed}"  # the value of each key in a figure's `redraws`
+PLACEHOLDER = re.compile(r"\{(.+?)\}")  # a key in the name of a panel or a series
+OVERRIDE = re.compile(r"(?:'[^']*'|\"[^\"]*\"|\S)+")  # it may hold spaces within quotes
 
 
 @dataclass(frozen=True)
 class FigureJob:
+    """One job, and the sweep in the figure's YAML file that it belongs to."""
+
     overrides: tuple[str, ...]
     sweep: Spec
 
@@ -44,22 +48,30 @@ class FigureJob:
         config, choices = self.composed
         values = flatten(config) | choices
 
-        def fill(template: str) -> str:
-            return re.sub(r"\{(.+?)\}", lambda m: names.get(v := str(values[m[1]]), v), template)
+        def name_of(placeholder: re.Match[str]) -> str:
+            value = str(values[placeholder[1]])
+            return names.get(value, value)
 
-        x = values[self.sweep["x"]] if "x" in self.sweep else None
-        return {"panel": fill(self.sweep["panel"]), "series": fill(self.sweep["series"]), "x": x}
+        return {
+            "panel": PLACEHOLDER.sub(name_of, self.sweep["panel"]),
+            "series": PLACEHOLDER.sub(name_of, self.sweep["series"]),
+            "x": values[self.sweep["x"]] if "x" in self.sweep else None,
+        }
 
 
 def parse(text: str) -> Overrides:
     """Overrides separated by spaces, by key."""
-    items = re.findall(r"(?:'[^']*'|\"[^\"]*\"|\S)+", text)
-    return dict(item.partition("=")[::2] for item in items)
+    return _by_key(OVERRIDE.findall(text))
+
+
+def spelt(overrides: Overrides) -> list[str]:
+    """As they stand in a command."""
+    return [f"{key}={value}" for key, value in overrides.items()]
 
 
 def plan(spec: Spec, scale: Spec, user: Overrides) -> list[FigureJob]:
     return [
-        FigureJob(tuple(f"{key}={value}" for key, value in job.items()), sweep)
+        FigureJob(tuple(spelt(job)), sweep)
         for sweep, _, jobs in _sweeps(spec, scale, user)
         for job in jobs
     ]
@@ -67,19 +79,25 @@ def plan(spec: Spec, scale: Spec, user: Overrides) -> list[FigureJob]:
 
 def reductions(spec: Spec, scale: Spec, user: Overrides) -> list[str]:
     """Each override that differs from the paper's settings."""
-    found: dict[str, None] = {}
+    found = []
     for sweep, changes, jobs in _sweeps(spec, scale, user):
-        full = _as_published(spec, sweep)
+        published = _as_published(spec, sweep)
         for key, value in changes.items():
-            if full.get(key, "null") != value and not is_local(key):
-                paper = (
-                    f" (paper: {full[key]})".replace(SAME_SEED, "redrawn") if key in full else ""
-                )
-                found[f"{key}={value}{paper}"] = None
+            if published.get(key, "null") == value or is_local(key):
+                continue
+            change = f"{key}={value}"
+            if key in published:
+                change += f" (paper: {published[key].replace(SAME_SEED, 'redrawn')})"
+            found.append(change)
         for job in jobs:
             if own := _for_dataset(scale, job, changes):
-                found[f"{job['dataset']}: {' '.join(f'{k}={v}' for k, v in own.items())}"] = None
-    return list(found)
+                found.append(f"{job['dataset']}: {' '.join(spelt(own))}")
+    return list(dict.fromkeys(found))
+
+
+def _by_key(overrides: Iterable[str]) -> Overrides:
+    parts = [override.partition("=") for override in overrides]
+    return {key: value for key, _, value in parts}
 
 
 def _as_published(spec: Spec, sweep: Spec) -> Overrides:
@@ -98,15 +116,14 @@ def _sweeps(
         sweep = {**spec.get("every_sweep", {}), **declared, "run": run}
         if sweep.get("only_at", scale["variant"]) != scale["variant"]:
             continue
-        full = _as_published(spec, sweep)
-        study = full["study"]
+        published = _as_published(spec, sweep)
+        study = published["study"]
         variant = scale["variant"]
         changes = parse(scale["studies"].get(study, ""))
         for layer in (spec.get(variant), sweep.get(variant), scale["last"].get(study)):
             changes |= parse(layer or "")
         changes |= user
-        swept = expand([f"{key}={value}" for key, value in (full | changes).items()])
-        jobs = [dict(item.partition("=")[::2] for item in job) for job in swept]
+        jobs = [_by_key(job) for job in expand(spelt(published | changes))]
         # Overrides can turn a sweep into an earlier one, whose verdicts would then count twice.
         place = (jobs, sweep["series"], sweep.get("x"))
         sweep["measures"] = [name for name in sweep["measures"] if (place, name) not in drawn]
@@ -117,5 +134,6 @@ def _sweeps(
 
 
 def _for_dataset(scale: Spec, job: Overrides, changes: Overrides) -> Overrides:
+    """What the scale sets for this job's dataset, unless a later layer sets it."""
     own = parse(scale["datasets"].get(job["study"], {}).get(job.get("dataset"), ""))
     return {key: value for key, value in own.items() if key not in changes}
