@@ -1,6 +1,7 @@
-"""What release 0.1.0 promised: its names, its keys, its examples and the files that it wrote.
+"""What each release promised: its names, its keys, its examples and the files that it wrote.
 
-Everything in the folder `0.1.0` was written by that release. Never edit or regenerate it.
+The folder `0.1.0` was written by the first release, and `279bccc` by the second, which bore the
+same version number. Never edit or regenerate them.
 """
 
 import ast
@@ -8,7 +9,7 @@ import inspect
 import json
 import shutil
 import sys
-from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -18,133 +19,204 @@ import yaml
 from hydra.utils import get_object
 
 from tests.examples import python_blocks, run_examples
-from vfl_repro import read_record
-from vfl_repro.analysis.grouping import flatten
+from vfl_repro import load_model, read_record, replay
+from vfl_repro.analysis.figures.measures import caveats
+from vfl_repro.analysis.grouping import flatten, group_runs
 from vfl_repro.analysis.report import run_report
-from vfl_repro.studies.configs import CONF
+from vfl_repro.records.upgrade import CONFIG_VERSION, upgrade_config
+from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.runner import reasons_to_redo, run_job
-from vfl_repro.support import cache
 
-RELEASE = Path(__file__).parent / "0.1.0"
-SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
-STUDIES = ("evasion", "simulation", "leakage")
-# A key of weights holds the model as torch prints it, which differs between its releases.
-SAME_TORCH = (
-    read_record(RELEASE / "evasion")
-    .versions["torch"]
-    .startswith(version("torch").partition("+")[0])
-)
+HERE = Path(__file__).parent
+FIRST = HERE / "0.1.0"
+SECOND = HERE / "279bccc"
+RECORDS = sorted(path.parent.relative_to(HERE).as_posix() for path in HERE.glob("*/*/summary.json"))
+# The records of the command. Those of the Python calls name no data, and so cannot be rerun.
+RERUN = [name for name in RECORDS if "call_" not in name and "own_model" not in name]
+HEADLINES = {"asr", "cell_accuracy", "clean_accuracy", "epsilon", "leak_auc", "psnr", "regret"}
+# What CHANGELOG.md lists as gone or changed.
+DROPPED = ("vfl_repro.leakage.checkpoint.", "vfl_repro.models.federation.")
+NEW_DEFAULTS = {"clip=True": "clip=None"}
+SIGNATURES = {
+    f"{release.name}/{name}": [NEW_DEFAULTS.get(argument, argument) for argument in arguments]
+    for release in (FIRST, SECOND)
+    for name, arguments in json.loads((release / "signatures.json").read_text()).items()
+    if not name.startswith(DROPPED)
+}
 
 
 def spelt(parameter):
-    stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
     if parameter.default is parameter.empty:
-        return stars + parameter.name
+        return parameter.name
     return f"{parameter.name}={'...' if callable(parameter.default) else repr(parameter.default)}"
+
+
+def stored_config(folder):
+    return yaml.safe_load((folder / "config.yaml").read_text()) | {"plots": False}
+
+
+def rerun(folder, output):
+    return run_job(stored_config(folder), output, read_record(folder).choices, [])
+
+
+@pytest.fixture
+def beside_the_data(monkeypatch):
+    """The second release's configs name their table and their weights by relative paths."""
+    monkeypatch.chdir(SECOND)
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_name_keeps_its_arguments_in_order_with_their_defaults(name):
-    found, released = get_object(name), SIGNATURES[name]
+    """What `**keywords` took may become named keywords. The test of the options' keys has them."""
+    found = get_object(name.partition("/")[2])
+    released = SIGNATURES[name]
     assert callable(found)
-    if released:
-        now = [spelt(parameter) for parameter in inspect.signature(found).parameters.values()]
-        named = [argument for argument in released if not argument.startswith("*")]
-        assert now[: len(named)] == named
-        assert set(released) <= set(now)
-        assert all("=" in added or added[0] == "*" for added in now[len(named) :])
+    if not released:
+        return
+    now = [
+        spelt(parameter)
+        for parameter in inspect.signature(found).parameters.values()
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    positional = list(takewhile(lambda argument: not argument.startswith("*"), released))
+    named = {argument for argument in released if not argument.startswith("*")}
+    assert now[: len(positional)] == positional
+    assert named <= set(now)
+    assert all("=" in added for added in set(now) - named)
 
 
-def test_every_option_keeps_its_keys():
-    for option, keys in json.loads((RELEASE / "config_keys.json").read_text()).items():
-        now = flatten(yaml.safe_load((CONF / f"{option}.yaml").read_text()))
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=["first", "second"])
+def test_every_option_keeps_its_keys(release):
+    for option, keys in json.loads((release / "config_keys.json").read_text()).items():
+        now = flatten(yaml.safe_load((CONF / f"{option}.yaml").read_text()) or {})
         assert set(keys) <= set(now), option
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the examples use a POSIX shell")
 @pytest.mark.parametrize(("guide", "runs"), [("own-model.md", 2), ("extending.md", 1)])
 def test_a_guide_s_examples_run(guide, runs, tmp_path):
-    summaries = run_examples(RELEASE / "guides" / guide, tmp_path)
-    assert [summary["metrics"]["queries"] > 0 for summary in summaries] == [True] * runs
+    run_examples(FIRST / "guides" / guide, tmp_path)
+    records = [read_record(path.parent) for path in tmp_path.rglob("summary.json")]
+    assert len(records) == runs
+    for record in records:
+        successes, attacked = record.rounds[["successes", "attacked"]].sum()
+        assert record.metrics["asr"] == pytest.approx(successes / attacked)
 
 
 def test_the_leakage_example_runs(capsys):
-    (code,) = python_blocks(RELEASE / "guides" / "leakage.md")
+    (code,) = python_blocks(FIRST / "guides" / "leakage.md")
     exec(code, {})
     assert ast.literal_eval(capsys.readouterr().out)["exact_share"] == 1
 
 
-@pytest.mark.parametrize("study", STUDIES)
-def test_a_record_opens_whole(study):
-    record = read_record(RELEASE / study)
-    summary = json.loads((RELEASE / study / "summary.json").read_text())
+@pytest.mark.parametrize("name", RECORDS)
+def test_a_record_opens_whole_and_reports(name):
+    record = read_record(HERE / name)
+    summary = json.loads((HERE / name / "summary.json").read_text())
     assert record.metrics == summary["metrics"]
-    assert (list(record.tables), list(record.images)) == (summary["tables"], summary["images"])
-    assert len(record.rounds) == record.config["rounds"]
-    assert "<img" in run_report(record)
+    assert record.notes == summary["notes"]
+    assert list(record.tables) == summary["tables"]
+    assert list(record.images) == summary["images"]
+    assert len(record.rounds) == len((HERE / name / "rounds.csv").read_text().splitlines()[1:])
+    assert "</html>" in run_report(record, name.startswith(FIRST.name))
 
 
-@pytest.mark.parametrize("study", STUDIES)
-def test_a_config_reruns_to_the_same_numbers_without_training(study, cli, tmp_path, empty_home):
-    shutil.copytree(RELEASE / "home", empty_home, ignore=shutil.ignore_patterns("checkpoints"))
-    cli("--config-path", RELEASE / study, "hydra.run.dir=run")
-    before, now = read_record(RELEASE / study), read_record(tmp_path / "run")
-    # Another machine rounds differently, and can move a sample's count by a step.
-    exact = before.rounds.columns.drop("queries", errors="ignore")
-    pd.testing.assert_frame_equal(now.rounds[exact], before.rounds[exact], rtol=1e-4)
-    for name in {"clean_accuracy", "asr", "regret", "test_accuracy"} & before.metrics.keys():
-        assert now.metrics[name] == pytest.approx(before.metrics[name])
-    for kind in ("weights", "leakage_models") if SAME_TORCH else ():
-        stored = {path.read_bytes() for path in empty_home.glob(f"{kind}/*.safetensors")}
-        assert stored == {path.read_bytes() for path in RELEASE.glob(f"home/{kind}/*")}
-        assert len(list(empty_home.glob(f"{kind}/*.safetensors"))) == 1
+@pytest.mark.parametrize("name", RECORDS)
+def test_every_class_that_a_record_names_can_be_imported(name):
+    for key, target in flatten(read_record(HERE / name).config).items():
+        if key.endswith("_target_"):
+            assert get_object(target).__name__ == target.rpartition(".")[2]
 
 
-def test_a_figure_redraws(run, tmp_path):
-    run("study=paper", "figure=ets_table1", f"redraw='{RELEASE / 'figures'}'", folder=tmp_path)
-    stored = pd.read_csv(RELEASE / "figures" / "ets_table1" / "data.csv")
-    assert len(pd.read_csv(tmp_path / "ets_table1" / "plotted.csv")) > 0
-    assert pd.read_csv(tmp_path / "ets_table1" / "data.csv")[stored.columns].equals(stored)
-    assert (tmp_path / "ets_table1" / "ets_table1.png").stat().st_size > 0
+@pytest.mark.parametrize("name", RERUN)
+def test_a_config_reruns_to_the_same_numbers(name, tmp_path, beside_the_data):
+    """Nearly the same: training rounds differently on another machine."""
+    before = read_record(HERE / name)
+    now = rerun(HERE / name, tmp_path)
+    compared = [metric for metric in HEADLINES if before.metrics.get(metric) is not None]
+    assert compared
+    for metric in compared:
+        assert now.metrics[metric] == pytest.approx(before.metrics[metric], rel=0.02, abs=0.02)
+    assert len(now.rounds) == len(before.rounds)
+    assert len(group_runs([before, now])) == 1
 
 
-def rerun(study, folder):
-    return run_job(read_record(RELEASE / study).config, folder, {}, [])
+def test_a_config_with_stored_weights_reruns_to_the_same_rounds(tmp_path, beside_the_data):
+    config = upgrade_config(stored_config(SECOND / "own_model"), ["threat.clip=true"])
+    run_job(config, tmp_path, {}, [])
+    before = read_record(SECOND / "own_model")
+    now = read_record(tmp_path)
+    pd.testing.assert_frame_equal(now.rounds, before.rounds)
+    pd.testing.assert_frame_equal(now.tables["samples"], before.tables["samples"])
 
 
-@pytest.mark.parametrize(("study", "kind"), [("evasion", "weights"), ("leakage", "leakage_models")])
-def test_training_still_gives_the_released_weights(study, kind, tmp_path, empty_home):
-    """If this has to change, stop adopting that release's entries in `cache.built_in_key`."""
-    rerun(study, tmp_path)
-    (now,), (before,) = (
-        home.glob(f"{kind}/*.safetensors") for home in (empty_home, RELEASE / "home")
+def test_the_command_reruns_a_stored_config(cli, tmp_path):
+    cli("--config-path", FIRST / "simulation", "hydra.run.dir=run", "plots=false")
+    now = read_record(tmp_path / "run")
+    assert now.config["config_version"] == compose([])[0]["config_version"] == CONFIG_VERSION
+    pd.testing.assert_frame_equal(now.rounds, read_record(FIRST / "simulation").rounds)
+
+
+def test_an_old_config_of_a_user_s_model_reruns_without_the_clip(tmp_path, beside_the_data, caplog):
+    before = read_record(SECOND / "own_model")
+    now = rerun(SECOND / "own_model", tmp_path)
+    assert before.config["threat"]["clip"] is True  # its numbers did assume one
+    assert now.config["threat"]["clip"] is None
+    assert now.metrics["clean_accuracy"] == before.metrics["clean_accuracy"]
+    assert "threat.clip=true" in caplog.text
+    assert upgrade_config(before.config)["threat"]["clip"] is None
+
+
+def test_a_clip_that_a_user_states_today_stands():
+    old = stored_config(SECOND / "own_model")
+    assert upgrade_config(old, ["threat.clip=true"])["threat"]["clip"] is True
+    assert upgrade_config(old | {"config_version": CONFIG_VERSION})["threat"]["clip"] is True
+
+
+def test_an_export_loads_and_its_evidence_replays():
+    model = load_model(SECOND / "evasion")
+    replayed = replay(SECOND / "evasion", model.bottoms, model.top)
+    samples = read_record(SECOND / "evasion").tables["samples"]
+    broken = samples[samples["outcome"] == "broken"]
+    assert replayed["sample"].tolist() == broken["sample"].tolist()
+    assert replayed["flipped"].tolist() == [True] * 10
+
+
+def test_old_notes_get_their_kinds_and_captions():
+    assert "Sample: rounds draw from a pool of 12 samples." in caveats(
+        read_record(SECOND / "evasion")
     )
-    now, before = cache.load_arrays(now), cache.load_arrays(before)
-    assert now.keys() == before.keys()
-    # Adam blows rounding up where batch norm makes a gradient zero, so leave such weights out.
-    close = [np.isclose(now[name], before[name], atol=2e-3).ravel() for name in before]
-    assert np.concatenate(close).mean() > 0.95
+    (terms,) = [note for note in read_record(SECOND / "leakage").notes if note.values]
+    assert "over the 1 batches that hold it at most. " in terms
+    assert "over the batches that hold it. " in terms.values["caption"]
 
 
-@pytest.mark.skipif(not SAME_TORCH, reason="the weights were stored with another torch")
-def test_released_weights_serve_until_our_training_code_changes(tmp_path, empty_home, monkeypatch):
-    shutil.copytree(RELEASE / "home", empty_home)
-    monkeypatch.setattr("vfl_repro.federation.trained._Epochs.fit", lambda *_: 1 / 0)
-    assert rerun("evasion", tmp_path).metrics["clean_accuracy"] > 0.7
-    monkeypatch.setattr("vfl_repro.federation.trained.code_identity", lambda _: "edited")
-    with pytest.raises(ZeroDivisionError):
-        rerun("evasion", tmp_path)
+def test_a_figure_of_the_first_format_redraws(run, tmp_path):
+    run("study=paper", "figure=ets_table1", f"redraw='{FIRST / 'figures'}'", folder=tmp_path)
+    stored = pd.read_csv(FIRST / "figures" / "ets_table1" / "data.csv")
+    means = stored.groupby(["panel", "series"], sort=False)["value"].mean()
+    plotted = pd.read_csv(tmp_path / "ets_table1" / "plotted.csv")
+    np.testing.assert_allclose(plotted["mean"], means, atol=1e-5)
+    assert pd.read_csv(tmp_path / "ets_table1" / "data.csv")[stored.columns].equals(stored)
+    assert (tmp_path / "ets_table1" / "ets_table1.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_released_checkpoint_continues(tmp_path, empty_home, monkeypatch, caplog):
-    shutil.copytree(RELEASE / "home", empty_home)
-    before = read_record(RELEASE / "leakage")
-    monkeypatch.setattr("vfl_repro.studies.leakage.package_versions", lambda: before.versions)
-    now = rerun("leakage", tmp_path)
-    assert "after round 3" in caplog.text
-    assert now.metrics["psnr"] == pytest.approx(before.metrics["psnr"], abs=0.01)
+def test_a_figure_of_the_second_format_redraws_the_same(run, tmp_path):
+    run("study=paper", "figure=ets_table1", f"redraw='{SECOND / 'figures'}'", folder=tmp_path)
+    for file in ("ets_table1.txt", "plotted.csv", "claims.csv"):
+        stored = SECOND / "figures" / "ets_table1" / file
+        assert (tmp_path / "ets_table1" / file).read_bytes() == stored.read_bytes()
 
 
-def test_a_released_record_is_redone_with_a_reason():
-    config = read_record(RELEASE / "simulation").config
-    assert "did not record" in reasons_to_redo(config, RELEASE / "simulation")[0]
+def test_a_released_cache_is_computed_again_with_one_message(tmp_path, empty_home, caplog):
+    shutil.copytree(FIRST / "home", empty_home)
+    rerun(FIRST / "evasion", tmp_path)
+    assert caplog.text.count("is from an older release") == 1
+    assert len(list(empty_home.glob("weights/*.safetensors"))) == 2
+
+
+def test_a_released_job_is_redone_with_a_reason(beside_the_data):
+    reasons = reasons_to_redo(stored_config(FIRST / "simulation"), FIRST / "simulation")
+    assert "did not record" in reasons[0]
+    reasons = reasons_to_redo(stored_config(SECOND / "inference"), SECOND / "inference")
+    assert reasons == ["the code of vfl-repro changed"]

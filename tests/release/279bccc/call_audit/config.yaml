@@ -1,0 +1,52 @@
+study: evasion
+threat:
+  goal: untargeted
+  corrupt: 1
+  beta: 0.3
+  queries: 44
+  target: null
+  repeats: 1
+  one_target: false
+  range: sample
+  bound_on: rows
+  clamp: false
+  success: any_row
+  reach: bounded
+  trusted: []
+  clip: true
+  share: 1.0
+rounds: 2
+batch_size: 32
+seed: 0
+attack_seed: 0
+pool: 8
+resample: false
+pool_seed: 0
+measure_arms: null
+store: true
+fast: true
+chunk: null
+asr_over: attacked
+certify: false
+cross_check: []
+bracket: 100
+bandit:
+  _target_: vfl_repro.bandits.thompson.EmpiricalMaxTS
+  power: 0.5
+  scale: 1.0
+  maximum: real
+  competitive: paper
+  warmup: null
+attack:
+  _target_: vfl_repro.evasion.attacks.nes.Nes
+  population: 20
+  sigma: 0.1
+  step: 0.25
+  momentum: 0.0
+  update: sign
+  loss: margin
+  units: bound
+  noise: shared
+defense:
+  _target_: vfl_repro.evasion.defenses.randomised.ReplyNoise
+  sigma: 0.3

@@ -1,0 +1,81 @@
+seed: 0
+device: auto
+threads: null
+plots: false
+data_root: null
+dataset:
+  _target_: vfl_repro.data.Table
+  path: table.csv
+  label: y
+  header: true
+  id: null
+  clients: 2
+  columns: null
+  drop: []
+  categorical: []
+  scale: true
+  decimal: null
+  encoding: null
+  sheet: null
+  samples: null
+  split_seed: 0
+  batch_size: 32
+  warmup: 80
+  task: null
+model:
+  _target_: vfl_repro.models.SmallModel
+  width: 8
+  epochs: 20
+  batch_size: 128
+  learning_rate: 0.001
+  seed: 0
+  select_on: validation
+bandit:
+  _target_: vfl_repro.bandits.EmpiricalMaxTS
+  warmup: 80
+  posterior: variance
+  scale: 1.0
+  maximum: real
+  competitive: paper
+attack:
+  _target_: vfl_repro.evasion.Square
+  share: 0.1
+defense: {}
+protocol: strict
+study: evasion
+threat:
+  goal: untargeted
+  corrupt: 1
+  reach: bounded
+  trusted: []
+  clip: true
+  share: 1.0
+  beta: 0.5
+  queries: 20
+  target: null
+  repeats: 1
+  one_target: false
+  range: sample
+  bound_on: rows
+  clamp: false
+  success: any_row
+asr_over: attacked
+rounds: 3
+batch_size: 32
+split: test
+pool: 12
+resample: false
+pool_seed: 0
+attack_seed: 0
+measure_arms: null
+certify: true
+cross_check: []
+bracket: 0
+export: true
+evidence: true
+regression: false
+store: true
+fast: true
+chunk: null
+logger:
+  _target_: vfl_repro.records.tracking.Tracker
