@@ -16,7 +16,7 @@ from vfl_repro.models.cafe import Cafe
 @pytest.fixture(scope="session")
 def photos():
     """Crops of scikit-learn's two photographs: uint8, (images, 3, height, width)."""
-    both = torch.stack([torch.tensor(one) for one in load_sample_images().images])
+    both = torch.stack([torch.tensor(image) for image in load_sample_images().images])
     small = torch.nn.functional.avg_pool2d(both.permute(0, 3, 1, 2).float(), 6).byte()
 
     def photos(count, height=8, width=8, seed=0):

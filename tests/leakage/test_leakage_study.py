@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -5,7 +8,7 @@ from PIL import Image
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import read_record
 
-SMALL = ("study=leakage", "images=8", "batch_size=4", "model.channels=[16,64]")
+SMALL = ("study=leakage", "images=8", "batch_size=4", "model.channels=[16,64]", "plots=false")
 
 
 def folder_of(path, sizes):
@@ -19,7 +22,7 @@ def folder_of(path, sizes):
 
 def test_a_run_writes_its_record_and_repeats(run, tmp_path):
     command = (*SMALL, "federation=horizontal", "inversion.steps=120")
-    record = run(*command, folder=tmp_path)
+    record = run(*command, "plots=true", folder=tmp_path)
     assert record.metrics["psnr"] > 40
     assert record.metrics["psnr_min"] == pytest.approx(record.tables["images"]["psnr"].min())
     assert record.metrics["rounds_observed"] == len(record.rounds)
@@ -34,15 +37,44 @@ def test_a_run_writes_its_record_and_repeats(run, tmp_path):
 
 def test_a_defence_is_scored_by_leakage_and_accuracy(run):
     command = (*SMALL, "federation=horizontal", "inversion=cafe", "rounds=2", "accuracy_rounds=40")
-    mild, total = (run(*command, "defense=pruning", f"defense.share={n}").metrics for n in (0.5, 1))
+    mild = run(*command, "defense=pruning", "defense.share=0.5").metrics
+    total = run(*command, "defense=pruning", "defense.share=1").metrics
     assert mild["defended_accuracy"] > 0.5 > 0.2 > total["defended_accuracy"]
     trained = run(*command, "defense=pruning", "defense.share=0.5", "trained_rounds=40").metrics
     assert trained["test_accuracy"] == mild["defended_accuracy"] > mild["test_accuracy"]
 
 
+@pytest.mark.parametrize(
+    "model", [("model.channels=[4,4]", "inversion=cafe"), ("model=small", "inversion.steps=1")]
+)
+def test_a_trained_model_is_cached_by_all_that_it_depends_on(run, empty_home, model):
+    def stored_after(*overrides):
+        short = ("study=leakage", "images=4", "rounds=2", "trained_rounds=2", "plots=false")
+        run(*short, *model, "batch_size=2", *overrides)
+        return len(list(empty_home.glob("leakage_models/*.safetensors")))
+
+    assert stored_after() == 1
+    assert stored_after("batch_size=4", "labels_given=true") == 1
+    assert stored_after("defense=pruning") == 2
+
+
+def test_a_batch_larger_than_the_images_is_refused_without_torch():
+    program = """
+import sys
+from vfl_repro.leakage.study import LeakageStudy
+try:
+    LeakageStudy(images=8, batch_size=9)
+except Exception as error:
+    print(error, "torch" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.startswith("batch_size=9 is larger than images=8")
+    assert printed.endswith("False\n")
+
+
 def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
     data = "dataset=cifar10", f"dataset.path={shared_data / 'cifar10' / 'cifar10_subset.npz'}"
-    metrics = run("study=leakage", *data, "images=4", "batch_size=2").metrics
+    metrics = run("study=leakage", *data, "images=4", "batch_size=2", "plots=false").metrics
     assert metrics["exact_share"] == 1
 
 

@@ -41,7 +41,9 @@ def test_a_killed_run_ends_as_an_unbroken_one(workers, tmp_path, make, pieces):
 
     with pytest.raises(Killed):
         trial(Fatal(tmp_path / "state", pieces)).run()
-    whole, resumed, played = trial(), trial(Checkpoint(tmp_path / "state")), []
+    whole = trial()
+    resumed = trial(Checkpoint(tmp_path / "state"))
+    played = []
     respond = resumed.workers.respond
     resumed.workers.respond = lambda number, names: played.append(number) or respond(number, names)
     assert torch.equal(resumed.run().images, whole.run().images)
@@ -65,5 +67,6 @@ def test_a_patient_solve_resumes_too(workers, tmp_path, defense, pieces):
 def test_a_damaged_checkpoint_starts_the_run_again(workers, tmp_path):
     (tmp_path / "state").write_bytes(b"half a file")
     trial = Trial(workers(), Cafe(), 2, Checkpoint(tmp_path / "state"))
-    trial.run()
-    assert len(trial.losses) == 2
+    unbroken = Trial(workers(), Cafe(), 2)
+    assert torch.equal(trial.run().images, unbroken.run().images)
+    assert trial.round_table()["round"].tolist() == [1, 2]

@@ -28,7 +28,8 @@ def test_fourier_convolution_equals_torch_to_the_second_derivative(height, width
 
 
 def test_frozen_convolution_notices_new_weights():
-    conv, maps = FourierConv(16, 2, 5).requires_grad_(False), torch.ones(1, 16, 4, 4)
+    conv = FourierConv(16, 2, 5).requires_grad_(False)
+    maps = torch.ones(1, 16, 4, 4)
     conv(maps)
     conv.weight.mul_(2)
     torch.testing.assert_close(conv(maps), nn.Conv2d.forward(conv, maps))
@@ -41,8 +42,8 @@ def test_frozen_convolution_notices_new_weights():
 def test_networks_have_the_papers_sizes(side, parts, layers):
     with torch.device("meta"):
         bottoms, _ = Cafe().networks((3, side, side), parts, 10)
-    linear = [one for one in bottoms[0] if isinstance(one, nn.Linear)]
-    assert [(one.in_features, one.out_features) for one in linear] == layers
+    linear = [layer for layer in bottoms[0] if isinstance(layer, nn.Linear)]
+    assert [(layer.in_features, layer.out_features) for layer in linear] == layers
     assert len(bottoms) == parts
 
 
@@ -82,7 +83,8 @@ def test_matching_loss_is_zero_only_at_the_true_images(workers, name):
     true = side.images[seen.indices] / 255
 
     def distance(images):
-        layout, unused = side.setting.layout, torch.empty(0)
+        layout = side.setting.layout
+        unused = torch.empty(0)
         return gradient_distance(side.model, layout, images, unused, seen, DISTANCES[name]).item()
 
     assert distance(true) == pytest.approx(0, abs=1e-10)
@@ -92,7 +94,8 @@ def test_matching_loss_is_zero_only_at_the_true_images(workers, name):
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_training_lowers_the_loss(workers, optimizer):
     rate = {"sgd": 0.1, "adam": 1e-3}[optimizer]
-    side, losses = workers(count=4, learning_rate=rate, optimizer=optimizer), []
+    side = workers(count=4, learning_rate=rate, optimizer=optimizer)
+    losses = []
     for number in range(20):
         seen, loss = side.respond(number)
         side.update(seen)

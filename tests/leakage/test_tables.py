@@ -11,17 +11,13 @@ from torch import nn
 
 from tests.leakage.test_resume import Fatal, Killed
 from vfl_repro.analysis.report import run_report
-from vfl_repro.data import Table
 from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.leakage.population import Population
 from vfl_repro.leakage.results import CellScorer
-from vfl_repro.leakage.run import Leakage
 from vfl_repro.leakage.solve import Solve
-from vfl_repro.models import SmallModel
 from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.record import read_record
-from vfl_repro.support.checkpoint import Checkpoint
 
 SMALL = ["study=leakage", "model=small", "images=24", "batch_size=6", "peer=false", "plots=false"]
 
@@ -113,17 +109,19 @@ def test_batch_norm_in_training_mode_has_no_epsilon(run, table, statistics):
     assert 0 <= record.metrics["defended_accuracy"] <= 1
 
 
-def test_a_killed_search_ends_as_an_unbroken_one(table, tmp_path):
-    data = Table(path=table[1].partition("=")[2], label="late").load()
-    cpu = torch.device("cpu")
+def test_a_killed_search_ends_as_an_unbroken_one(run, table, monkeypatch, caplog):
+    short = ["images=8", "batch_size=4", "inversion.steps=12", "rounds=6", "learning_rate=0.01"]
 
-    def cells(checkpoint=None):
-        study = Leakage(8, 4, Solve(12), rounds=6, learning_rate=0.01, peer=False)
-        return study.run(SmallModel(8), data, cpu, checkpoint).tables["cells"]
+    def cells():
+        return run(*SMALL, *table, *short).tables["cells"]
 
-    with pytest.raises(Killed):
-        cells(Fatal(tmp_path / "state", 9))
-    assert cells(Checkpoint(tmp_path / "state")).equals(cells())
+    unbroken = cells()
+    with monkeypatch.context() as patch:
+        patch.setattr("vfl_repro.leakage.run.Checkpoint", lambda path: Fatal(path, 9))
+        with pytest.raises(Killed):
+            cells()
+    assert cells().equals(unbroken)
+    assert "Continuing from a checkpoint" in caplog.text
 
 
 @given(st.permutations(range(10)), st.floats(0, 0.6))

@@ -1,7 +1,6 @@
 """The audit's check of the weights' gradients. One run of the attack scores every party."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,13 +9,14 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_accuracy
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange
-from vfl_repro.federation.subject import defenders_seed
-from vfl_repro.leakage.defenses import GradientDefense
-from vfl_repro.leakage.run import Leakage
-from vfl_repro.leakage.study import CHECKED_BATCH
+from vfl_repro.federation.subject import Subject, defenders_seed
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.leakage.study import CHECKED_BATCH, LeakageStudy
+from vfl_repro.records.declaration import Context
 from vfl_repro.records.record import Record
+from vfl_repro.records.tracking import Tracker
 
-ROWS = 128
+ROWS = 128  # that are private
 
 
 def measure_gradients(examination: Examination, party: int) -> Finding:
@@ -52,13 +52,17 @@ def _attack(examination: Examination) -> tuple[Record, np.ndarray]:
     subject = examination.subject
     data = subject.data
     model = examination.defense.scheduled(subject.fresh(), data)
-    applies = examination.defense.protects == "gradients"
-    defense: Any = examination.defense if applies else GradientDefense()
+    defense = examination.defense if examination.defense.protects == "gradients" else None
     rows = min(ROWS, len(data.train))
-    leakage = Leakage(
-        rows, min(CHECKED_BATCH, rows), defense=defense, peer=False, seed=examination.seed
+    study = LeakageStudy(
+        inversion=Solve(),
+        defense=defense,
+        images=rows,
+        batch_size=min(CHECKED_BATCH, rows),
+        peer=False,
+        seed=examination.seed,
     )
-    record = leakage.run(model, data, subject.device)
-    exchange = Exchange([defense], seed=defenders_seed(examination.seed)) if applies else None
+    record = study.run(Subject(model, data, subject.device), Context(Tracker()))
+    exchange = Exchange([defense], seed=defenders_seed(examination.seed)) if defense else None
     trained = model.federation(data, subject.device, exchange)
     return record, subject.predictions(trained) == data.test.labels

@@ -1,12 +1,11 @@
-"""A recovery's scores, beside a baseline's and the peer's, as a record.
+"""From a recovery to a record: its scores beside a baseline's, or none where the attack failed.
 
-How many cells of the private rows came back, by TabLeak's rule (Vero et al. 2023).
-
-Keeping a failed attack from reading as safety.
+Images are scored by PSNR. A table is scored by how many of its cells came back, by TabLeak's rule
+(Vero et al. 2023).
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,16 +14,33 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from vfl_repro.leakage.defenses import GradientDefense
-from vfl_repro.leakage.inversion import Recovery, require_finite
+from vfl_repro.leakage.inversion import Inversion, Recovery, require_finite
 from vfl_repro.leakage.population import Population
 from vfl_repro.leakage.sample import Labelled
 from vfl_repro.leakage.scores import SHOWN, pairing, pictures, psnr, score_images, summarise
 from vfl_repro.leakage.server import Knowledge
 from vfl_repro.leakage.trial import Trial
+from vfl_repro.leakage.workers import Workers
 from vfl_repro.records.record import Record
 from vfl_repro.support.randomness import torch_stream
 
-TOLERANCE, EXACT = 0.319, 0.01  # of a column's standard deviation
+# How far off a cell may be to count as right, and as exact, in its column's standard deviations.
+TOLERANCE = 0.319
+EXACT = 0.01
+BASELINE_DRAWS = 3
+RECOGNISABLE_DB = 20.0
+# What is withheld of an attack that failed.
+SCORES = (
+    "cell_accuracy",
+    "anchored_cell_accuracy",
+    "row_accuracy",
+    "exact_share",
+    "psnr",
+    "anchored_psnr",
+    "psnr_min",
+    "psnr_paper",
+    "ssim",
+)
 
 
 @dataclass(frozen=True)
@@ -50,34 +66,40 @@ class CellScorer:
 
     def score(self, guess: Tensor) -> Cells:
         require_finite(guess, "Its rows cannot be scored.")
-        values = self._decoded(guess)
-        hits = np.zeros((len(guess), len(guess)), np.float32)
-        for number, column in enumerate(values):
-            gaps = self._gaps(number, self.true[number][:, None], column)
-            # Among equally right pairings, the one with the most exact cells.
-            hits += (gaps <= TOLERANCE) + np.float32(1e-3 / len(values)) * (gaps <= EXACT)
-        hits += np.eye(len(guess), dtype=np.float32) / 100  # a tie goes to the guess's own order
-        order = linear_sum_assignment(hits, maximize=True)[1]
-        values = [column[order] for column in values]
-        gaps = np.stack([self._gaps(n, self.true[n], one) for n, one in enumerate(values)], axis=1)
-        return Cells(order, values, gaps <= TOLERANCE, gaps <= EXACT)
+        guessed = self._decoded(guess)
+        order = self._pairing(guessed)
+        values = [column[order] for column in guessed]
+        gaps = np.column_stack(
+            [self._gaps(number, self.true[number], column) for number, column in enumerate(values)]
+        )
+        return Cells(order, values, right=gaps <= TOLERANCE, exact=gaps <= EXACT)
 
     def side_by_side(self, cells: Cells) -> pd.DataFrame:
         """Each true row above its recovery, under the columns' names."""
         count = len(cells.order)
+        table = {"row": np.arange(count).repeat(2), "kind": ["true", "recovered"] * count}
         names = pd.Series([column.name for column in self.columns])
         parties = pd.Series([column.party for column in self.columns])
-        clashes = names.duplicated(keep=False) | names.isin(["row", "kind"])
-        table = {"row": np.arange(count).repeat(2), "kind": ["true", "recovered"] * count}
-        for name, *pair in zip(
-            names.mask(clashes, parties + ": " + names), self.true, cells.values, strict=True
-        ):
-            table[name] = np.stack(pair, axis=1).ravel()
+        clashes = names.duplicated(keep=False) | names.isin(list(table))
+        headers = names.mask(clashes, parties + ": " + names)
+        for header, true, recovered in zip(headers, self.true, cells.values, strict=True):
+            table[header] = np.stack([true, recovered], axis=1).ravel()
         return pd.DataFrame(table)
 
     def _decoded(self, samples: Tensor) -> list[np.ndarray]:
         features = self.population.features(samples)
         return [column.coding.cells(features[:, column.features]) for column in self.columns]
+
+    def _pairing(self, guessed: list[np.ndarray]) -> np.ndarray:
+        count = len(guessed[0])
+        # Among equally right pairings, the one with the most exact cells wins.
+        bonus = np.float32(1e-3 / len(guessed))
+        hits = np.zeros((count, count), np.float32)
+        for number, column in enumerate(guessed):
+            gaps = self._gaps(number, self.true[number][:, None], column)
+            hits += (gaps <= TOLERANCE) + bonus * (gaps <= EXACT)
+        hits += np.eye(count, dtype=np.float32) / 100  # a tie goes to the guess's own order
+        return linear_sum_assignment(hits, maximize=True)[1]
 
     def _gaps(self, number: int, true: np.ndarray, guess: np.ndarray) -> np.ndarray:
         column = self.columns[number]
@@ -87,11 +109,176 @@ class CellScorer:
         return np.abs(true - guess) / (column.spread or np.inf)
 
 
-RECOGNISABLE_DB = 20
-SCORES = (
-    *("cell_accuracy", "anchored_cell_accuracy", "row_accuracy", "exact_share"),
-    *("psnr", "anchored_psnr", "psnr_min", "psnr_paper", "ssim"),
-)
+class TableTrial(Trial):
+    """A trial whose timeline holds the share of right cells."""
+
+    measures = ("cell_accuracy",)
+
+    def __init__(
+        self, workers: Workers, inversion: Inversion, rounds: int, scorer: CellScorer
+    ) -> None:
+        super().__init__(workers, inversion, rounds)
+        self._scorer = scorer
+        self._last_guess: Tensor | None = None
+        self._last_score = 0.0
+
+    def measure(self, recovery: Recovery) -> list[float]:
+        # Pairing is slow, and the guess often stays as it was.
+        if self._last_guess is None or not self._last_guess.equal(recovery.images):
+            self._last_guess = recovery.images.clone()
+            self._last_score = float(self._scorer.score(recovery.images).right.mean())
+        return [self._last_score]
+
+
+class Results(ABC):
+    """Scores recoveries of the `private` samples, which are the rows `indices` of the dataset."""
+
+    def __init__(self, private: Labelled, indices: np.ndarray) -> None:
+        self.samples, self.labels = private
+        self.indices = indices
+
+    def trial(self, workers: Workers, inversion: Inversion, rounds: int) -> Trial:
+        """One that follows these results' main score."""
+        return Trial(workers, inversion, rounds)
+
+    def record(self, trial: Trial, recovery: Recovery, peer: Recovery | None) -> Record:
+        record = Record("leakage", {}, trial.round_table(), tables={"timeline": trial.timeline()})
+        self.add_scores(record, recovery, peer)
+        if recovery.ordered and recovery.metrics.get("hidden_offsets"):
+            record.metrics |= self.anchored_score(self._anchored(recovery))
+        record.metrics |= recovery.metrics
+        record.metrics["rounds_observed"] = len(trial.losses)
+        record.metrics["attack_seconds"] = trial.seconds["attack"]
+        verified = recovery.metrics.get("explained") or recovery.metrics.get("confirmed_share") == 1
+        record.details = {"ordered": recovery.ordered, "shown": SHOWN, "conclusive": bool(verified)}
+        return record
+
+    @abstractmethod
+    def add_scores(self, record: Record, recovery: Recovery, peer: Recovery | None) -> None:
+        """Put the metrics, tables and pictures of this kind of data into `record`."""
+
+    @abstractmethod
+    def anchored_score(self, anchored: Tensor) -> dict[str, float]:
+        """The main score of a guess whose offsets were put right, under its metric's name."""
+
+    def _anchored(self, recovery: Recovery) -> Tensor:
+        """With each column's offset put right, as a server could that knew a few of the samples."""
+        guess = recovery.images.cpu()
+        offsets = (guess - self.samples.float()).median(0).values
+        return guess - offsets
+
+
+class ImageResults(Results):
+    """Of whole images."""
+
+    def add_scores(self, record: Record, recovery: Recovery, peer: Recovery | None) -> None:
+        scores, recovered = score_images(recovery, self.samples, self.labels)
+        scores.insert(1, "dataset_index", self.indices)
+        record.metrics |= summarise(scores)
+        record.tables["images"] = scores
+        record.images = pictures(self.samples, recovered, scores)
+
+    def anchored_score(self, anchored: Tensor) -> dict[str, float]:
+        return {"anchored_psnr": float(psnr(anchored.clamp(0, 1), self.samples).mean())}
+
+
+class StripResults(ImageResults):
+    """Of images that the clients hold in strips: also for each client, and beside a baseline."""
+
+    def __init__(self, population: Population, private: Labelled, knowledge: Knowledge) -> None:
+        images, labels = private
+        super().__init__((images.float().clamp(0, 1), labels), population.private_rows)
+        self.population = population
+        self.known = knowledge.marginals
+
+    def add_scores(self, record: Record, recovery: Recovery, peer: Recovery | None) -> None:
+        super().add_scores(record, recovery, peer)
+        mean_image = self.known.mean(0).view(self.population.shape)
+        plain_guess = Recovery(mean_image.expand_as(self.samples), ordered=True)
+        plain_scores, _ = score_images(plain_guess, self.samples, self.labels)
+        record.metrics["baseline_psnr"] = float(plain_scores["psnr"].mean())
+
+        drawn = [
+            self._right_pixels(Recovery(guess, ordered=False))
+            for guess in _baseline_guesses(self.population, self.known)
+        ]
+        record.tables["parties"] = pd.DataFrame(
+            {
+                "party": [client.name for client in self.population.data.clients],
+                "cell_accuracy": self._right_pixels(recovery),
+                "baseline_cell_accuracy": np.mean(drawn, axis=0),
+            }
+        )
+
+    def _right_pixels(self, guess: Recovery) -> list[float]:
+        """Their share in each client's strip."""
+        paired = guess.images.cpu()[pairing(guess, self.samples)]
+        right = (paired - self.samples).abs() <= TOLERANCE * self.known.std(0).mean()
+        return [float(strip.double().mean()) for strip in self.population.layout.cut(right)]
+
+
+class TableResults(Results):
+    """Of a table's rows: by column, by client and by row, beside a baseline and the peer."""
+
+    def __init__(self, population: Population, private: Labelled, knowledge: Knowledge) -> None:
+        super().__init__(private, population.private_rows)
+        self.population = population
+        self.known = knowledge.marginals
+        self.scorer = CellScorer(population, self.samples)
+
+    def trial(self, workers: Workers, inversion: Inversion, rounds: int) -> Trial:
+        return TableTrial(workers, inversion, rounds, self.scorer)
+
+    def add_scores(self, record: Record, recovery: Recovery, peer: Recovery | None) -> None:
+        cells = self.scorer.score(recovery.images)
+        columns = self._by_column(cells, peer)
+        parties = columns.groupby("party", sort=False).mean(numeric_only=True).reset_index()
+        rows = self._by_row(cells)
+        record.tables |= {"columns": columns, "parties": parties, "rows": rows}
+        record.tables["cells"] = self.scorer.side_by_side(cells)
+
+        record.metrics |= columns.mean(numeric_only=True).to_dict()
+        record.metrics["row_accuracy"] = float(cells.right.all(1).mean())
+        record.metrics["exact_share"] = float(rows["exact"].mean())
+        if recovery.labels is not None:
+            guessed = recovery.labels.cpu().numpy()
+            paired = guessed if recovery.ordered else guessed[cells.order]
+            record.metrics["label_accuracy"] = float((paired == self.labels.numpy()).mean())
+
+    def anchored_score(self, anchored: Tensor) -> dict[str, float]:
+        return {"anchored_cell_accuracy": float(self.scorer.score(anchored).right.mean())}
+
+    def _by_column(self, cells: Cells, peer: Recovery | None) -> pd.DataFrame:
+        guesses = _baseline_guesses(self.population, self.known)
+        drawn = [self.scorer.score(guess).right for guess in guesses]
+        table = {
+            "party": [column.party for column in self.scorer.columns],
+            "column": [column.name for column in self.scorer.columns],
+            "cell_accuracy": cells.right.mean(0),
+            "baseline_cell_accuracy": np.mean(drawn, axis=(0, 1)),
+        }
+        if peer is not None:
+            table["peer_cell_accuracy"] = self.scorer.score(peer.images).right.mean(0)
+        return pd.DataFrame(table)
+
+    def _by_row(self, cells: Cells) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                "row": range(len(self.indices)),
+                "dataset_index": self.indices,
+                "cell_accuracy": cells.right.mean(1),
+                "exact": cells.exact.all(1),
+            }
+        )
+
+
+def _baseline_guesses(population: Population, known: Tensor) -> list[Tensor]:
+    """Several guesses at all the private samples, each column drawn from its own distribution."""
+    generator = torch_stream(population.seed, "baseline")
+    needed = BASELINE_DRAWS * population.count
+    shuffled = torch.randperm(max(needed, len(known)), generator=generator)
+    chosen = shuffled[:needed] % len(known)
+    return list(known[chosen].view(BASELINE_DRAWS, -1, *population.shape))
 
 
 def withhold(record: Record, defense: GradientDefense) -> list[str]:
@@ -100,21 +287,29 @@ def withhold(record: Record, defense: GradientDefense) -> list[str]:
     A baseline's failure is the measurement, and so is one against a defence, if the attack applies.
     """
     metrics = record.metrics
-    defended = defense.changes_gradients or defense.hides_indices
-    measures = "usable_layers" not in metrics or (defended and metrics["usable_layers"] > 0)
-    score = "psnr" if "psnr" in metrics else "cell_accuracy"
-    bar = RECOGNISABLE_DB if score == "psnr" else (1 + metrics["baseline_cell_accuracy"]) / 2
-    low = max(metrics[score], metrics.get(f"anchored_{score}", 0)) < bar
-    if measures:
-        return ["A low score shows that this attack failed, and is no sign of safety."] * bool(low)
-    if (low or not metrics["explained"]) and (parties := record.tables.get("parties")) is not None:
+    if "psnr" in metrics:
+        score = "psnr"
+        bar = RECOGNISABLE_DB
+        reached = f"{metrics[score]:.1f} dB"
+    else:
+        score = "cell_accuracy"
+        bar = _halfway_to_all(metrics["baseline_cell_accuracy"])
+        reached = f"{metrics[score]:.0%} of the cells"
+    is_low = max(metrics[score], metrics.get(f"anchored_{score}", 0)) < bar
+
+    took_general_route = "usable_layers" in metrics
+    is_defended = defense.changes_gradients or defense.hides_indices
+    if not took_general_route or (is_defended and metrics["usable_layers"] > 0):
+        caution = "A low score shows that this attack failed, and is no sign of safety."
+        return [caution] if is_low else []
+
+    parties = record.tables.get("parties")
+    if parties is not None and (is_low or not metrics["explained"]):
         found = parties["cell_accuracy"]
-        parties["cell_accuracy"] = found.where(found >= (1 + parties["baseline_cell_accuracy"]) / 2)
-    if not low:
+        bars = _halfway_to_all(parties["baseline_cell_accuracy"])
+        parties["cell_accuracy"] = found.where(found >= bars)
+    if not is_low:
         return []
-    reached = (
-        f"{metrics[score]:.1f} dB" if score == "psnr" else f"{metrics[score]:.0%} of the cells"
-    )
     metrics |= {name: None for name in SCORES if name in metrics}
     record.details["conclusive"] = False
     return [
@@ -123,114 +318,5 @@ def withhold(record: Record, defense: GradientDefense) -> list[str]:
     ]
 
 
-BASELINE_DRAWS = 3
-
-
-class TableTrial(Trial):
-    measures = ("cell_accuracy",)
-
-    def __init__(self, scorer: CellScorer, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.scorer = scorer
-        self.last: tuple[Tensor, float] | None = None
-
-    def measure(self, recovery: Recovery) -> list[float]:
-        if self.last is None or not self.last[0].equal(recovery.images):
-            cells = self.scorer.score(recovery.images)
-            self.last = recovery.images.clone(), float(cells.right.mean())
-        return [self.last[1]]
-
-
-class Results:
-    def __init__(self, population: Population, private: Labelled, knowledge: Knowledge) -> None:
-        self.population = population
-        self.private = private
-        self.known = knowledge.marginals
-        self.scorer = CellScorer(population, private[0]) if population.is_table else None
-
-    def record(self, recovery: Recovery, trial: Trial, peer: Recovery | None) -> Record:
-        record = Record("leakage", {}, trial.round_table(), tables={"timeline": trial.timeline()})
-        if self.scorer is None:
-            self._add_images(record, recovery)
-        else:
-            self._add_cells(record, recovery, peer, self.scorer)
-        if recovery.ordered and recovery.metrics.get("hidden_offsets"):
-            record.metrics |= self._anchored(recovery)
-        record.metrics |= recovery.metrics
-        record.metrics["rounds_observed"] = len(trial.losses)
-        record.metrics["attack_seconds"] = trial.seconds["attack"]
-        explained = bool(recovery.metrics.get("explained"))
-        record.details |= {"ordered": recovery.ordered, "shown": SHOWN, "conclusive": explained}
-        return record
-
-    def _anchored(self, recovery: Recovery) -> dict[str, float]:
-        """With each column's offset put right, as a server could that knew a few of the samples."""
-        true = self.private[0].float()
-        guess = recovery.images.cpu()
-        anchored = guess - (guess - true).median(0).values
-        if self.scorer is None:
-            return {"anchored_psnr": float(psnr(anchored.clamp(0, 1), true).mean())}
-        return {"anchored_cell_accuracy": float(self.scorer.score(anchored).right.mean())}
-
-    def _baselines(self) -> list[Tensor]:
-        """Rows drawn from each column's marginal."""
-        population = self.population
-        known = self.known
-        generator = torch_stream(population.seed, "baseline")
-        size = BASELINE_DRAWS * population.count
-        chosen = torch.randperm(max(size, len(known)), generator=generator)[:size] % len(known)
-        return list(known[chosen].view(BASELINE_DRAWS, -1, *population.shape))
-
-    def _add_cells(
-        self, record: Record, recovery: Recovery, peer: Recovery | None, scorer: CellScorer
-    ) -> None:
-        cells = scorer.score(recovery.images)
-        labels = self.private[1].numpy()
-        columns = pd.DataFrame(
-            [(c.party, c.name) for c in scorer.columns], None, ["party", "column"]
-        )
-        columns["cell_accuracy"] = cells.right.mean(0)
-        drawn = [scorer.score(one).right for one in self._baselines()]
-        columns["baseline_cell_accuracy"] = np.mean(drawn, (0, 1))
-        if peer is not None:
-            columns["peer_cell_accuracy"] = scorer.score(peer.images).right.mean(0)
-        rows = self._rows(cells)
-        record.metrics |= columns.mean(numeric_only=True).to_dict()
-        record.metrics["row_accuracy"] = float(cells.right.all(1).mean())
-        record.metrics["exact_share"] = float(rows["exact"].mean())
-        if recovery.labels is not None:
-            guessed = recovery.labels.cpu().numpy()[
-                slice(None) if recovery.ordered else cells.order
-            ]
-            record.metrics["label_accuracy"] = float((guessed == labels).mean())
-        parties = columns.groupby("party", sort=False).mean(numeric_only=True).reset_index()
-        record.tables |= {"columns": columns, "parties": parties, "rows": rows}
-        record.tables["cells"] = scorer.side_by_side(cells)
-
-    def _rows(self, cells: Cells) -> pd.DataFrame:
-        count = len(cells.order)
-        scores = {"cell_accuracy": cells.right.mean(1), "exact": cells.exact.all(1)}
-        places = {"row": range(count), "dataset_index": self.population.order[:count]}
-        return pd.DataFrame({**places, **scores})
-
-    def _add_images(self, record: Record, recovery: Recovery) -> None:
-        images = self.private[0].float().clamp(0, 1)
-        labels = self.private[1]
-        scores, recovered = score_images(recovery, images, labels)
-        scores.insert(1, "dataset_index", self.population.order[: len(images)])
-        mean = self.known.mean(0).view(self.population.shape).expand_as(images)
-        record.metrics |= summarise(scores)
-        plain = score_images(Recovery(mean, True), images, labels)[0]
-        record.metrics["baseline_psnr"] = float(plain["psnr"].mean())
-        record.images = pictures(images, recovered, scores)
-        layout = self.population.layout
-        spread = self.known.std(0).mean()
-
-        def right(guess: Recovery) -> list[float]:
-            gaps = (guess.images.cpu()[pairing(guess, images)] - images).abs()
-            return [float(part.double().mean()) for part in layout.cut(gaps <= TOLERANCE * spread)]
-
-        parties = {"party": [client.name for client in self.population.data.clients]}
-        drawn = np.mean([right(Recovery(one, False)) for one in self._baselines()], 0)
-        shares = {"cell_accuracy": right(recovery), "baseline_cell_accuracy": drawn}
-        record.tables |= {"images": scores, "parties": pd.DataFrame({**parties, **shares})}
+def _halfway_to_all(baseline: float) -> float:
+    return (1 + baseline) / 2

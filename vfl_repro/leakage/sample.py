@@ -11,12 +11,20 @@ from vfl_repro.errors import UserError
 from vfl_repro.support.randomness import numpy_stream
 
 MAX_TEST_IMAGES = 2000
-Labelled = tuple[Tensor, Tensor]
+
+Labelled = tuple[Tensor, Tensor]  # samples and their labels
 
 
 @dataclass(frozen=True)
 class Sample:
-    """`private` is the start of `train`, and `indices` its rows in the dataset."""
+    """A dataset's images as a leakage run uses them. Each part is (images, labels).
+
+    Args:
+        private: Those to recover. They are the start of `train`.
+        train: All the training images, shuffled.
+        test: Up to 2,000 test images, or None if the dataset has none.
+        indices: The private images' rows in the dataset.
+    """
 
     private: Labelled
     train: Labelled
@@ -25,6 +33,13 @@ class Sample:
 
 
 def draw_sample(data: ImageSet, count: int, seed: int) -> Sample:
+    """Choose the private images among a dataset's training images.
+
+    Args:
+        data: What a dataset's `load_images` returns.
+        count: How many are private.
+        seed: Draws them. The test images are the same for every seed.
+    """
     train = numpy_stream(seed, "images").permutation(np.flatnonzero(data.is_train))
     if count > len(train):
         raise UserError(
@@ -36,7 +51,10 @@ def draw_sample(data: ImageSet, count: int, seed: int) -> Sample:
         return torch.from_numpy(data.images[chosen]), torch.from_numpy(data.labels[chosen]).long()
 
     return Sample(
-        rows(train[:count]), rows(train), rows(test) if len(test) else None, train[:count]
+        private=rows(train[:count]),
+        train=rows(train),
+        test=rows(test) if len(test) else None,
+        indices=train[:count],
     )
 
 

@@ -11,7 +11,9 @@ from vfl_repro.leakage.inversion import Recovery, require_finite
 from vfl_repro.leakage.sample import as_bytes
 
 MAX_PSNR = 100.0
-SHOWN = 12
+SHOWN = 12  # images in a picture
+SHOWN_SIDE = 64  # pixels to which smaller images are enlarged there
+SSIM_BATCH = 64
 SSIM_SMALLEST = 6  # its 11×11 window is padded by reflection
 
 
@@ -36,11 +38,19 @@ def pairing(recovery: Recovery, true: Tensor) -> Tensor:
     if recovery.ordered:
         return torch.arange(len(true))
     distances = torch.cdist(true.flatten(1), recovery.images.cpu().flatten(1))
-    return torch.from_numpy(linear_sum_assignment(distances.clamp(min=1e-3).log().numpy())[1])
+    # The sum of these logarithms is lowest where the mean PSNR is highest.
+    _, order = linear_sum_assignment(distances.clamp(min=1e-3).log().numpy())
+    return torch.from_numpy(order)
 
 
 def score_images(recovery: Recovery, images: Tensor, labels: Tensor) -> tuple[pd.DataFrame, Tensor]:
-    """A row for each of the true `images`, and the recoveries in the same order, as uint8."""
+    """A table of scores with a row for each image, and the recoveries in that order, as uint8.
+
+    Args:
+        recovery: What an inversion returned.
+        images: The true ones, as uint8 or as floats in [0, 1].
+        labels: Their class numbers.
+    """
     images = as_bytes(images).cpu()
     labels = labels.cpu()
     true = images / 255
@@ -55,8 +65,8 @@ def score_images(recovery: Recovery, images: Tensor, labels: Tensor) -> tuple[pd
         "label": labels,
     }
     if min(true.shape[2:]) >= SSIM_SMALLEST:
-        pairs = zip(recovered.split(64), true.split(64), strict=True)
-        columns["ssim"] = torch.cat([_ssim(*pair) for pair in pairs])
+        batches = map(_ssim, recovered.split(SSIM_BATCH), true.split(SSIM_BATCH))
+        columns["ssim"] = torch.cat(list(batches))
     if recovery.labels is not None:
         columns["recovered_label"] = recovery.labels.cpu()[order]
     return pd.DataFrame({name: column.numpy() for name, column in columns.items()}), rounded
@@ -68,6 +78,11 @@ def _ssim(recovered: Tensor, true: Tensor) -> Tensor:
 
 
 def summarise(scores: pd.DataFrame) -> dict[str, float]:
+    """A run's metrics: the mean scores, and the worst PSNR.
+
+    Args:
+        scores: The table that `score_images` returns.
+    """
     metrics = {
         "psnr": scores["psnr"].mean(),
         "psnr_min": scores["psnr"].min(),
@@ -92,7 +107,8 @@ def pictures(images: Tensor, recovered: Tensor, scores: pd.DataFrame) -> dict[st
 def side_by_side(true: Tensor, recovered: Tensor) -> np.ndarray:
     """A uint8 picture with the true images above their recoveries, enlarged without smoothing."""
     tiles = torch.stack([true, recovered]).expand(-1, -1, 3, -1, -1)
-    zoom = max(1, 64 // max(true.shape[2:]))
+    zoom = max(1, SHOWN_SIDE // max(true.shape[2:]))
     tiles = tiles.repeat_interleave(zoom, dim=3).repeat_interleave(zoom, dim=4)
     tiles = torch.nn.functional.pad(tiles, (1, 1, 1, 1), value=255)
-    return tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).contiguous().numpy()
+    grid = tiles.permute(0, 3, 1, 4, 2)  # (true or recovered, height, image, width, colour)
+    return grid.flatten(2, 3).flatten(0, 1).contiguous().numpy()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from vfl_repro.errors import UserError
 from vfl_repro.records.declaration import (
     Check,
     Context,
@@ -17,7 +18,7 @@ from vfl_repro.records.declaration import (
     Study,
 )
 from vfl_repro.records.record import Record
-from vfl_repro.support.settings import Count, NonNegative, Seed
+from vfl_repro.support.settings import Count, Seed
 
 if TYPE_CHECKING:
     from vfl_repro.federation.check import Examination, Finding
@@ -28,6 +29,8 @@ PROBE_STEPS = 3
 CHECKED_BATCH = 16  # rows in a round of the audit's check
 
 Rounds = Annotated[int, Field(ge=0, le=MAX_ROUNDS)]
+LearningRate = Annotated[float, Field(ge=0, le=1e6)]
+OptimizerName = Literal["sgd", "adam"]
 
 METRICS = (
     Metric(
@@ -116,7 +119,23 @@ GRADIENTS = Check(
 
 @dataclass(frozen=True)
 class LeakageStudy(Study):
-    """The fields are the config keys of the same names; see docs/configuration.md."""
+    """The server watches the gradients of a training, and rebuilds its private samples.
+
+    Args:
+        federation: How workers share whole images: `Vertical` or `Horizontal`.
+        inversion: The server's attack.
+        defense: What the workers do to their gradients.
+        images: How many samples are private, over all workers.
+        batch_size: Samples in a round, over all workers.
+        rounds: The most that the server watches. None follows from the inversion.
+        labels_given: Whether the server knows each batch's labels.
+        learning_rate, optimizer: Of the training while it watches. 0 freezes the model.
+        trained_rounds: Of training before it starts to watch.
+        accuracy_rounds: If set, a model is also trained this long, to measure the defence's cost.
+        batch_statistics: Whether batch norm is in training mode. On tiles it never is.
+        peer: Whether TabLeak's method attacks a table's rows too.
+        seed: Draws the private samples, the weights, the batches and the noise.
+    """
 
     name = "leakage"
     metrics = METRICS
@@ -131,26 +150,35 @@ class LeakageStudy(Study):
     batch_size: Count = 40
     rounds: Annotated[int, Field(ge=1, le=MAX_ROUNDS)] | None = None
     labels_given: bool = False
-    learning_rate: NonNegative = 0.0
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    learning_rate: LearningRate = 0.0
+    optimizer: OptimizerName = "sgd"
     trained_rounds: Rounds = 0
     accuracy_rounds: Rounds = 0
     batch_statistics: bool = True
     peer: bool = True
     seed: Seed = 0
 
-    def run(self, subject: "Subject | ImageSubject", context: Context) -> Record:
-        from vfl_repro.leakage.tiles import run
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size > self.images:
+            raise UserError(
+                f"batch_size={self.batch_size} is larger than images={self.images}. "
+                "Lower batch_size, or use more images."
+            )
 
-        return run(self, subject, context)
+    def run(self, subject: "Subject | ImageSubject", context: Context) -> Record:
+        from vfl_repro.leakage.run import LeakageRun
+
+        return LeakageRun(self, subject, context).record()
 
     def cost(self, subject: "Subject | ImageSubject", context: Context, probes: Probes) -> float:
+        """From a few rounds and steps on one batch."""
         from vfl_repro.leakage.single_batch import SingleBatch
 
         inversion = copy.copy(self.inversion)
         epoch = self.images / self.batch_size
         rounds = self.rounds or epoch
-        # These stop after one epoch, which in the probe is one round.
+        # A single-batch attack stops after one epoch, which in the probe is one round.
         scale = min(rounds, epoch) if isinstance(inversion, SingleBatch) else rounds / PROBE_STEPS
         if steps := getattr(inversion, "steps", None):
             scale *= steps / PROBE_STEPS

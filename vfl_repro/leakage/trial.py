@@ -22,7 +22,18 @@ log = logging.getLogger(__name__)
 
 
 class Trial:
-    """The only place where the private images and the inversion meet. It passes on observations."""
+    """One attack on one training: the only place where the private images and the inversion meet.
+
+    It hands the inversion each round's observation, and nothing else.
+
+    Args:
+        workers: Hold the images and the model.
+        inversion: The server's attack.
+        rounds: The most that are played. The inversion may ask for fewer.
+        checkpoint: Where the state is saved now and then, and from where a killed trial continues.
+        on_round: Gets each round's number and loss, and after an epoch its scores too.
+        clock: Gives the seconds by which the attacker and the workers are timed.
+    """
 
     measures: tuple[str, ...] = ("psnr", "psnr_min", "psnr_paper")
 
@@ -42,30 +53,21 @@ class Trial:
         self.on_round = on_round
         self.clock = clock
         self.losses: list[float] = []
-        self.points: list[list[float]] = []
+        self.points: list[list[float]] = []  # the rows of the timeline
         self.seconds = {"attack": 0.0, "worker": 0.0}
 
     def run(self) -> Recovery:
+        """Play the rounds, let the inversion finish, and return what it recovered."""
         with self._timed("attack"):
             self.inversion.start(self.workers.setting.public(), self.workers.model, self.rounds)
         self._resume()
         if len(self.losses) < self.rounds and not self.inversion.has_seen_enough():
             fit(self._play_round, range(len(self.losses), self.rounds), "Rounds")
-        with progress("Inverting", 100) as advance:
-            shown = 0
-            while True:
-                with self._timed("attack"):
-                    worked = self.inversion.refine()
-                self._score()
-                if not worked:
-                    break
-                self._save_if_due()
-                percent = int(100 * self.inversion.share_refined())
-                advance(percent - shown)
-                shown = percent
+        self._refine()
         return self.inversion.recovery()
 
     def round_table(self) -> pd.DataFrame:
+        """Each `round` played, from 1, with its batch's `loss`."""
         return pd.DataFrame({"round": range(1, len(self.losses) + 1), "loss": self.losses})
 
     def timeline(self) -> pd.DataFrame:
@@ -74,6 +76,14 @@ class Trial:
         table = table.astype({"round": int})
         table.insert(1, "epoch", table["round"] / self.workers.setting.epoch_rounds)
         return table
+
+    def measure(self, recovery: Recovery) -> list[float]:
+        """The values of `measures`."""
+        true = self.workers.images.cpu().float() / self.workers.setting.layout.peak
+        recovered = recovery.images.cpu()[pairing(recovery, true)].clamp(0, 1)
+        decibels = psnr(recovered, true)
+        papers_decibels = paper_psnr(recovered, true)
+        return [float(decibels.mean()), float(decibels.min()), float(papers_decibels.mean())]
 
     def _play_round(self, number: int) -> bool:
         with self._timed("worker"):
@@ -90,16 +100,19 @@ class Trial:
         self._save_if_due()
         return self.inversion.has_seen_enough()
 
-    def measure(self, recovery: Recovery) -> list[float]:
-        """The values of `measures`."""
-        true = self.workers.images.cpu().float() / self.workers.setting.layout.peak
-        recovered = recovery.images.cpu()[pairing(recovery, true)].clamp(0, 1)
-        values = psnr(recovered, true)
-        return [
-            float(values.mean()),
-            float(values.min()),
-            float(paper_psnr(recovered, true).mean()),
-        ]
+    def _refine(self) -> None:
+        with progress("Inverting", 100) as advance:
+            shown = 0
+            while True:
+                with self._timed("attack"):
+                    worked = self.inversion.refine()
+                self._score()
+                if not worked:
+                    return
+                self._save_if_due()
+                percent = int(100 * self.inversion.share_refined())
+                advance(percent - shown)
+                shown = percent
 
     def _score(self) -> dict[str, float]:
         scores = self.measure(self.inversion.recovery())
@@ -113,24 +126,25 @@ class Trial:
         self.seconds[party] += self.clock() - started
 
     def _save_if_due(self) -> None:
-        if self.checkpoint is not None and self.checkpoint.is_due:
-            own = {
-                "losses": self.losses,
-                "points": self.points,
-                "seconds": [*self.seconds.values()],
-            }
-            state = {name: torch.tensor(value, dtype=torch.float64) for name, value in own.items()}
-            groups = {"trial": state, "workers": self.workers.state()}
-            self.checkpoint.save(groups | self.inversion.states())
+        if self.checkpoint is None or not self.checkpoint.is_due:
+            return
+        state = {
+            "losses": torch.tensor(self.losses, dtype=torch.float64),
+            "points": torch.tensor(self.points, dtype=torch.float64),
+            "seconds": torch.tensor(list(self.seconds.values()), dtype=torch.float64),
+        }
+        groups = {"trial": state, "workers": self.workers.state()}
+        self.checkpoint.save(groups | self.inversion.states())
 
     def _resume(self) -> None:
         device = device_of(self.workers.model)
-        if self.checkpoint is None or not (groups := self.checkpoint.load(device)):
+        groups = self.checkpoint.load(device) if self.checkpoint else None
+        if not groups:
             return
-        own = groups["trial"]
-        self.losses = own["losses"].tolist()
-        self.points = own["points"].tolist()
-        self.seconds = dict(zip(self.seconds, own["seconds"].tolist(), strict=True))
+        saved = groups["trial"]
+        self.losses = saved["losses"].tolist()
+        self.points = saved["points"].tolist()
+        self.seconds = dict(zip(self.seconds, saved["seconds"].tolist(), strict=True))
         self.workers.restore(groups.get("workers", {}))
         for name, state in self.inversion.states().items():
             state.clear()

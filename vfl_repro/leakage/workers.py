@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from vfl_repro.errors import UserError, require_choice, require_number
+from vfl_repro.errors import UserError
 from vfl_repro.federation.exchange import Batch, Exchange
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.training import Training
@@ -14,18 +14,31 @@ from vfl_repro.leakage.inversion import Diverged, State
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.sample import as_bytes
 from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.leakage.study import LearningRate, OptimizerName
 from vfl_repro.support.randomness import numpy_stream
+from vfl_repro.support.settings import checked
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}
 
 
 def epoch_batches(setting: Setting, epoch: int) -> Tensor:
+    """The indices in each round of that epoch: (rounds, batch_size)."""
     generator = numpy_stream(setting.seed, "batches", epoch)
     return setting.layout.epoch(setting.images, setting.batch_size, generator)
 
 
 class Workers:
-    """`images` is (N, channels, height, width). A `learning_rate` of 0 freezes the model."""
+    """All the workers of a federation, with the images that the server must not see.
+
+    Args:
+        model: The federation that they train. It is changed in place.
+        setting: How they share the images, and the batches' size and seed.
+        images: (N, channels, height, width), as uint8 or as floats in [0, 1].
+        labels: Each image's class number.
+        defense: What they do to a gradient before they send it.
+        learning_rate: 0 freezes the model.
+        optimizer: "sgd" or "adam".
+    """
 
     def __init__(
         self,
@@ -49,40 +62,56 @@ class Workers:
                 f"are {tuple(images.shape)} and the labels {tuple(labels.shape)}. Give (images, "
                 "channels, height, width), and one class number for each."
             )
-        rate = require_number("learning_rate", learning_rate, high=1e6)
-        kind = OPTIMIZERS[require_choice("optimizer", optimizer, OPTIMIZERS)]
+        rate = checked("learning_rate", learning_rate, LearningRate)
+        kind = OPTIMIZERS[checked("optimizer", optimizer, OptimizerName)]
         self.optimizer = kind(model.parameters(), lr=rate, fused=True) if rate else None
         self.training = Training(model, Exchange([self.defense], seed=setting.seed), self.optimizer)
 
     def batch(self, number: int) -> Tensor:
+        """The indices of the images in that round, counted from 0."""
         epoch, position = divmod(number, self.setting.epoch_rounds)
         return epoch_batches(self.setting, epoch)[position].to(self.images.device, copy=True)
 
     def parts(self, samples: Tensor) -> list[Tensor]:
+        """What each bottom takes of the images with these indices."""
         return self.setting.layout.split(self.images[samples] / self.setting.layout.peak)
 
     def respond(
         self, number: int, watched: Collection[str] | None = None
     ) -> tuple[Observation, float]:
-        """What the server sees of this round, and the batch's loss, which it does not."""
+        """What the server sees of a round, and the batch's loss, which it does not.
+
+        Args:
+            number: The round, from 0.
+            watched: The parameters whose gradients are needed, or None for all.
+        """
         samples = self.batch(number)
         batch = Batch(number, samples, self.parts(samples), self.labels[samples])
         needs_all = self.optimizer or self.defense.mixes_tensors
         sent, loss = self.training.exchange.play(self.model, batch, None if needs_all else watched)
-        if not torch.stack([loss, *(one.norm() for one in sent.value.values())]).isfinite().all():
+        norms = [gradient.norm() for gradient in sent.value.values()]
+        if not torch.stack([loss, *norms]).isfinite().all():
             raise Diverged(
                 f"Training diverged in round {number + 1}: the loss or its gradient is not finite. "
                 "Lower learning_rate."
             )
-        labels = batch.labels if self.setting.labels_given else None
-        seen = Observation(number, sent.value, sent.samples, labels, self.defense.distortion)
+        seen = Observation(
+            round=number,
+            gradients=sent.value,
+            indices=sent.samples,
+            labels=batch.labels if self.setting.labels_given else None,
+            distortion=self.defense.distortion,
+        )
         return seen, loss.item()
 
     def update(self, observation: Observation) -> None:
+        """Take a step along the gradients that were sent, unless the model is frozen."""
         self.training.update(observation.gradients)
 
     def state(self) -> State:
+        """The weights and the optimiser's state, for a checkpoint."""
         return self.training.state("model/", "optimizer/")
 
     def restore(self, state: State) -> None:
+        """Take up what `state` returned."""
         self.training.restore(state, "model/", "optimizer/")
