@@ -18,7 +18,7 @@ def test_a_figure_says_when_psnr_was_still_rising(curve, rising):
 
 def test_following_the_authors_code_is_no_departure(run):
     small = "rounds=1", "threat.queries=64", "model.epochs=2", "pool=64", "plots=false"
-    record = run("protocol=authors", "model.select_on=validation", *small)
+    record = run("protocol=authors", *small)
     assert any("authors' code" in note for note in record.notes)
     assert not any("authors' code" in note or "Intervals" in note for note in caveats(record))
     assert any("pool's range" in note for note in caveats(record))

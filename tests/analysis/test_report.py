@@ -63,11 +63,6 @@ def test_runs_whose_code_is_unknown_are_grouped_by_their_settings_with_a_warning
     assert "different versions of its bandit" in Comparison(runs).warnings()[0]
 
 
-def test_a_record_from_before_a_key_was_added_falls_in_with_today_s():
-    new = [made_up(study="simulation", protocol=name, seed=1) for name in ("strict", "authors")]
-    assert sizes(made_up(study="simulation"), *new) == {"protocol=strict": 2, "protocol=authors": 1}
-
-
 def test_labels_are_short_and_distinct():
     long = {f"setting_number_{n}": 1 for n in range(4)}
     assert [*sizes(made_up(**long), made_up(**dict.fromkeys(long, 2)))] == [

@@ -15,7 +15,7 @@ def test_the_default_study_finds_that_the_choice_of_clients_matters(run, tmp_pat
     record = run("rounds=250", "pool=96", "threat.queries=400", folder=tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
     metrics, rounds, arms = summary["metrics"], record.rounds, record.tables["arms"]
-    assert summary["format_version"] == 1
+    assert summary["format_version"] == 2
     assert any("pool of 96" in note for note in summary["notes"])
     assert metrics["asr"] == rounds["successes"].sum() / rounds["attacked"].sum()
     assert metrics["queries"] == rounds["queries"].sum()

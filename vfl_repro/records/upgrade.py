@@ -133,14 +133,6 @@ def upgrade_config(config: Config, overrides: Iterable[str] = ()) -> Config:
     return config | {"config_version": CONFIG_VERSION}
 
 
-def with_added_keys(config: Config) -> Config:
-    """For the runner, until study=audit accepts `config_version`. Then use `upgrade_config`."""
-    config = upgrade_config(config)
-    if config.get("study") == "audit":
-        del config["config_version"]
-    return config
-
-
 def with_todays_keys(config: Config) -> Config:
     """A stored config in today's names, meaning just what it meant when it ran."""
     config = copy.deepcopy(dict(config))

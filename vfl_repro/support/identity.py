@@ -65,11 +65,6 @@ def layers_under(modules: Iterable[str]) -> set[str]:
     return found
 
 
-def modules_of(package: str) -> list[str]:
-    """What stands for one of our packages in `code_identity`."""
-    return [package]
-
-
 @cache
 def _layers() -> dict[str, list[Path]]:
     """Each layer's files."""

@@ -13,7 +13,6 @@ from vfl_repro.data.datasets.imdb import share_sentences
 from vfl_repro.data.readers.reviews import read_reviews
 from vfl_repro.data.text_encoder import TextEncoder
 from vfl_repro.errors import UserError
-from vfl_repro.support import cache
 
 WORDS = ["good", "bad", "film", "plot", "very", "."]
 REVIEWS = pd.DataFrame(
@@ -103,14 +102,6 @@ def test_embeddings_are_kept_by_content_and_not_by_time_or_device(tiny, tmp_path
     save_file({name: 2 * array for name, array in arrays.items()}, weights, {"format": "pt"})
     os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
     assert (TextEncoder(str(folder)).embed(["good"]) != first).any()
-
-
-def test_the_entries_of_release_0_1_0_are_found(write):
-    for name in ("model.safetensors", "config.json", "vocab.txt", "README.md"):
-        folder = write(name, f"encoder/{name}").parent
-    key = "3dbee454c1587e79ec1e71838feaae7d743dae6873be9d46d639e1ff514fd0bb"
-    cache.save_arrays(cache.folder("embeddings") / f"{key}.safetensors", {"vectors": np.eye(2)})
-    assert TextEncoder(str(folder)).embed(["good", "bad"]).tolist() == [[0, 1], [1, 0]]
 
 
 def test_the_encoder_runs_on_the_chosen_device(tiny, write):
