@@ -23,7 +23,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     monkeypatch.setattr("hydra.core.utils.configure_log", lambda *_: None)
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 4)
-    monkeypatch.setattr("vfl_repro.auditing.target.FEW_LEFT", 0)
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.FEW_LEFT", 0)
     monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:2])
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
 

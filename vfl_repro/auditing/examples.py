@@ -1,5 +1,6 @@
 """Real edits to a party's own data that flip a decision, with as few columns as it takes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,21 +10,28 @@ import torch
 from torch import Tensor
 
 from vfl_repro.auditing.plan import Scope
-from vfl_repro.auditing.target import QUICK, Target
+from vfl_repro.auditing.target import Target
 from vfl_repro.data.types import Client
 from vfl_repro.evasion.deliverables import Witnesses
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.worst_case import Standing
+from vfl_repro.evasion.worst_case import QUICK_ATTACKS, Try, worst_case
 from vfl_repro.support.runtime import full_precision
 
 SAMPLES = 32
 SHARES = (0.1, 0.3, 1.0)  # of what the threat allows, the smallest first
-MAX_UNDONE, MAX_LISTED = 512, 8  # columns
+SEARCH = (Try((*QUICK_ATTACKS, "square")),)
+MAX_UNDONE = 512  # columns whose edit is taken back on trial
+MAX_LISTED = 8  # with more changed columns, an example gives only a summary
 COLUMNS = ["example", "party", "sample", "truth", "flipped_to", "column", "before", "after"]
 
 
 class Example(NamedTuple):
-    about: dict[str, Any]
+    """One flipped decision: how many `columns` were edited, and the `changes` to show."""
+
+    party: str
+    sample: int
+    truth: str
+    flipped_to: str
     columns: int
     changes: list[dict[str, str]]
 
@@ -33,64 +41,94 @@ def find_examples(
 ) -> list[dict[str, Any]]:
     """A row for each edited column. The parties take turns, and so do the classes."""
     threat = replace(scope.threat, reach="features")
-    found = list[list[Example]]()
+    by_party: list[list[Example]] = []
     for party in parties:
+        if len(by_party) >= count:
+            break
         alone = scope.among(threat, [party])
-        sizes = (replace(alone, share=share * alone.share) for share in SHARES)
-        if len(found) < count:
-            edits = [one for size in sizes for one in _edits(target, size, party, classes)]
-            found += [edits] if edits else []
+        examples = []
+        for share in SHARES:
+            examples += _examples(target, replace(alone, share=share * alone.share), party, classes)
+        if examples:
+            by_party.append(examples)
+    rows = []
+    for number, example in enumerate(_choose(by_party, count), 1):
+        about = {
+            "example": number,
+            "party": example.party,
+            "sample": example.sample,
+            "truth": example.truth,
+            "flipped_to": example.flipped_to,
+        }
+        rows += [about | change for change in example.changes]
+    return rows
+
+
+def _choose(by_party: list[list[Example]], count: int) -> list[Example]:
+    """Of each party in turn: a new sample, of the class least shown, with the fewest edits."""
     chosen: list[Example] = []
-    while len(chosen) < count and found:
-        edits = found[len(chosen) % len(found)]
-        shown = [one.about["truth"] for one in chosen]
-        best = min(edits, key=lambda one: (shown.count(one.about["truth"]), one.columns))
+    while len(chosen) < count and by_party:
+        candidates = by_party[len(chosen) % len(by_party)]
+        shown = Counter(example.truth for example in chosen)
+        best = min(candidates, key=lambda example: (shown[example.truth], example.columns))
         chosen.append(best)
-        others = (
-            [x for x in edits if x.about["sample"] != best.about["sample"]] for edits in found
-        )
-        found = list(filter(None, others))
-    numbered = enumerate(chosen, 1)
-    return [{"example": n} | one.about | change for n, one in numbered for change in one.changes]
+        remaining = [
+            [example for example in examples if example.sample != best.sample]
+            for examples in by_party
+        ]
+        by_party = [examples for examples in remaining if examples]
+    return chosen
 
 
 @torch.no_grad()
-def _edits(target: Target, threat: Threat, party: int, classes: Sequence[str]) -> list[Example]:
+def _examples(target: Target, threat: Threat, party: int, classes: Sequence[str]) -> list[Example]:
+    witnesses = Witnesses()
     attacker = target.on(target.correct(threat)[:SAMPLES], threat)
-    attacker.witnesses = witnesses = Witnesses()
-    standing = Standing(attacker, threat, np.ones(len(attacker.pool), bool), None)
-    target.attack(standing, (*QUICK, "square"))
+    attacker.witnesses = witnesses
+    worst_case(attacker, SEARCH)
     if not witnesses.found:
         return []
     rows = np.array(list(witnesses.found))
     client = target.victim.clients[party]
-    inputs = (one.features[0] for one in witnesses.found.values() if one.features)
-    clean = target.source.inputs(party, rows)
     labels = target.labels[rows]
-    edited = [torch.stack(parts) for parts in zip(*inputs, strict=True)]
+    clean = target.source.inputs(party, rows)
+    sent = [witness.features[0] for witness in witnesses.found.values() if witness.features]
+    edited = [torch.stack(parts) for parts in zip(*sent, strict=True)]
+
+    # Take back each edit without which the decision is still wrong.
     for place, columns in _groups(target, party)[:MAX_UNDONE]:
-        undone = [one.clone() for one in edited]
+        undone = [values.clone() for values in edited]
         before = clean[place].reshape(len(rows), -1)
         undone[place].view(len(rows), -1)[:, columns] = before[:, columns]
-        still = torch.as_tensor(_decisions(target, party, rows, undone) != labels)
-        edited[place][still] = undone[place][still]
+        still_wrong = torch.as_tensor(_decisions(target, party, rows, undone) != labels)
+        edited[place][still_wrong] = undone[place][still_wrong]
+
     decisions = _decisions(target, party, rows, edited)
     examples = []
-    for n in np.flatnonzero(decisions != labels).tolist():
-        about = {"party": client.name, "sample": rows[n], "truth": classes[labels[n]]}
-        about["flipped_to"] = classes[decisions[n]]
-        count, changes = _changes(client, [x[n] for x in clean], [x[n] for x in edited])
-        examples += [Example(about, count, changes)] if count else []
+    for index in np.flatnonzero(decisions != labels).tolist():
+        count, changes = _changes(
+            client, [values[index] for values in clean], [values[index] for values in edited]
+        )
+        if count:
+            example = Example(
+                party=client.name,
+                sample=rows[index],
+                truth=classes[labels[index]],
+                flipped_to=classes[decisions[index]],
+                columns=count,
+                changes=changes,
+            )
+            examples.append(example)
     return examples
 
 
 def _groups(target: Target, party: int) -> list[tuple[int, np.ndarray]]:
-    """Each input's columns that change together: a number, or a category's."""
-    return [
-        (place, group)
-        for place, columns in enumerate(target.source.columns(party, False))
-        for group in (*(one.columns for one in columns.categories), *columns.numbers[:, None])
-    ]
+    """The columns that change together, a category's or one number, and their input's place."""
+    groups = []
+    for place, columns in enumerate(target.source.columns(party, False)):
+        groups += [(place, category.columns) for category in columns.categories]
+        groups += [(place, np.array([number])) for number in columns.numbers]
+    return groups
 
 
 def _decisions(target: Target, party: int, rows: np.ndarray, inputs: list[Tensor]) -> np.ndarray:
@@ -107,16 +145,22 @@ def _changes(
     client: Client, clean: list[Tensor], edited: list[Tensor]
 ) -> tuple[int, list[dict[str, str]]]:
     """How many columns changed, and each change or else their summary."""
-    rows = [torch.cat([x.flatten().double() for x in one]).cpu().numpy() for one in (clean, edited)]
-    before, after = (_cells(client, row) for row in rows)
+    clean_row = _flat(clean)
+    edited_row = _flat(edited)
+    before = _cells(client, clean_row)
+    after = _cells(client, edited_row)
     changed = [name for name in before if before[name] != after[name]]
     if clean[0].ndim > 1 or len(changed) > MAX_LISTED:
-        moves = np.abs(np.nan_to_num(rows[1] - rows[0]))
+        moves = np.abs(np.nan_to_num(edited_row - clean_row))
         summary = f"moved by up to {moves.max():.3g}"
         column = f"{np.count_nonzero(moves):,} of its {len(moves):,} values"
         return len(changed), [{"column": column, "before": "", "after": summary}]
     listed = [{"column": name, "before": before[name], "after": after[name]} for name in changed]
     return len(changed), listed
+
+
+def _flat(inputs: list[Tensor]) -> np.ndarray:
+    return torch.cat([values.flatten().double() for values in inputs]).cpu().numpy()
 
 
 def _cells(client: Client, row: np.ndarray) -> dict[str, str]:

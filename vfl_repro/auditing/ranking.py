@@ -10,13 +10,16 @@ import torch
 from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.target import Target
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.worst_case import Standing
+from vfl_repro.evasion.worst_case import GLANCE, worst_case
 
 SAMPLES = 200
-SMALLEST, HALVINGS = -10, 7  # the search runs from 2⁻¹⁰ of each value's range to all of it
+SMALLEST = -10  # the search runs from 2⁻¹⁰ of each value's range to all of it
+HALVINGS = 7
 NEVER = 1.0  # as a logarithm too: a decision that did not flip counts as needing twice the range
 SEARCH_QUERIES = 100
 CLEARLY = 1.25  # times what the first party needs; closer than that is a tie
+MISS = 0.05  # the chance that an interval misses
+COLUMNS = ["party", "change", "low", "high", "flipped", "samples", "tied"]
 
 
 def rank(target: Target, scope: Scope) -> pd.DataFrame:
@@ -24,8 +27,10 @@ def rank(target: Target, scope: Scope) -> pd.DataFrame:
     queries = min(scope.threat.queries, SEARCH_QUERIES * scope.threat.repeats)
     threat = Threat(range="value", queries=queries, repeats=scope.threat.repeats)
     rows = target.correct(scope.among(threat, scope.untrusted))[:SAMPLES]
+    if len(rows) < 2:
+        return ranked({})
     needs = {}
-    for party in scope.untrusted if len(rows) > 1 else ():
+    for party in scope.untrusted:
         alone = scope.among(threat, [party])
         search = partial(_least_change, target, alone, rows)
         found = target.steps.kept(target.key("least change", alone), search)
@@ -37,15 +42,13 @@ def _least_change(target: Target, threat: Threat, rows: np.ndarray) -> np.ndarra
     """For each sample, log₂ of the smallest β at which an attack flipped it, by bisection."""
     betas = torch.ones(len(target.labels), device=target.victim.embeddings.device)
 
-    def flips(some: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        betas[some] = torch.as_tensor(2**sizes).to(betas)
-        attacker = target.on(some, threat, betas)
-        standing = Standing(attacker, threat, np.ones(len(some), bool), None)
-        target.attack_quickly(standing)
-        return standing.fallen
+    def flips(samples: np.ndarray, log_betas: np.ndarray) -> np.ndarray:
+        betas[samples] = torch.as_tensor(2**log_betas).to(betas)
+        return worst_case(target.on(samples, threat, betas), GLANCE).fallen
 
-    least = np.where(flips(rows, np.zeros(len(rows))), 0.0, NEVER)
-    if (falls := least == 0).any():
+    falls = flips(rows, np.zeros(len(rows)))
+    least = np.where(falls, 0.0, NEVER)
+    if falls.any():
         for halving in range(1, HALVINGS + 1):
             trial = least[falls] + SMALLEST / 2**halving
             least[falls] = np.where(flips(rows[falls], trial), trial, least[falls])
@@ -61,12 +64,22 @@ def ranked(needs: dict[str, np.ndarray]) -> pd.DataFrame:
     rows = []
     for name in names:
         own = np.sort(needs[name])
-        more = needs[name] - needs[names[0]]
-        quantile = scipy.stats.t.ppf(1 - 0.05 / len(names), len(own) - 1)
-        at_least = more.mean() - quantile * more.std(ddof=1) / np.sqrt(len(own))
-        beyond = max(0, int(scipy.stats.binom.ppf(0.025, len(own), 0.5)) - 1)
+        count = len(own)
         sizes = np.where(own < NEVER, 2**own, np.inf)
-        median = sizes[len(own) // 2], sizes[beyond], sizes[-1 - beyond]
-        rows.append((name, *median, (own < NEVER).mean(), len(own), at_least <= np.log2(CLEARLY)))
-    columns = ["party", "change", "low", "high", "flipped", "samples", "tied"]
-    return pd.DataFrame(rows, columns=columns)
+        # The median's interval leaves out this many values at either end.
+        beyond = max(0, int(scipy.stats.binom.ppf(MISS / 2, count, 0.5)) - 1)
+        more = needs[name] - needs[names[0]]
+        quantile = scipy.stats.t.ppf(1 - MISS / len(names), count - 1)
+        surely_more = more.mean() - quantile * more.std(ddof=1) / np.sqrt(count)
+        rows.append(
+            {
+                "party": name,
+                "change": sizes[count // 2],
+                "low": sizes[beyond],
+                "high": sizes[-1 - beyond],
+                "flipped": (own < NEVER).mean(),
+                "samples": count,
+                "tied": surely_more <= np.log2(CLEARLY),
+            }
+        )
+    return pd.DataFrame(rows, columns=COLUMNS)

@@ -14,18 +14,21 @@ from vfl_repro.analysis.statistics import Estimate, exact_share
 from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.rounds.cautions import gradients_look_masked
 from vfl_repro.evasion.threat import Threat
 
-FIRST_LOOK = 200
-GROWTH = 3
-MISS = 0.05
+FIRST_LOOK = 200  # samples
+GROWTH = 3  # from one look to the next
+LEAST_GROWTH = 1.5  # a look that the whole pool exceeds by less takes all of it
+MISS = 0.05  # the chance that an interval misses
 UNEVEN = 1.5  # the largest class over the smallest
 STANDING = (UNDECIDED, PROVED)
 
 
 def look_sizes(most: int) -> list[int]:
+    """How many samples have been attacked after each look."""
     sizes = [FIRST_LOOK]
-    while 1.5 * sizes[-1] < most:
+    while LEAST_GROWTH * sizes[-1] < most:
         sizes.append(GROWTH * sizes[-1])
     return [*sizes[:-1], most]
 
@@ -47,16 +50,25 @@ class Surveys(dict[Threat, "Survey"]):
         parties = threat.corruptible(self.scope.names)
         if threat.corrupt > 1:
             parts = [replace(threat, corrupt=threat.corrupt - 1)]
+        elif len(parties) > 1:
+            parts = [self.scope.among(threat, [party]) for party in parties]
         else:
-            parts = [self.scope.among(threat, [one]) for one in parties] * (len(parties) > 1)
+            parts = []
         self[threat] = Survey(self.target, threat, self.pool, [self[part] for part in parts])
         return self[threat]
 
 
 class Survey:
-    """`parts` are the single parties of "any one", or the next smaller coalition of a larger one.
+    """What is known so far of one model's correct decisions under one threat.
 
-    `outcomes` has one for each test sample, and 0 where it is wrong or not yet attacked.
+    Attributes:
+        parts: The single parties of "any one", or the next smaller coalition of a larger one.
+        outcomes: One for each test sample, and 0 where it is wrong or not yet attacked.
+        looks: How many of the `sizes` have been reached.
+        broke: How many decisions each attack flipped, apart from those of the parts.
+        gaps: Notes on what could not be run, as the keys of a dict, which keeps their order.
+        failure: Why nothing more can be measured, if so.
+        gave_up: A note if the attacks failed their control.
     """
 
     def __init__(self, target: Target, threat: Threat, pool: int, parts: list["Survey"]) -> None:
@@ -68,8 +80,8 @@ class Survey:
         self.sizes = look_sizes(min(pool, len(self.correct)))
         self.looks = 0
         self.outcomes = np.zeros(len(self.labels), np.int8)
-        self.broke = Counter[str]()
-        self.gaps = dict[str, None]()
+        self.broke: Counter[str] = Counter()
+        self.gaps: dict[str, None] = {}
         self.failure = None if len(self.correct) else "The model gets no test sample right."
         self.gave_up: str | None = None
         self.provable = True
@@ -95,13 +107,15 @@ class Survey:
         except UserError as error:
             self.failure = str(error)
             return
-        self.outcomes[rows], self.looks = outcomes, self.looks + 1
+        self.outcomes[rows] = outcomes
+        self.looks += 1
         self.broke.update(found.get("broke", {}))
         self.provable &= found.get("provable", all(part.provable for part in self.parts))
         inherited = [gap for part in self.parts for gap in part.gaps]
         self.gaps |= dict.fromkeys([*inherited, *found.get("gaps", ())])
 
     def _attack(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+        """The rows' outcomes, and what the target found beyond what the parts had."""
         outcomes = np.full(len(rows), PROVED)
         for part in self.parts:  # the worst of them, since broken < undecided < proved
             outcomes = np.minimum(outcomes, part.outcomes[rows])
@@ -115,20 +129,22 @@ class Survey:
     def _sample(self, size: int) -> np.ndarray:
         """The first correct samples, and more of rare classes, which count only for their class."""
         chosen = np.arange(len(self.correct)) < size
-        labels = self.labels[self.correct]
-        classes = np.unique(labels)
-        for one in classes if is_uneven(self.labels) else ():
-            chosen[np.flatnonzero(labels == one)[: size // (2 * len(classes))]] = True
+        if is_uneven(self.labels):
+            labels = self.labels[self.correct]
+            classes = np.unique(labels)
+            for label in classes:
+                chosen[np.flatnonzero(labels == label)[: size // (2 * len(classes))]] = True
         return self.correct[chosen]
 
     def attacked(self, label: int | None = None) -> np.ndarray:
         """The outcomes of a random sample of the correct decisions, or of one class's."""
         if label is not None:
             return self.outcomes[(self.labels == label) & (self.outcomes > 0)]
-        return self.outcomes[self.correct[: self.sizes[self.looks - 1] if self.looks else 0]]
+        size = self.sizes[self.looks - 1] if self.looks else 0
+        return self.outcomes[self.correct[:size]]
 
     def share(self, *kinds: int, label: int | None = None, split: int = 1) -> Estimate:
-        """Of the correct decisions."""
+        """Of the correct decisions. `split` intervals share this one's chance of a miss."""
         outcomes = self.attacked(label)
         count = int(np.isin(outcomes, kinds).sum())
         return exact_share(count, len(outcomes), MISS / len(self.sizes) / split)
@@ -142,18 +158,24 @@ class Survey:
         if len(outcomes) == right:
             return exact_share(np.isin(outcomes, kinds).sum(), total, MISS / len(self.sizes))
         clean = exact_share(right, total, MISS / len(self.sizes) / 2)
-        return Estimate(*map(float, np.multiply(clean, self.share(*kinds, label=label, split=2))))
+        share = self.share(*kinds, label=label, split=2)
+        return Estimate(*np.multiply(clean, share).tolist())
 
     def balanced(self, *kinds: int) -> float:
-        each = [self.accuracy(*kinds, label=one).value for one in np.unique(self.labels)]
-        return float(np.mean(each))
+        """The mean of `accuracy` over the classes."""
+        by_class = [self.accuracy(*kinds, label=label).value for label in np.unique(self.labels)]
+        return float(np.mean(by_class))
 
     @property
     def unclarity(self) -> float:
         """Half the width of the interval on the flipped share. That of a class counts half."""
-        labels = np.unique(self.labels[self.correct]) if is_uneven(self.labels) else ()
-        whole, *classes = (self.share(BROKEN, label=one) for one in (None, *labels))
-        return max([whole.high - whole.low, *((one.high - one.low) / 2 for one in classes)]) / 2
+        whole = self.share(BROKEN)
+        widths = [whole.high - whole.low]
+        if is_uneven(self.labels):
+            for label in np.unique(self.labels[self.correct]):
+                share = self.share(BROKEN, label=label)
+                widths.append((share.high - share.low) / 2)
+        return max(widths) / 2
 
     @property
     def status(self) -> str:
@@ -165,17 +187,22 @@ class Survey:
 
     @property
     def cautions(self) -> list[str]:
-        broke = self.broke + sum((part.broke for part in self.parts), Counter[str]())
+        """Notes on why its figures may say less than they seem to."""
+        notes = [note for note in (self.failure, self.gave_up) if note]
+        notes += self.gaps
+        broke = self.broke.copy()
+        for part in self.parts:
+            broke += part.broke
         missed = broke.total() - broke["white_box"]
-        masked = "white_box" in self.tried and missed >= max(2, 0.02 * broke.total())
-        warning = (
-            f"Black-box attacks flipped {missed:,} decisions that gradients did not, so a stronger "
-            "attack may flip more."
-        )
-        undecided = (self.outcomes == UNDECIDED).any()
-        found = [self.failure, self.gave_up, *self.gaps, warning if masked and undecided else None]
-        return [one for one in found if one]
+        masked = "white_box" in self.tried and gradients_look_masked(missed, broke.total())
+        if masked and (self.outcomes == UNDECIDED).any():
+            notes.append(
+                f"Black-box attacks flipped {missed:,} decisions that gradients did not, so a "
+                "stronger attack may flip more."
+            )
+        return notes
 
     @property
     def tried(self) -> set[str]:
+        """The names of the attacks that ran."""
         return set(self.broke).union(*(part.tried for part in self.parts))

@@ -1,47 +1,54 @@
 """One model under attack. Every model gets the same attacks and proofs, defended or not."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from vfl_repro.auditing.steps import Steps
-from vfl_repro.data.splits import stratified_order
 from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.attacks.borrow import Borrow
 from vfl_repro.evasion.attacks.square import Square
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
 from vfl_repro.evasion.deliverables import OUTCOMES
-from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim, make_victim
-from vfl_repro.evasion.worst_case import Standing, passes, sweep
+from vfl_repro.evasion.worst_case import (
+    AUDIT,
+    GLANCE,
+    QUICK_ATTACKS,
+    THOROUGH_ATTACKS,
+    Try,
+    worst_case,
+)
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import full_precision
 
-BROKEN, UNDECIDED, PROVED = map(OUTCOMES.index, ("broken", "undecided", "proved"))
-QUICK = ("white_box", "borrow")
-THOROUGH = ("corner", "square")
-DONORS = 64
-FEW_LEFT = 8  # undecided pairs of sample and coalition, for which branch and bound is worth it
-CONTROL_SAMPLES = 50
+BROKEN = OUTCOMES.index("broken")
+UNDECIDED = OUTCOMES.index("undecided")
+PROVED = OUTCOMES.index("proved")
+BATCH_SIZE = 1024  # of an attack with memory, which learns between its batches
+# The control: the attacks must flip this share of so many decisions when nothing holds them back.
 CONTROL_SHARE = 0.9
+CONTROL_SAMPLES = 50
 
 
 class Target:
-    """Its samples are attacked in one random `order`, whatever the threat.
+    """A model and its test samples, which are attacked in one random `order` whatever the threat.
 
-    Samples for `choosing` a defence give no figure to report, and are spared the dearest steps.
+    Args:
+        victim: The model, with its bottoms and features.
+        steps: Keeps each finished piece of work, and the time budget.
+        seed: Of the order and of the attacks' draws.
+        choosing: Whether the samples serve only to choose a defence. They then give no figure to
+            report, and are spared the dearest steps.
     """
 
     def __init__(self, victim: Victim, steps: Steps, seed: int, choosing: bool = False) -> None:
@@ -68,22 +75,33 @@ class Target:
         """The same model on other samples."""
         victim = self.victim
         source = self.source
-        parts = source.bottoms, victim.top, split, source.training, victim.clients, source.device
         with full_precision():
-            return Target(make_victim(*parts), self.steps, self.seed, choosing=True)
+            other = make_victim(
+                source.bottoms,
+                victim.top,
+                test=split,
+                training=source.training,
+                clients=victim.clients,
+                device=source.device,
+            )
+        return Target(other, self.steps, self.seed, choosing=True)
 
     def key(self, *parts: object) -> str | None:
+        """Under which a piece of work on this model is kept. None if it cannot be."""
         return self.steps.key(self._identity, self.choosing, *parts)
 
     def attacker(self, threat: Threat) -> Attacker:
         """On all the samples, as the server receives them under this threat."""
         clips = threat.reach == "any"
         if clips not in self._attackers:
-            settings = Settings(batch_size=1024, attack_seed=self.seed, store=False)
-            self._attackers[clips] = Attacker(self.victim, Server(), Square(), threat, settings)
+            settings = Settings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
+            self._attackers[clips] = Attacker(
+                self.victim, Server(), Square(), threat=threat, settings=settings
+            )
         return self._attackers[clips]
 
     def right(self, threat: Threat) -> np.ndarray:
+        """For each sample, whether the model gets it right."""
         return np.asarray(self.attacker(threat).predictions == self.labels)
 
     def correct(self, threat: Threat) -> np.ndarray:
@@ -91,10 +109,14 @@ class Target:
         return self.order[self.right(threat)[self.order]]
 
     def on(self, rows: np.ndarray, threat: Threat, betas: Tensor | None = None) -> Attacker:
+        """An attacker whose pool is these samples. With `betas`, each has a bound of its own."""
         return self.attacker(threat).on(rows, threat, betas)
 
     def outcomes(self, threat: Threat, rows: np.ndarray) -> dict[str, Any]:
-        """The `outcomes` of correct samples, how many each attack `broke`, and the `gaps`."""
+        """The `outcomes` of correct samples, and how many each attack `broke`.
+
+        Also whether the model is `provable`, and the `gaps`: notes on what could not be run.
+        """
         return self.steps.kept(self.key(threat, rows), lambda: self._outcomes(threat, rows))
 
     def _outcomes(self, threat: Threat, rows: np.ndarray) -> dict[str, Any]:
@@ -110,63 +132,16 @@ class Target:
             certifier = Certifier(attacker)
         except NoBoundError as error:
             gaps.append(f"Nothing can be proved, since there is no bound for {error}.")
-        standing = Standing(attacker, threat, np.ones(len(rows), bool), certifier)
-        if self.choosing:
-            self.attack_quickly(standing)
-        else:
-            self.attack(standing, QUICK)
-            standing.tighten(branch=False)
-            if 0 < (~standing.proved & ~standing.fallen).sum() <= FEW_LEFT:
-                standing.tighten()
-            self.attack(standing, THOROUGH)
+        standing = worst_case(attacker, GLANCE if self.choosing else AUDIT, certifier=certifier)
         outcomes = np.select([standing.fallen, standing.certified], [BROKEN, PROVED], UNDECIDED)
         broke = {name: int(fell.sum()) for name, fell in standing.broken_by.items()}
         return {"outcomes": outcomes, "broke": broke, "gaps": gaps, "provable": bool(certifier)}
 
-    def attack(self, standing: Standing, names: tuple[str, ...]) -> None:
-        """Each attack tries what is neither broken nor proved."""
-        for name in names:
-            for attacker in self._passes(name, standing.attacker):
-                if (worth := ~standing.proved & ~standing.fallen).any():
-                    standing.add(name, sweep(attacker, worth, standing.weakest_first()))
-
-    def attack_quickly(self, standing: Standing) -> None:
-        self.attack(standing, QUICK + THOROUGH * bool(missing_gradients(standing.attacker)))
-
-    def _passes(self, name: str, attacker: Attacker) -> Iterator[Attacker]:
-        if name == "borrow":
-            if not attacker.threat.shares_a_range:
-                yield attacker.variant(self._borrowing(attacker), attacker.threat)
-        elif name != "white_box" or not missing_gradients(attacker):
-            yield from passes(name, attacker, attacker.threat, witnessed=True)
-
-    @torch.no_grad()
-    def _borrowing(self, attacker: Attacker) -> Borrow:
-        """The donors are the samples of each predicted class in turn."""
-        space = attacker.space
-        threat = attacker.threat
-        predicted = attacker.predictions
-        order = stratified_order(predicted, self.seed)
-        turns = np.empty(len(order))
-        for one in np.unique(predicted):
-            turns[predicted[order] == one] = np.arange((predicted == one).sum())
-        rows = order[np.argsort(turns, kind="stable")[:DONORS]]
-        donors = None
-        for arm in range(space.arms.count):
-            box = space.allowance(arm, rows, None, False)
-            assert box.view is not None
-            joined = self.victim.columns(space.arms.members(arm)), sum(self.victim.widths)
-            columns, width = box.place or joined
-            donors = box.view.new_zeros(len(rows), width) if donors is None else donors
-            donors[:, columns] = box.view
-        assert donors is not None
-        anything = 1.0 if space.clips else UNCLIPPED
-        size = {"any": anything, "features": threat.share, "bounded": threat.beta}[threat.reach]
-        room = donors.new_full([len(predicted)], size) if space.betas is None else space.betas
-        return Borrow(donors, room, space.clips or threat.reach == "features")
-
     def gives_up(self, threat: Threat) -> str | None:
-        """A control: all parties together, sending anything, must be able to flip a decision."""
+        """A control: all parties together, sending anything, must be able to flip a decision.
+
+        Returns a note if the attacks fail it.
+        """
         everyone = len(self.victim.widths)
         free = Threat(
             reach="any",
@@ -178,8 +153,7 @@ class Target:
         rows = self.correct(free)[:CONTROL_SAMPLES]
 
         def flipped() -> int:
-            standing = Standing(self.on(rows, free), free, np.ones(len(rows), bool), None)
-            self.attack(standing, QUICK + THOROUGH)
+            standing = worst_case(self.on(rows, free), [Try(QUICK_ATTACKS + THOROUGH_ATTACKS)])
             return int(standing.fallen.sum())
 
         count = self.steps.kept(self.key("control", free), flipped) if len(rows) else 0

@@ -1,5 +1,7 @@
 """Why a run's ASR might say less than it seems to, for our models and a user's alike."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -14,6 +16,9 @@ PROBED_ARMS = 128
 PROBED_SAMPLES = 128
 NAMED_ARMS = 5
 STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
+# Gradients look masked if black-box attacks break so many samples more, and this share of all.
+FEWEST_MISSED = 2
+MISSED_SHARE = 0.02
 
 
 def before_rounds(attacker: Attacker) -> list[str]:
@@ -23,6 +28,7 @@ def before_rounds(attacker: Attacker) -> list[str]:
 
 
 def after_rounds(attacker: Attacker, floor: np.ndarray) -> list[str]:
+    """Notes for the record. `floor` is how often each sample falls with no perturbation."""
     if not attacker.attackable.any():
         return ["Every sample was at the goal before the attack, so there is no ASR."]
     if floor.any() and not attacker.server.randomised:
@@ -31,6 +37,45 @@ def after_rounds(attacker: Attacker, floor: np.ndarray) -> list[str]:
             "lucky reply then counts as a success, so set it."
         ]
     return []
+
+
+def skill(attacker: Attacker, comfort: str = "a low ASR") -> list[str]:
+    """A note if the model is no better than a constant answer, which makes `comfort` empty."""
+    labels = attacker.victim.labels
+    right = int((attacker.predictions == labels).sum())
+    largest = np.bincount(labels).max()
+    # With one class, or no mistake, there is nothing to compare.
+    if len(labels) in (right, largest) or wilson(right, len(labels)).low > largest / len(labels):
+        return []
+    return [
+        f"The model is {'no' if right <= largest else 'not clearly'} better than always answering "
+        f"the largest class, so {comfort} is no sign of safety. Check its training and its "
+        "features, and read the table of classes."
+    ]
+
+
+def missing_gradients(attacker: Attacker) -> str | None:
+    """Why the white-box attack cannot run, if it cannot."""
+    if not attacker.victim.top.differentiable or _top_slopes(attacker) is None:
+        return (
+            "The white-box attack needs gradients, and the top model passes none back. Take "
+            "no_grad, detach and NumPy out of its forward, or use another attack."
+        )
+    if attacker.threat.reach != "features":
+        return None
+    for client in attacker.arms.untrusted:
+        if not _bottom_has_gradients(attacker, client):
+            return (
+                f"The white-box attack needs gradients, and client {client + 1}'s bottom passes "
+                "none back to some of its features, such as codes. Use another attack, such as "
+                "square."
+            )
+    return None
+
+
+def gradients_look_masked(missed: int, broken: int) -> bool:
+    """Given that the white-box attack `missed` so many of the samples that were `broken`."""
+    return missed >= max(FEWEST_MISSED, MISSED_SHARE * broken)
 
 
 def _sampling(attacker: Attacker) -> list[str]:
@@ -100,10 +145,12 @@ def _authors_threat(attacker: Attacker) -> list[str]:
 
 
 def _some_embeddings(attacker: Attacker) -> torch.Tensor:
-    return attacker.victim.embeddings[attacker.pool[:: -(-len(attacker.pool) // PROBED_SAMPLES)]]
+    stride = math.ceil(len(attacker.pool) / PROBED_SAMPLES)
+    return attacker.victim.embeddings[attacker.pool[::stride]]
 
 
 def _top_slopes(attacker: Attacker) -> torch.Tensor | None:
+    """The gradient of one class's lead at some embeddings, or None if autograd finds none."""
     rows = _some_embeddings(attacker).requires_grad_()
     with torch.enable_grad():
         scores = attacker.victim.top(rows.clone())
@@ -111,25 +158,14 @@ def _top_slopes(attacker: Attacker) -> torch.Tensor | None:
     return torch.autograd.grad(lead, rows, allow_unused=True)[0] if lead.requires_grad else None
 
 
-def missing_gradients(attacker: Attacker) -> str | None:
-    """Why the white-box attack cannot run, if it cannot."""
-    if not attacker.victim.top.differentiable or _top_slopes(attacker) is None:
-        return (
-            "The white-box attack needs gradients, and the top model passes none back. Take "
-            "no_grad, detach and NumPy out of its forward, or use another attack."
-        )
-    for client in attacker.arms.untrusted if attacker.threat.reach == "features" else ():
-        source = attacker.space.source
-        inputs = source.inputs(client, attacker.pool[:2])
-        if all(one.is_floating_point() for one in inputs) and not source.looks_up(client):
-            with torch.enable_grad():
-                if source.bottoms[client](*(x.requires_grad_().clone() for x in inputs)).grad_fn:
-                    continue
-        return (
-            f"The white-box attack needs gradients, and client {client + 1}'s bottom passes none "
-            "back to some of its features, such as codes. Use another attack, such as square."
-        )
-    return None
+def _bottom_has_gradients(attacker: Attacker, client: int) -> bool:
+    source = attacker.space.source
+    inputs = source.inputs(client, attacker.pool[:2])
+    if source.looks_up(client) or not all(values.is_floating_point() for values in inputs):
+        return False
+    with torch.enable_grad():
+        traced = [values.requires_grad_().clone() for values in inputs]
+        return source.bottoms[client](*traced).grad_fn is not None
 
 
 def _white_box(attacker: Attacker) -> list[str]:
@@ -166,7 +202,8 @@ def _movement(attacker: Attacker) -> list[str]:
         "that are equal, have a range of 0."
     )
     # Equal values come from a dead model, which still runs. Single values never can move.
-    if threat.corrupt == max(victim.widths[m] for m in arms.untrusted) == 1 and (stuck == 1).all():
+    widest = max(victim.widths[client] for client in arms.untrusted)
+    if threat.corrupt == widest == 1 and (stuck == 1).all():
         raise UserError(
             f"This threat allows no movement, so the ASR would be 0 for any model. {cause} "
             "Raise threat.corrupt, or use threat.range=value or threat.reach=any."
@@ -175,10 +212,12 @@ def _movement(attacker: Attacker) -> list[str]:
     if not named:
         return []
     listed = ", ".join(name.replace(" ", "+") for name in named[:NAMED_ARMS])
-    listed += " and others" if len(named) > NAMED_ARMS else ""
+    if len(named) > NAMED_ARMS:
+        listed += " and others"
+    clients = "clients" if len(named) > 1 or threat.corrupt > 1 else "client"
     return [
-        f"Through client{'s' * (len(named) > 1 or threat.corrupt > 1)} {listed} the threat allows "
-        f"no movement for many or all samples, so a low ASR there is no sign of safety. {cause}"
+        f"Through {clients} {listed} the threat allows no movement for many or all samples, so a "
+        f"low ASR there is no sign of safety. {cause}"
     ]
 
 
@@ -187,20 +226,7 @@ def _constant_clients(attacker: Attacker) -> list[str]:
     if space.threat.reach == "features" or (space.threat.reach == "any" and not space.clips):
         return []
     spans = (space.ranges[1] - space.ranges[0]).split(list(attacker.victim.widths))
-    named = ", ".join(str(m + 1) for m in attacker.arms.untrusted if not spans[m].any())
+    constant = [client for client in attacker.arms.untrusted if not spans[client].any()]
+    named = ", ".join(str(client + 1) for client in constant)
     cause = "Their ranges allow no movement, so a low ASR there is no sign of safety."
     return [f"These clients always send the same embedding: {named}. {cause}"] if named else []
-
-
-def skill(attacker: Attacker, comfort: str = "a low ASR") -> list[str]:
-    labels = attacker.victim.labels
-    right = int((attacker.predictions == labels).sum())
-    largest = np.bincount(labels).max()
-    # With one class, or no mistake, there is nothing to compare.
-    if len(labels) in (right, largest) or wilson(right, len(labels)).low > largest / len(labels):
-        return []
-    return [
-        f"The model is {'no' if right <= largest else 'not clearly'} better than always answering "
-        f"the largest class, so {comfort} is no sign of safety. Check its training and its "
-        "features, and read the table of classes."
-    ]
