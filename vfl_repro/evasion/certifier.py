@@ -16,13 +16,13 @@ from vfl_repro.federation.batches import in_order
 from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.support.runtime import full_precision
 
-EXAMPLES = 16
+EXAMPLES = 16  # on which the traced layers must agree with the model
 ENDLESS = torch.tensor(torch.inf)
 NO_CLIP = "a server that accepts any value (threat.clip=true states that yours clips)"
 
 
 class Certifier:
-    """Raises `NoBoundError` when made, unless the run can have certificates."""
+    """Makes the proofs for an attacker's pool. Raises `NoBoundError` if it can have none."""
 
     @torch.no_grad()
     def __init__(self, attacker: Attacker) -> None:
@@ -31,7 +31,7 @@ class Certifier:
         threat = attacker.threat
         if server.randomised:
             raise NoBoundError("a randomised server")
-        if "certified_model" not in vars(type(server)):
+        if not server.can_be_certified:
             raise NoBoundError(f"the defence {type(server).__name__}")
         if threat.clamp:
             raise NoBoundError("threat.clamp=true")
@@ -56,11 +56,15 @@ class Certifier:
         """That each prediction stays, or under a targeted threat that it beats the goal."""
         attacker = self.attacker
         classes = attacker.predictions[attacker.pool]
-        each = np.arange(attacker.victim.classes)
-        rivals = each == attacker.goals[:, None] if threat.targeted else each != classes[:, None]
+        every_class = np.arange(attacker.victim.classes)
+        if threat.targeted:
+            rivals = every_class == attacker.goals[:, None]
+        else:
+            rivals = every_class != classes[:, None]
+        # The goal has no bearing on what may be sent.
         same = replace(threat, goal=attacker.threat.goal, target=attacker.threat.target)
         region = self._regions.get(same) or self._region(threat)
-        return Proofs(self.prover, region, self.arms, classes, rivals)
+        return Proofs(self.prover, region, self.arms, classes=classes, rivals=rivals)
 
     @torch.no_grad()
     def _region(self, threat: Threat) -> Region:
@@ -68,13 +72,14 @@ class Certifier:
         widths = self.attacker.victim.widths
         space = self.attacker.space
         if threat.shares_a_range:
-            return SharedRange(clean, widths, threat.beta, self.attacker.range != "sample")
+            return SharedRange(clean, widths, threat.beta, pooled=self.attacker.range != "sample")
         if threat.reach == "bounded":
             radius = threat.beta * (space.ranges[1].double() - space.ranges[0])
             return Region(clean, widths, clean - radius, clean + radius)
         if threat.reach == "features":
             ends = [self._ends(client, threat) for client in range(len(widths))]
-            return Region(clean, widths, *(torch.cat(part, 1) for part in zip(*ends, strict=True)))
+            lows, highs = zip(*ends, strict=True)
+            return Region(clean, widths, torch.cat(lows, dim=1), torch.cat(highs, dim=1))
         if self.votes:
             return Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
         if not space.clips:
@@ -104,9 +109,10 @@ class Certifier:
                 if not features.is_floating_point() or not features.isfinite().all():
                     raise NoBoundError("features that are not finite floats")
                 with full_precision():
-                    found.append(embedding_ends(bottom, features, low, high, step))
+                    found.append(embedding_ends(bottom, features, low=low, high=high, step=step))
         except NoBoundError as error:
             if self.votes:
                 return own - torch.inf, own + torch.inf
             raise NoBoundError(f"{error} of client {client + 1}") from error
-        return torch.cat([ends[0] for ends in found]), torch.cat([ends[1] for ends in found])
+        lows, highs = zip(*found, strict=True)
+        return torch.cat(lows), torch.cat(highs)

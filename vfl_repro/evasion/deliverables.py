@@ -1,6 +1,6 @@
 """What a run hands over beside its record: the model, and the evidence.
 
-What each success sent, kept so that it can be replayed outside the oracle.
+The evidence is what each success sent, kept so that it can be replayed outside the oracle.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from vfl_repro.evasion.edits import Edits
 from vfl_repro.evasion.reach import Space
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Box, Threat
-from vfl_repro.evasion.victim import Victim
+from vfl_repro.evasion.victim import Source, Victim
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.models.exported import save_model
 from vfl_repro.models.hardened import with_clip
@@ -25,7 +25,7 @@ from vfl_repro.records.record import Record
 from vfl_repro.support.files import sha256
 from vfl_repro.support.tensor_files import prepare, save_tensors
 
-OUTCOMES = ("wrong", "broken", "undecided", "proved")
+OUTCOMES = ("wrong", "broken", "undecided", "proved")  # numbered so in the evidence
 
 
 class Witness(NamedTuple):
@@ -51,6 +51,7 @@ class Witnesses:
         allowed: Box,
         points: Tensor,
     ) -> None:
+        """`points` has a perturbation for each of the test samples `rows`, within `allowed`."""
         new = [place for place in np.flatnonzero(success) if rows[place] not in self.found]
         if not new:
             return
@@ -59,7 +60,9 @@ class Witnesses:
         sent[:, victim.columns(members)] += allowed.offsets(places, points[places, None]).squeeze(1)
         edited = allowed.features(places, points[places]) if isinstance(allowed, Edits) else None
         for number, row in enumerate(rows[new].tolist()):
-            features = edited and [[x[number] for x in inputs] for inputs in edited]
+            features = None
+            if edited is not None:
+                features = [[values[number] for values in inputs] for inputs in edited]
             self.found[row] = Witness(members, sent[number], features)
 
     def save(self, path: Path, space: Space, samples: pd.DataFrame) -> None:
@@ -77,24 +80,30 @@ class Witnesses:
         tensors["outcome"] = torch.tensor(samples["outcome"].map(OUTCOMES.index).tolist())
         tensors |= {"corrupted": corrupted, "embeddings": embeddings}
         if space.threat.reach == "features":
-            shares = [source.inputs(client, rows) for client in range(len(victim.widths))]
-            for number, witness in enumerate(found):
-                for member, edited in zip(witness.members, witness.features or (), strict=True):
-                    for whole, row in zip(shares[member], edited, strict=True):
-                        whole[number] = row
-            for client, inputs in enumerate(shares, 1):
-                tensors |= {f"features.{client}.{k}": x for k, x in enumerate(inputs, 1)}
-        pairs = zip(source.bottoms, victim.widths, strict=True)
-        about = {
-            "reach": space.threat.reach,
-            "shapes": [x.shape if isinstance(x, OwnBottom) else [width] for x, width in pairs],
-            "inputs": [x.names if isinstance(x, OwnBottom) else [None] for x in source.bottoms],
-        }
+            tensors |= _features_sent(source, rows, found)
+        about: dict[str, Any] = {"reach": space.threat.reach, "shapes": [], "inputs": []}
+        for bottom, width in zip(source.bottoms, victim.widths, strict=True):
+            about["shapes"].append(bottom.shape if isinstance(bottom, OwnBottom) else [width])
+            about["inputs"].append(bottom.names if isinstance(bottom, OwnBottom) else [None])
         save_tensors(path, "evidence", tensors, about)
 
 
+def _features_sent(source: Source, rows: np.ndarray, found: list[Witness]) -> dict[str, Tensor]:
+    """Every client's inputs for these test samples, edited where their witnesses say so."""
+    shares = [source.inputs(client, rows) for client in range(len(source.bottoms))]
+    for number, witness in enumerate(found):
+        for member, edited in zip(witness.members, witness.features or (), strict=True):
+            for whole, row in zip(shares[member], edited, strict=True):
+                whole[number] = row
+    return {
+        f"features.{client}.{place}": values
+        for client, inputs in enumerate(shares, 1)
+        for place, values in enumerate(inputs, 1)
+    }
+
+
 class Deliverables:
-    """Each is a file's path, or None. They are checked when this is made, before any training."""
+    """The files that a run is to write, each a path or None. They are checked before training."""
 
     def __init__(self, export: Path | None, evidence: Path | None) -> None:
         paths = {"export": export, "evidence": evidence}
@@ -104,6 +113,7 @@ class Deliverables:
         self.witnesses = None if evidence is None else Witnesses()
 
     def check(self, victim: Victim) -> None:
+        """Refuse before the attack a model that cannot be exported."""
         assert victim.source is not None
         nets = [getattr(bottom, "net", bottom) for bottom in victim.source.bottoms]
         nets.append(getattr(victim.top.model, "net", victim.top.model))
@@ -113,6 +123,7 @@ class Deliverables:
     def write(
         self, record: Record, victim: Victim, threat: Threat, server: Server, architecture: Any
     ) -> None:
+        """Write the files, and put their hashes into the record."""
         if not self.paths:
             return
         space = Space(victim, threat)
@@ -121,12 +132,13 @@ class Deliverables:
         if "export" in self.paths:
             assert isinstance(top, nn.Module)
             about = {"architecture": architecture, "clients": record.details["client_names"]}
-            top = with_clip(top, *space.ranges) if space.clips else top
+            if space.clips:
+                top = with_clip(top, *space.ranges)
             save_model(self.paths["export"], bottoms, top, victim.top.outputs, about)
         if self.witnesses is not None:
             self.witnesses.save(self.paths["evidence"], space, record.tables["samples"])
         record.details["outputs"] = {kind: sha256(path) for kind, path in self.paths.items()}
-        if type(server) is not Server:
+        if not server.is_undefended:
             record.notes.append(
                 f"{type(server).__name__} acts when the server answers, so it is no part of an "
                 "exported model or of a replay. Their results are those without it."

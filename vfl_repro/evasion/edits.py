@@ -1,6 +1,7 @@
-"""Editing a client's own features: from perturbations in [-1, 1] to valid rows.
+"""Editing a client's own features.
 
-Which values a client's features can take, read from the data.
+`read_columns` finds in the data which values they can take, and an `Editor` turns perturbations in
+[-1, 1] into rows with such values.
 """
 
 import math
@@ -20,6 +21,7 @@ BLOCK_VALUES = 2**24  # made dense at once
 MAX_LEVELS = 2**24  # kept for one input, over all its columns
 MAX_CATEGORIES = 1024
 REPEATED_SHARE = 0.01  # continuous values repeat by chance, but less often than this
+LOYALTY = 0.05  # a category stays until another one's coordinate is higher by this much
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,17 @@ class Columns:
 
 
 def read_columns(features: Features, codes: bool) -> Columns:
-    """With `codes`, whole numbers name categories and have no order."""
+    """What each column of some training rows can be.
+
+    With `codes`, whole numbers name categories and have no order.
+    """
     is_table = features.ndim <= 2
     shape = features.shape[0], math.prod(features.shape[1:])
     flat = features.reshape(shape) if isinstance(features, np.ndarray) else features.tocsc()
     kind = np.float32 if features.dtype == np.float32 else np.float64
     low = np.zeros(shape[1], kind)
     high = np.zeros(shape[1], kind)
-    seen: dict[int, np.ndarray] = {}
+    seen: dict[int, np.ndarray] = {}  # the values of each column that is not continuous
     most = max(256, MAX_LEVELS // shape[1])
     for place, column in enumerate(_columns(flat)):
         finite = column[np.isfinite(column)].astype(kind)
@@ -78,7 +83,9 @@ def read_columns(features: Features, codes: bool) -> Columns:
     for row, values in zip(levels, rows, strict=True):
         row[: len(values)] = values
         row[len(values) :] = values[-1]
-    return Columns(low, high, tuple(categories), numbers, discrete, levels)
+    return Columns(
+        low, high, categories=tuple(categories), numbers=numbers, discrete=discrete, levels=levels
+    )
 
 
 def _whole(values: np.ndarray) -> bool:
@@ -97,23 +104,23 @@ def _columns(flat: Features) -> Iterator[np.ndarray]:
 
 def _one_hot(flat: Features, flags: list[int]) -> Iterator[Category]:
     """Runs of neighbouring 0-or-1 columns of which no row has two set."""
-    runs: list[tuple[list[int], np.ndarray]] = []
+    runs: list[tuple[list[int], np.ndarray]] = []  # the columns, and the rows that have one set
     for place, column in zip(flags, _columns(flat[:, flags]), strict=True):
         is_set = column == 1
-        if runs and runs[-1][0][-1] == place - 1 and not (runs[-1][1] & is_set).any():
-            runs[-1][0].append(place)
-            runs[-1][1][is_set] = True
-        else:
-            runs.append(([place], is_set))
+        if runs:
+            places, covered = runs[-1]
+            if places[-1] == place - 1 and not (covered & is_set).any():
+                places.append(place)
+                covered[is_set] = True
+                continue
+        runs.append(([place], is_set))
     for places, covered in runs:
         # Sparse flags, such as words, exclude each other by chance.
         if len(places) > 1 and covered.mean() > (0.5 if sparse.issparse(flat) else 0):
             # A missing cell sets none, so that is one more value where the data has it.
-            patterns = np.eye(len(places) + (not covered.all()), len(places), dtype=np.float32)
+            count = len(places) if covered.all() else len(places) + 1
+            patterns = np.eye(count, len(places), dtype=np.float32)
             yield Category(np.array(places), patterns)
-
-
-LOYALTY = 0.05  # a category stays until another one's coordinate is higher by this much
 
 
 def coordinates(columns: Columns) -> list[int]:
@@ -143,8 +150,8 @@ class Editor:
         self.levels = tensor(columns.levels)
         self.clean = clean.reshape(len(clean), -1).to(self.levels)
         self.categories = [
-            (tensor(one.columns), tensor(one.patterns).to(self.levels))
-            for one in columns.categories
+            (tensor(category.columns), tensor(category.patterns).to(self.levels))
+            for category in columns.categories
         ]
         self.widths = coordinates(columns)
 
@@ -157,12 +164,11 @@ class Editor:
         highest = (self.values + step).minimum(high) if share < 1 else high
         self.low = self._snapped(lowest.minimum(self.values), up=True).minimum(self.values)
         self.high = self._snapped(highest.maximum(self.values), up=False).maximum(self.values)
-        self.current = [
-            nn.functional.pad(
-                (self.clean[:, None, places] == rows).all(2).float(), (0, width - len(rows))
-            )
-            for (places, rows), width in zip(self.categories, self.widths[1:], strict=True)
-        ]
+        # For each category, a 1 at the coordinate of the value that the sample has.
+        self.current = []
+        for (places, patterns), width in zip(self.categories, self.widths[1:], strict=True):
+            matches = (self.clean[:, None, places] == patterns).all(2).float()
+            self.current.append(nn.functional.pad(matches, (0, width - len(patterns))))
         place = (self.values - low) / (high - low).clamp_min(1e-30)
         self.view = torch.cat([place.clamp(-1, 2).float(), *self.current], dim=1)
 
@@ -171,7 +177,10 @@ class Editor:
         if not len(self.discrete):
             return values
         wanted = values[:, self.discrete].T.contiguous()
-        places = torch.searchsorted(self.levels, wanted, right=not up) - int(not up)
+        if up:
+            places = torch.searchsorted(self.levels, wanted)
+        else:
+            places = torch.searchsorted(self.levels, wanted, right=True) - 1
         found = self.levels.gather(1, places.clamp_(0, self.levels.shape[1] - 1))
         return values.index_copy(1, self.discrete, found.T)
 
@@ -184,13 +193,18 @@ class Editor:
             for parts in zip(self.categories, self.current, choices, strict=True):
                 (places, patterns), current, scores = parts
                 rows[:, places] = _chosen(
-                    patterns, current[samples], scores, rows[:, places], self.gradients
+                    patterns,
+                    current[samples],
+                    scores,
+                    before=rows[:, places],
+                    gradients=self.gradients,
                 )
         elif points.requires_grad:
-            rows = rows + 0 * points.sum()
+            rows = rows + 0 * points.sum()  # autograd must find a path, if only a flat one
         return rows.to(self.like.dtype).view(len(rows), *self.like.shape[1:])
 
     def _numbers(self, samples: Tensor, moves: Tensor, before: Tensor) -> Tensor:
+        """The valid numbers nearest to where `moves` lead. One that stays is kept as `before`."""
         values = self.values[samples]
         low = self.low[samples]
         high = self.high[samples]
@@ -206,8 +220,10 @@ class Editor:
 def _chosen(
     patterns: Tensor, current: Tensor, scores: Tensor, before: Tensor, gradients: bool
 ) -> Tensor:
-    """The value whose coordinate is the highest. At a corner half of them tie, so there it is the
-    XOR of their numbers: then one flip leads to each of the values, and a search meets them all.
+    """The category's value whose coordinate is the highest.
+
+    At a corner half of them tie, so there it is the XOR of their numbers: then one flip leads to
+    each of the values, and a search meets them all.
     """
     plain = scores.detach()
     count = len(patterns)

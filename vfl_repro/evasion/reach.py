@@ -1,5 +1,6 @@
 """A threat as it applies to one victim: its arms, and what each of them may send."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -29,8 +30,9 @@ class OpenArms(Arms):
 
 
 class Space:
-    """Its `victim` has the embeddings as the server accepts them, so clipped if it clips.
+    """All that the arms may send to one victim under one threat.
 
+    Its `victim` has the embeddings as the server accepts them, so clipped if it `clips`.
     With `betas`, each test sample has a β of its own, as a share of each value's range.
     """
 
@@ -51,8 +53,9 @@ class Space:
         """The ends of each embedding value on training data, or else of the top's own clip."""
         if self._own_clip is not None and not self.threat.clip:
             return self._own_clip.low, self._own_clip.high
-        source = self.victim.source
-        low, high = self.victim.training().aminmax(dim=0) if source is None else source.ranges
+        if self.victim.source is not None:
+            return self.victim.source.ranges
+        low, high = self.victim.training().aminmax(dim=0)
         return low, high
 
     @property
@@ -69,7 +72,10 @@ class Space:
         return self.arms, list(source.bottoms), source.test, self._columns
 
     def allowance(self, arm: int, rows: np.ndarray, company: Tensor | None, gradients: bool) -> Box:
-        """For these test samples. `company` has the joined embeddings that share their range."""
+        """What an arm may send for these test samples, to an attack with or without `gradients`.
+
+        `company` has the joined embeddings that share their range, if any do.
+        """
         members = self.arms.members(arm)
         threat = self.threat
         columns = self.victim.columns(members)
@@ -77,24 +83,28 @@ class Space:
         if threat.shares_a_range:
             return threat.allowance(own, None if company is None else company[:, columns])
         if threat.reach == "features":
-            bottoms = [self.source.bottoms[member] for member in members]
-            edits = Edits(
-                own, bottoms, [self._editors(member, rows, gradients) for member in members]
-            )
-            ends = np.cumsum([0, *self._coordinates])
-            spans = [torch.arange(ends[member], ends[member + 1]) for member in members]
-            edits.place = torch.cat(spans).to(own.device), int(ends[-1])
-            return edits
+            return self._edits(own, members, rows, gradients)
         low, high = (end[columns] for end in self.ranges)
+        view = (own - low) / self._units[columns]
+        if self.clips:
+            return Span(down=own - low, up=high - own, view=view)
         if threat.reach == "bounded":
             beta = threat.beta if self.betas is None else self.betas[rows, None]
-            down = up = (beta * (high - low)).expand_as(own)
-        elif self.clips:
-            down = own - low
-            up = high - own
+            room = (beta * (high - low)).expand_as(own)
         else:
-            down = up = (UNCLIPPED * self._units[columns]).expand_as(own)
-        return Span(down, up, (own - low) / self._units[columns])
+            room = (UNCLIPPED * self._units[columns]).expand_as(own)
+        return Span(down=room, up=room, view=view)
+
+    def _edits(
+        self, own: Tensor, members: Sequence[int], rows: np.ndarray, gradients: bool
+    ) -> Edits:
+        bottoms = [self.source.bottoms[member] for member in members]
+        editors = [self._editors(member, rows, gradients) for member in members]
+        edits = Edits(own, bottoms, editors)
+        ends = np.cumsum([0, *self._coordinates])
+        spans = [torch.arange(ends[member], ends[member + 1]) for member in members]
+        edits.place = torch.cat(spans).to(own.device), int(ends[-1])
+        return edits
 
     @cached_property
     def _units(self) -> Tensor:
@@ -110,8 +120,11 @@ class Space:
 
     @cached_property
     def _coordinates(self) -> list[int]:
-        inputs = (self._columns.get(client, ()) for client in range(len(self.victim.widths)))
-        return [sum(sum(coordinates(one)) for one in each) for each in inputs]
+        """How many each client's features give an attack. A trusted client's give none."""
+        counts = [0] * len(self.victim.widths)
+        for client, inputs in self._columns.items():
+            counts[client] = sum(sum(coordinates(columns)) for columns in inputs)
+        return counts
 
     def _editors(self, client: int, rows: np.ndarray, gradients: bool) -> list[Editor]:
         pairs = zip(self._columns[client], self.source.inputs(client, rows), strict=True)

@@ -37,46 +37,58 @@ def replay(
     """What a model predicts for the inputs in a run's `evidence`, a folder or its file.
 
     The model is given as to `audit`. Edited features go through `bottoms`, and embeddings straight
-    to `top`. Returns a row for each sample that the run broke: `sample`, `label`, the corrupted
-    `clients`, this model's `prediction`, and whether it is `flipped`.
+    to `top`.
+
+    Args:
+        evidence: The folder that a run's `evidence` named, or the file in it.
+        bottoms: A module for each client, in a list or a dict.
+        top: A module, a function, or a scikit-learn model with `predict_proba`.
+        outputs: "logits" (the default for a module) or "probabilities" (for a function).
+
+    Returns:
+        A row for each sample that the run broke: `sample`, `label`, the corrupted `clients`, this
+        model's `prediction`, and whether it is `flipped`.
     """
     tensors, about = load_tensors(evidence, "evidence")
+    nets = list(bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms)
+    shapes = [tuple(shape) for shape in about["shapes"]]
+    if len(nets) != len(shapes):
+        raise UserError(f"The evidence is for {len(shapes)} clients, but got {len(nets)} bottoms.")
     broken = tensors["outcome"] == OUTCOMES.index("broken")
     table = pd.DataFrame({name: tensors[name][broken].numpy() for name in ("sample", "label")})
-    table["clients"] = [client_numbers(np.flatnonzero(x).tolist()) for x in tensors["corrupted"]]
-    table["prediction"] = np.zeros(0, np.int64) if table.empty else 0
-    nets = list(bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms)
-    if len(nets) != len(about["shapes"]):
-        raise UserError(
-            f"The evidence is for {len(about['shapes'])} clients, but got {len(nets)} bottoms."
-        )
+    members = [np.flatnonzero(corrupted).tolist() for corrupted in tensors["corrupted"]]
+    table["clients"] = [client_numbers(clients) for clients in members]
+    classes = np.zeros(0, np.int64)
     if not table.empty:
         rows = np.arange(max(len(table), FEWEST_ROWS)) % len(table)
-        found = Findings()
         with seeded(0), full_precision():
             joined = tensors["embeddings"][rows]
             if about["reach"] == "features":
-                joined = _embed(nets, tensors, about["inputs"], rows, found)
-            classes = _predict(top, joined, [*map(tuple, about["shapes"])], outputs, found)
-        table["prediction"] = classes[: len(table)]
+                joined = _embed(nets, tensors, about["inputs"], rows)
+            classes = _predict(top, joined, shapes, outputs)
+    table["prediction"] = classes[: len(table)]
     return table.assign(flipped=table["prediction"] != table["label"])
 
 
 def _embed(
-    nets: Sequence[Any], tensors: dict[str, Tensor], inputs: Any, rows: np.ndarray, found: Findings
+    nets: Sequence[Any], tensors: dict[str, Tensor], inputs: Any, rows: np.ndarray
 ) -> Tensor:
+    """`inputs` has the names of each bottom's inputs, which are None if they go by position."""
     parts = []
     for number, (net, names) in enumerate(zip(nets, inputs, strict=True), 1):
-        arrays = [tensors[f"features.{number}.{k + 1}"][rows].numpy() for k in range(len(names))]
+        keys = [f"features.{number}.{place + 1}" for place in range(len(names))]
+        arrays = [tensors[key][rows].numpy() for key in keys]
         share = tuple(arrays) if names[0] is None else dict(zip(names, arrays, strict=True))
         read = read_inputs(share, f"Client {number}'s features", len(rows), True)
-        parts.append(OwnClient(unwrapped(net), read, f"Client {number}", CPU, found).embeddings())
+        client = OwnClient(unwrapped(net), read, f"Client {number}", CPU, Findings())
+        parts.append(client.embeddings())
     return torch.cat(parts, dim=1).float()
 
 
 def _predict(
-    top: Any, joined: Tensor, shapes: list[tuple[int, ...]], outputs: str | None, found: Findings
+    top: Any, joined: Tensor, shapes: list[tuple[int, ...]], outputs: str | None
 ) -> np.ndarray:
+    found = Findings()
     top = unwrapped(top) if callable(top) else getattr(top, "predict_proba", top)
     adapted = adapt_top(top, shapes, joined[:FEWEST_ROWS], None, found)
     stated = outputs or ("logits" if isinstance(top, nn.Module) else "probabilities")

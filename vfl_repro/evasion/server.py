@@ -12,8 +12,13 @@ from vfl_repro.evasion.top import Inputs, Queries, Top
 class Server:
     """The undefended server, and the base of every defence against evasion.
 
-    A defence overrides `reply`. If its replies are random, it sets `randomised` and draws from
-    `self.generator`.
+    A defence overrides `reply`, or `scores` if a white-box attack should see through the change.
+    The base takes no arguments.
+
+    Attributes:
+        randomised: Set it if replies are random, and draw them from `generator`.
+        top: Gives the log-probabilities of (rows, width) joined embeddings. `deploy` sets it.
+        generator: On the model's device. `deploy` sets it.
     """
 
     randomised: ClassVar[bool] = False
@@ -21,7 +26,13 @@ class Server:
     generator: torch.Generator
 
     def deploy(self, top: Top, training: Callable[[], Tensor], generator: torch.Generator) -> None:
-        """Called once. `training()` gives clean embeddings of training samples."""
+        """Called once, before any query.
+
+        Args:
+            top: The model's top.
+            training: Gives clean joined embeddings of training samples, to calibrate on.
+            generator: The source of all the server's random draws.
+        """
         self.top = top
         self.generator = generator
 
@@ -43,14 +54,34 @@ class Server:
         """
         return None
 
+    @property
+    def is_undefended(self) -> bool:
+        return type(self) is Server
+
+    @property
+    def may_read_training_data(self) -> bool:
+        """Whether its class has a `deploy` of its own."""
+        return type(self).deploy is not Server.deploy
+
+    @property
+    def can_be_certified(self) -> bool:
+        """Whether its very class says, by `certified_model`, what decides."""
+        return "certified_model" in vars(type(self))
+
+    @property
+    def is_known_to_repeat(self) -> bool:
+        """Whether the same honest query surely gets the same class. A user's server may not."""
+        return not self.randomised and type(self).__module__.startswith("vfl_repro.")
+
 
 def decisions(server: Server, embeddings: Tensor, chunk: int) -> Tensor:
     """The class that the server gives each honest sample."""
     parts = []
     for clean in embeddings.split(chunk):
-        nothing = torch.arange(0, device=clean.device)
-        inputs = Inputs(server.top, clean, nothing, fast=False)
+        no_columns = torch.arange(0, device=clean.device)
+        inputs = Inputs(server.top, clean, no_columns, fast=False)
         server.begin(inputs)
         samples = torch.arange(len(clean), device=clean.device)
-        parts.append(server.reply(Queries(inputs, samples, clean[:, None, :0])).argmax(1))
+        queries = Queries(inputs, samples, offsets=clean[:, None, :0])
+        parts.append(server.reply(queries).argmax(1))
     return torch.cat(parts)

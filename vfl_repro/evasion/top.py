@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.errors import UserError, require_choice
-from vfl_repro.federation.modules import TopModel
+from vfl_repro.errors import UserError
+from vfl_repro.federation.modules import TopModel, both_classes
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.findings import users_code
 from vfl_repro.support.runtime import Alarms
+from vfl_repro.support.settings import checked
 
 LOG_FLOOR = math.log(1e-30)
 FAILED = (
@@ -24,11 +25,14 @@ FAILED = (
 
 
 class Top:
-    """Wraps a module (tensors) or any other function (NumPy arrays) of the joined embeddings."""
+    """Wraps a module (tensors) or any other function (NumPy arrays) of the joined embeddings.
+
+    If the module starts with a linear layer, that is `first` and the others are `rest`.
+    """
 
     def __init__(self, model: Callable[[Any], Any], outputs: str = "logits") -> None:
         self.model = model.net if type(model) is TopModel else model
-        self.outputs = require_choice("outputs", outputs, ("logits", "probabilities"))
+        self.outputs: str = checked("outputs", outputs, Literal["logits", "probabilities"])
         self.differentiable = isinstance(self.model, nn.Module)
         self.alarms = Alarms()
         self.first: nn.Linear | None = None
@@ -50,15 +54,12 @@ class Top:
         return self.log_probabilities(outputs.reshape(len(embeddings), -1))
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.reshape(len(outputs), -1)
+        """The model's outputs, checked, as finite (rows, classes) log-probabilities."""
+        outputs = both_classes(outputs.reshape(len(outputs), -1), self.outputs)
         if self.outputs == "logits":
-            if outputs.shape[1] == 1:
-                outputs = torch.cat([torch.zeros_like(outputs), outputs], dim=1)
             # Transposed, because torch's softmax is slow along a short last axis.
             scores = outputs.T.log_softmax(0).T
         else:
-            if outputs.shape[1] == 1:
-                outputs = torch.cat([1 - outputs, outputs], dim=1)
             self.alarms.require(
                 ~((outputs < -1e-6).any() | ((outputs.sum(1) - 1).abs() > 1e-2).any()),
                 UserError,

@@ -10,11 +10,16 @@ from vfl_repro.evasion.oracle import Oracle
 
 
 class Attack(ABC):
-    """Looks for perturbations through an oracle.
+    """The base of every evasion attack. It looks for perturbations through an `Oracle`.
 
-    Set `has_memory` if a sample's outcome depends on other samples: such an attack never uses the
-    outcome store. Set `independent` if it does not depend on the rest of its batch either, so that
-    runs can share it; a subclass must say so again. `white_box` asks for an oracle with gradients.
+    A subclass defines `run`. The base takes no arguments.
+
+    Attributes:
+        has_memory: Set it if a sample's outcome depends on other samples. Such an attack never
+            uses the outcome store.
+        independent: Set it if an outcome does not depend on the rest of its batch either, so that
+            runs can share it. A subclass must say so again.
+        white_box: Asks for an oracle that also gives gradients.
     """
 
     has_memory: ClassVar[bool] = False
@@ -33,8 +38,10 @@ class Attack(ABC):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         """Return the final (samples, columns) perturbations, in units of the bound.
 
-        For an attack without memory, `generator` (on the CPU) starts from the same state for every
-        batch. An `independent` one shares each draw among the samples.
+        Args:
+            oracle: The only way to query the server, for one batch of samples.
+            generator: On the CPU. For an attack without memory it starts from the same state for
+                every batch. An `independent` attack shares each draw among the samples.
         """
 
 
@@ -52,13 +59,15 @@ class Incumbents:
         self.keep(samples, points, losses)
 
     def keep(self, samples: Tensor, points: Tensor, losses: Tensor) -> None:
+        """Keep those of the points whose losses, already known, are lower."""
         better = losses < self.losses[samples]
         self.points[samples] = torch.where(better.unsqueeze(1), points, self.points[samples])
         self.losses[samples] = torch.where(better, losses, self.losses[samples])
 
 
 def random_signs(generator: torch.Generator, device: torch.device, *shape: int) -> Tensor:
-    return (torch.randint(2, shape, generator=generator) * 2.0 - 1).to(device, non_blocking=True)
+    signs = torch.randint(2, shape, generator=generator) * 2.0 - 1
+    return signs.to(device, non_blocking=True)
 
 
 def corner_of(direction: Tensor) -> Tensor:
@@ -67,4 +76,5 @@ def corner_of(direction: Tensor) -> Tensor:
 
 
 def unit_rms(rows: Tensor) -> Tensor:
+    """Each row scaled to a root mean square of 1."""
     return rows / rows.square().mean(1, keepdim=True).sqrt().clamp_min(1e-12)

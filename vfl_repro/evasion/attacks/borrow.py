@@ -13,9 +13,12 @@ class Borrow(Attack):
     """Moves each value as far towards a donor's as the threat allows.
 
     It reaches the inside of the box, where trees have their other leaves and no corner lies.
-    `donors` is (donors, joint width), in the units of `oracle.embeddings`, so it does not fit the
-    paper's bound. `room` has each test sample's bound in those units; if `within_range`, a value
-    also stays between 0 and 1.
+
+    Args:
+        donors: (donors, joint width), in the units of `oracle.embeddings`. So the attack does not
+            fit the paper's bound.
+        room: Each test sample's bound in those units.
+        within_range: Whether a value must also stay between 0 and 1.
     """
 
     independent = True

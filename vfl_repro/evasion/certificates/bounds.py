@@ -15,7 +15,9 @@ from vfl_repro.evasion.certificates.tracing import Chain
 # A hidden layer keeps its intervals if CROWN would hold more weights than this for one sample.
 MAX_WEIGHTS = 2**20
 BATCH_WEIGHTS = 2**19  # keeps a CPU's caches warm
+# The tuning of α-CROWN's slopes. It gives up where the pace of its last steps would not be enough.
 STEPS = 20
+PACE_STEPS = 4
 FIRST_STEP = 0.5
 STEP_DECAY = 0.85
 MOMENTUM = 0.5
@@ -34,7 +36,11 @@ class Stage(NamedTuple):
 
 
 class _Pass:
-    """With `rounding`, the bounds also hold for the chain as float32 computes it."""
+    """One pass of a box through the layers, which finds the ends of each one's inputs.
+
+    With `tighten`, hidden layers get CROWN's ends in place of intervals. With `rounding`, the
+    bounds also hold for the chain as float32 computes it. `slopes` are those that α-CROWN tunes.
+    """
 
     def __init__(
         self,
@@ -61,19 +67,21 @@ class _Pass:
                 self.stages.append(Stage(low, high, error))
                 centre = layer.apply(centre) + layer.bias
                 radius = layer.spread(radius)
-                radius = radius if error is None else radius + error
+                if error is not None:
+                    radius = radius + error
                 low = centre - radius
                 high = centre + radius
-                mixed += layer.terms > 0 and not isinstance(layer, Scale)
+                if layer.terms > 0 and not isinstance(layer, Scale):
+                    mixed += 1
             else:
                 size = low.shape[1]
                 # Intervals are exact after one layer that mixes values.
                 if tighten and mixed > 1 and 2 * size * widest <= MAX_WEIGHTS:
-                    each = torch.eye(size, dtype=low.dtype, device=low.device)
-                    found = self.backward(torch.cat([each, -each]).unsqueeze(0), place)
+                    identity = torch.eye(size, dtype=low.dtype, device=low.device)
+                    found = self.backward(torch.cat([identity, -identity]).unsqueeze(0), place)
                     low = low.maximum(found[:, :size])
                     high = high.minimum(-found[:, size:])
-                self.stages.append(Stage(low, high, None, layer.lines(low, high)))
+                self.stages.append(Stage(low, high, lines=layer.lines(low, high)))
                 low = layer.apply(low)
                 high = layer.apply(high)
             widest = max(widest, layer.size)
@@ -85,6 +93,7 @@ class _Pass:
         return self.backward(weights, len(self.layers), bent[-1] + 1 if bent else 0)
 
     def by_lines(self, weights: Tensor) -> Tensor:
+        """CROWN's bound, or that of intervals where it is tighter."""
         return self.backward(weights, len(self.layers)).maximum(self.by_intervals(weights))
 
     def backward(self, weights: Tensor, end: int, start: int = 0) -> Tensor:
@@ -112,6 +121,7 @@ class _Pass:
         return bound + _dot(weights, centre) - _dot(weights.abs(), radius)
 
     def _relax(self, weights: Tensor, stage: Stage, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """The weights on a bent layer's inputs, and what its lines add to the bound."""
         lines = stage.lines
         assert lines is not None
         lower = lines.lower.unsqueeze(1)
@@ -129,23 +139,29 @@ class _Pass:
 
 
 def _dot(weights: Tensor, values: Tensor) -> Tensor:
+    """(samples or 1, rows, size) weights times (samples, size) values."""
     if len(weights) == 1:
         return values @ weights[0].T
     return (weights @ values.unsqueeze(2)).squeeze(2)
 
 
 def output_box(chain: Chain, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The ends of the chain's outputs, by intervals."""
     return _Pass(chain, low, high).stages[-1][:2]
 
 
 def interval(chain: Chain, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
-    parts = _batches(chain, weights.shape[1], low, high, weights, tighten=False)
-    return torch.cat([_Pass(chain, lo, hi).by_intervals(rows) for lo, hi, rows in parts])
+    found = []
+    for part in _batches(chain, low, weights, tighten=False):
+        found.append(_Pass(chain, low[part], high[part]).by_intervals(weights[part]))
+    return torch.cat(found)
 
 
 def crown(chain: Chain, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
-    parts = _batches(chain, weights.shape[1], low, high, weights)
-    return torch.cat([_Pass(chain, lo, hi, tighten=True).by_lines(rows) for lo, hi, rows in parts])
+    found = []
+    for part in _batches(chain, low, weights):
+        found.append(_Pass(chain, low[part], high[part], tighten=True).by_lines(weights[part]))
+    return torch.cat(found)
 
 
 def for_training(chain: Chain, low: Tensor, high: Tensor, weights: Tensor, share: float) -> Tensor:
@@ -159,9 +175,12 @@ def alpha_crown(
     chain: Chain, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor | None = None
 ) -> Tensor:
     """Tunes the slopes under the ReLUs. A sample stops once all its rows exceed `enough`."""
-    enough = torch.full_like(weights[..., 0], torch.inf) if enough is None else enough
-    parts = _batches(chain, weights.shape[1], low, high, weights, enough)
-    return torch.cat([_tune(chain, lo, hi, rows, limit) for lo, hi, rows, limit in parts])
+    if enough is None:
+        enough = torch.full_like(weights[..., 0], torch.inf)
+    found = []
+    for part in _batches(chain, low, weights):
+        found.append(_tune(chain, low[part], high[part], weights[part], enough=enough[part]))
+    return torch.cat(found)
 
 
 def tuned_stages(
@@ -169,7 +188,7 @@ def tuned_stages(
 ) -> tuple[Tensor, list[Stage]]:
     """α-CROWN for one sample, and the tightest ends that it found for each layer's inputs."""
     passes: list[list[Stage]] = []
-    bound = _tune(chain, low, high, weights, enough, passes)
+    bound = _tune(chain, low, high, weights, enough=enough, passes=passes)
     stages = []
     for same in zip(*passes, strict=True):
         floor = torch.stack([stage.low.detach() for stage in same]).amax(0)
@@ -186,6 +205,7 @@ def _tune(
     enough: Tensor,
     passes: list[list[Stage]] | None = None,
 ) -> Tensor:
+    """The best bound of all steps. Each step's stages are added to `passes`."""
     slopes: Slopes = {}
     velocities: Slopes = {}
     best = torch.full_like(enough, -torch.inf)
@@ -202,8 +222,9 @@ def _tune(
         best[rows] = best[rows].maximum(bound.detach().maximum(found.by_intervals(weights[rows])))
         gaps.append((enough - best).amax(1))
         going = gaps[-1][rows] >= 0
-        if step >= 4:  # give up where the pace of the last steps would not close the gap
-            hopeless = gaps[-1] > (gaps[-5] - gaps[-1]) * (STEPS - step) / 4
+        if step >= PACE_STEPS:
+            gained = gaps[-1 - PACE_STEPS] - gaps[-1]
+            hopeless = gaps[-1] > gained * (STEPS - step) / PACE_STEPS
             going &= ~hopeless[rows]
         if not slopes or not going.any() or step == STEPS - 1:
             break
@@ -217,16 +238,16 @@ def _tune(
     return best.detach()
 
 
-def _batches(
-    chain: Chain, rows: int, *tensors: Tensor, tighten: bool = True
-) -> list[tuple[Tensor, ...]]:
-    sizes = [tensors[0].shape[1], *(layer.size for layer in chain.layers)]
-    each = rows * max(sizes)
+def _batches(chain: Chain, low: Tensor, weights: Tensor, tighten: bool = True) -> list[slice]:
+    """The samples, in runs whose weights fit a CPU's caches."""
+    sizes = [low.shape[1], *(layer.size for layer in chain.layers)]
+    per_sample = weights.shape[1] * max(sizes)
     if tighten:
         bent = [layer.size for layer in chain.layers if not isinstance(layer, Affine)]
-        each = max([each, *(min(2 * size * max(sizes[1:]), MAX_WEIGHTS) for size in bent[1:])])
-    count = max(1, BATCH_WEIGHTS // each)
-    return list(zip(*(tensor.split(count) for tensor in tensors), strict=True))
+        for size in bent[1:]:
+            per_sample = max(per_sample, min(2 * size * max(sizes[1:]), MAX_WEIGHTS))
+    count = max(1, BATCH_WEIGHTS // per_sample)
+    return [slice(start, start + count) for start in range(0, len(low), count)]
 
 
 def leads(classes: Tensor, outputs: int, like: Tensor) -> Tensor:
@@ -234,5 +255,5 @@ def leads(classes: Tensor, outputs: int, like: Tensor) -> Tensor:
 
     One output is the second class's lead over the first.
     """
-    each = torch.eye(max(2, outputs), dtype=like.dtype, device=like.device)
-    return (each[classes].unsqueeze(1) - each)[..., -outputs:]
+    identity = torch.eye(max(2, outputs), dtype=like.dtype, device=like.device)
+    return (identity[classes].unsqueeze(1) - identity)[..., -outputs:]

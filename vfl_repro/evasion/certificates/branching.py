@@ -13,7 +13,8 @@ from torch import Tensor
 from vfl_repro.evasion.certificates.bounds import Stage
 from vfl_repro.evasion.certificates.layers import Affine, Dense, Layer, Relu
 
-MAX_OPEN, MAX_SPLITS = 256, 60  # parts at a time, and in a row
+MAX_OPEN = 256  # parts at a time
+MAX_SPLITS = 60  # in a row
 MAX_WIDTH = 4096  # of a layer
 STEPS = 5
 SLOPE_STEP = 0.3
@@ -57,13 +58,13 @@ class Branching:
         if not sum(self.counts) or max(layer.size for layer in self.layers) > MAX_WIDTH:
             return False
         zeros = weights.new_zeros(1, sum(self.counts))
-        parts = _Parts(zeros, zeros + 0.5, zeros)
+        parts = _Parts(signs=zeros, slopes=zeros + 0.5, multipliers=zeros)
         for _ in range(MAX_SPLITS):
             bound, parts, slack = self._tuned(weights, parts)
             left = ~(bound > enough)
             if not left.any():
                 return True
-            parts = _Parts(*(each[left] for each in parts))
+            parts = _Parts(parts.signs[left], parts.slopes[left], parts.multipliers[left])
             slack = slack[left]
             if len(slack) > MAX_OPEN or not (parts.signs == 0).any(1).all():
                 return False
@@ -76,32 +77,33 @@ class Branching:
         """Each part's best bound, its settings then, and what each relaxation costs it."""
         signs, slopes, multipliers = parts
         best = torch.full_like(signs[:, :1], -torch.inf)
-        kept = [slopes, multipliers, signs * 0]
+        best_slopes = slopes
+        best_multipliers = multipliers
+        best_slack = torch.zeros_like(signs)
         for step in range(STEPS):
             tuned = slopes.detach().requires_grad_(), multipliers.detach().requires_grad_()
             with torch.enable_grad():
                 bound, pulls, gaps = self._bound(weights, _Parts(signs, *tuned))
                 total = bound.sum()
-            better = bound.detach().unsqueeze(1) > best
-            best = torch.where(better, bound.detach().unsqueeze(1), best)
+            bound = bound.detach().unsqueeze(1)
             slack = (pulls.abs() - 0.8 * pulls.relu()) * gaps
-            now = slopes, multipliers, slack
-            kept = [torch.where(better, *pair) for pair in zip(now, kept, strict=True)]
+            better = bound > best
+            best = torch.where(better, bound, best)
+            best_slopes = torch.where(better, slopes, best_slopes)
+            best_multipliers = torch.where(better, multipliers, best_multipliers)
+            best_slack = torch.where(better, slack, best_slack)
             if step < STEPS - 1:
-                uphill = [
-                    one.sign() * STEP_DECAY**step for one in torch.autograd.grad(total, tuned)
-                ]
-                slopes = (slopes + SLOPE_STEP * uphill[0]).clamp(0, 1)
-                multipliers = (multipliers + MULTIPLIER_STEP * pulls.abs() * uphill[1]).relu()
-        return best.squeeze(1), _Parts(signs, kept[0], kept[1]), kept[2]
+                by_slope, by_multiplier = torch.autograd.grad(total, tuned)
+                slope_move = by_slope.sign() * STEP_DECAY**step
+                multiplier_move = by_multiplier.sign() * STEP_DECAY**step
+                slopes = (slopes + SLOPE_STEP * slope_move).clamp(0, 1)
+                multipliers = (multipliers + MULTIPLIER_STEP * pulls.abs() * multiplier_move).relu()
+        return best.squeeze(1), _Parts(signs, best_slopes, best_multipliers), best_slack
 
     def _bound(self, weights: Tensor, parts: _Parts) -> tuple[Tensor, Tensor, Tensor]:
         """Each part's bound, and for each unit its weight and the height of its relaxation."""
-        own = dict(
-            zip(
-                self.units, zip(*(x.split(self.counts, 1) for x in parts), strict=True), strict=True
-            )
-        )
+        by_layer = zip(*(tensor.split(self.counts, 1) for tensor in parts), strict=True)
+        own = dict(zip(self.units, by_layer, strict=True))
         rows = weights.expand(len(parts.signs), -1)
         bound = weights.new_zeros(())
         pulls: list[Tensor] = []

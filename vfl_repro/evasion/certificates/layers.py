@@ -11,7 +11,10 @@ ROUNDING = 2.0**-23  # twice the relative error of one operation in float32
 
 
 class Affine(ABC):
-    """`apply(x) + bias`, where an output is a sum of `terms` products."""
+    """`apply(x) + bias`, where an output is a sum of `terms` products.
+
+    `bias_size` is the magnitude of what the bias was summed from, if that is more than its own.
+    """
 
     def __init__(self, bias: Tensor, terms: int, bias_size: Tensor | None = None) -> None:
         self.bias = bias
@@ -20,7 +23,8 @@ class Affine(ABC):
         self.bias_size = bias.abs() if bias_size is None else bias_size
 
     @abstractmethod
-    def apply(self, values: Tensor) -> Tensor: ...
+    def apply(self, values: Tensor) -> Tensor:
+        """The linear part, without the bias."""
 
     @abstractmethod
     def spread(self, radius: Tensor) -> Tensor:
@@ -148,7 +152,7 @@ class MaxPool:
         others = self.windows != sources.unsqueeze(2)
         rival = torch.where(others, high[:, self.windows], floor.unsqueeze(2)).amax(2)
         slope, shift = _chord(floor - rival, ceiling - rival)
-        return Lines(torch.ones_like(slope), slope, shift + (1 - slope) * rival, None, sources)
+        return Lines(torch.ones_like(slope), slope, shift + (1 - slope) * rival, sources=sources)
 
 
 Layer = Affine | Relu | MaxPool

@@ -1,6 +1,7 @@
 """Which samples are proved through which arms, by the cheapest bound that does it.
 
-The boxes that hold all that corrupted clients can send, worked out apart from the attacks'.
+A `Region` holds all that corrupted clients can send. It is worked out apart from the attacks' box,
+so that a mistake in one cannot hide in the other.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,15 @@ from torch import Tensor
 
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.layers import ROUNDING
-from vfl_repro.evasion.certificates.provers import SLACK, Box, Prover, VoteProver, checked_chain
+from vfl_repro.evasion.certificates.provers import (
+    SLACK,
+    Intervals,
+    Prover,
+    VoteProver,
+    checked_chain,
+)
+
+BATCH_VALUES = 2**20
 
 
 class Region:
@@ -25,9 +34,10 @@ class Region:
         self.owners = owners.to(clean.device)
 
     def ends(self, samples: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each value, if the columns marked as `moving` are corrupted."""
         return self.low[samples].double(), self.high[samples].double()
 
-    def box(self, samples: Tensor, clients: Sequence[int]) -> Box:
+    def box(self, samples: Tensor, clients: Sequence[int]) -> Intervals:
         """With these clients corrupted. It holds the box of any fewer."""
         moving = torch.isin(self.owners, self.owners.new_tensor(clients))
         clean = self.clean[samples].double()
@@ -36,7 +46,7 @@ class Region:
         pad = 4 * ROUNDING * (low.abs() + high.abs() + clean.abs())
         low = (low - pad).minimum(clean)
         high = (high + pad).maximum(clean)
-        return Box(clean, torch.where(moving, low, clean), torch.where(moving, high, clean))
+        return Intervals(clean, torch.where(moving, low, clean), torch.where(moving, high, clean))
 
 
 class SharedRange(Region):
@@ -46,9 +56,11 @@ class SharedRange(Region):
     """
 
     def __init__(self, clean: Tensor, widths: Sequence[int], beta: float, pooled: bool) -> None:
-        low, high = clean.aminmax(dim=0)
-        ends = (low.clamp(max=0), high.clamp(min=0)) if pooled else (clean, clean)
-        super().__init__(clean, widths, *ends)
+        if pooled:
+            low, high = clean.aminmax(dim=0)
+            super().__init__(clean, widths, low.clamp(max=0), high.clamp(min=0))
+        else:
+            super().__init__(clean, widths, clean, clean)
         self.beta = beta
 
     def ends(self, samples: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,10 +77,8 @@ def embedding_ends(
     flat = features.flatten(1).double()
     pad = 4 * ROUNDING * (low.abs() + high.abs() + flat.abs())
     lowest = (flat - step).maximum(low).minimum(flat) - pad
-    return bounds.output_box(chain, lowest, (flat + step).minimum(high).maximum(flat) + pad)
-
-
-BATCH_VALUES = 2**20
+    highest = (flat + step).minimum(high).maximum(flat) + pad
+    return bounds.output_box(chain, lowest, highest)
 
 
 class Proofs:
@@ -99,28 +109,34 @@ class Proofs:
     def try_cheaply(self, samples: np.ndarray) -> None:
         """A box that covers every arm, then each arm's own. In both, intervals and then CROWN."""
         methods = ("interval",) if self._exact else ("interval", "crown")
-        clients = sorted({c for arm in self.arms for c in arm})
-        corrupt = len(self.arms[0])
-        for method in methods if len(self.arms) > 1 else ():
-            for batch in self._batches(samples[~self.proved[0, samples]]):
-                box = self.region.box(batch, clients)
-                classes = self.classes[batch]
-                leads = self.prover.leads_for_any(box, classes, method, clients, corrupt)
-                self.proved[:, self._safe(batch, leads)] = True
+        if len(self.arms) > 1:
+            for method in methods:
+                self._try_all_arms(samples, method)
         for arm in range(len(self.arms)):
             for method in methods:
                 self._try(arm, samples, method)
 
     @torch.no_grad()
     def tighten(self, arm: int, samples: np.ndarray) -> None:
+        """α-CROWN, once for each pair."""
         if not self._exact:
             self._try(arm, samples[~self._tightened[arm, samples]], "alpha_crown")
             self._tightened[arm, samples] = True
 
     @torch.no_grad()
     def branch(self, arm: int, samples: np.ndarray) -> None:
+        """Branch and bound, the dearest."""
         if not isinstance(self.prover, VoteProver):
             self._try(arm, samples, "branching")
+
+    def _try_all_arms(self, samples: np.ndarray, method: str) -> None:
+        clients = sorted({client for arm in self.arms for client in arm})
+        for batch in self._batches(samples[~self.proved[0, samples]]):
+            box = self.region.box(batch, clients)
+            leads = self.prover.leads_for_any(
+                box, self.classes[batch], method, clients=clients, corrupt=len(self.arms[0])
+            )
+            self.proved[:, self._safe(batch, leads)] = True
 
     def _try(self, arm: int, samples: np.ndarray, method: str) -> None:
         for batch in self._batches(samples[~self.proved[arm, samples]]):
@@ -133,8 +149,9 @@ class Proofs:
         return batch[((leads > SLACK) | ~self.rivals[batch]).all(1)].cpu().numpy()
 
     def _batches(self, samples: np.ndarray) -> Sequence[Tensor]:
-        each = max(
-            self.region.clean.shape[1], len(self.region.owners.unique()) * self.rivals.shape[1] ** 2
-        )
+        if not len(samples):
+            return ()
+        clients = len(self.region.owners.unique())
+        per_sample = max(self.region.clean.shape[1], clients * self.rivals.shape[1] ** 2)
         everyone = torch.as_tensor(samples, device=self.classes.device)
-        return everyone.split(max(1, BATCH_VALUES // each)) if len(samples) else ()
+        return everyone.split(max(1, BATCH_VALUES // per_sample))

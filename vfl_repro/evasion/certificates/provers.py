@@ -17,8 +17,8 @@ from vfl_repro.models.hardened import Vote, without_clip
 SLACK = 1e-4
 
 
-class Box(NamedTuple):
-    """(samples, width) values in float64. An end may be infinite."""
+class Intervals(NamedTuple):
+    """A box around `clean` values, each (samples, width) in float64. An end may be infinite."""
 
     clean: Tensor
     low: Tensor
@@ -34,7 +34,8 @@ def checked_chain(model: nn.Module, inputs: Tensor, last: bool = True) -> Chain:
     if chain.ending and not last:
         raise NoBoundError(f"{chain.ending} before the cut")
     values = inputs.flatten(1).double()
-    values = values if chain.clip is None else values.clamp(*chain.clip)
+    if chain.clip is not None:
+        values = values.clamp(*chain.clip)
     for layer in chain.layers:
         values = layer.apply(values) + (layer.bias if isinstance(layer, Affine) else 0)
     if chain.ending:
@@ -59,20 +60,23 @@ class LayerProver:
         if not fits:
             raise NoBoundError(f"a last {self.chain.ending or 'layer'} read as {outputs}")
 
-    def leads(self, box: Box, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
-        """(samples, classes) lower bounds. Effort goes only into the `wanted` ones."""
+    def leads(self, box: Intervals, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
+        """(samples, classes) lower bounds. Effort goes only into the `wanted` ones.
+
+        `method` is "interval", "crown", "alpha_crown" or "branching", each dearer than the last.
+        """
         weights = bounds.leads(classes, self.outputs, box.low)
         enough = torch.where(wanted, SLACK, -torch.inf).to(weights)
         if method == "alpha_crown":
-            return bounds.alpha_crown(self.chain, box.low, box.high, weights, enough)
+            return bounds.alpha_crown(self.chain, box.low, box.high, weights, enough=enough)
         if method == "branching":
-            samples = (x.split(1) for x in (box.low, box.high, weights, enough))
-            return torch.cat([self._branch(*one) for one in zip(*samples, strict=True)])
+            parts = (tensor.split(1) for tensor in (box.low, box.high, weights, enough))
+            return torch.cat([self._branch(*sample) for sample in zip(*parts, strict=True)])
         return getattr(bounds, method)(self.chain, box.low, box.high, weights)
 
     def _branch(self, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor) -> Tensor:
         """For one sample, the hardest class first, until one cannot be proved."""
-        found, stages = bounds.tuned_stages(self.chain, low, high, weights, enough)
+        found, stages = bounds.tuned_stages(self.chain, low, high, weights, enough=enough)
         branching = Branching(self.chain.layers, stages)
         for rival in found[0].argsort().tolist():
             if found[0, rival] <= enough[0, rival]:
@@ -82,10 +86,10 @@ class LayerProver:
         return found
 
     def leads_for_any(
-        self, box: Box, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
+        self, box: Intervals, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
     ) -> Tensor:
         """Whichever `corrupt` of the `clients` use their part of the box. Here all of them do."""
-        return self.leads(box, classes, method, torch.ones((), dtype=torch.bool))
+        return self.leads(box, classes, method, wanted=torch.ones((), dtype=torch.bool))
 
 
 class VoteProver:
@@ -97,13 +101,15 @@ class VoteProver:
         self.widths = vote.widths
         self.classes = vote.classes
         parts = examples.split(self.widths, dim=1)
-        self.heads = [checked_chain(*pair) for pair in zip(vote.heads, parts, strict=True)]
+        self.heads = [
+            checked_chain(head, part) for head, part in zip(vote.heads, parts, strict=True)
+        ]
 
-    def leads(self, box: Box, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
+    def leads(self, box: Intervals, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
         return self._by_client(box.low, box.high, classes, method).sum(1)
 
     def leads_for_any(
-        self, box: Box, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
+        self, box: Intervals, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
     ) -> Tensor:
         honest = self._by_client(box.clean, box.clean, classes, "interval")
         losses = (honest - self._by_client(box.low, box.high, classes, method)).clamp(min=0)
@@ -112,7 +118,8 @@ class VoteProver:
     def _by_client(self, low: Tensor, high: Tensor, classes: Tensor, method: str) -> Tensor:
         """(samples, clients, classes): the least by which each vote favours the sample's class."""
         if self.clip is not None:
-            low, high = (torch.where(x.isinf(), x, self.clip(x)) for x in (low, high))
+            low = torch.where(low.isinf(), low, self.clip(low))
+            high = torch.where(high.isinf(), high, self.clip(high))
         weights = bounds.leads(classes, self.classes, low)
         both = torch.cat([weights, -weights], dim=1)
         found = []
@@ -140,6 +147,7 @@ Prover = LayerProver | VoteProver
 
 
 def is_vote(top: object) -> bool:
+    """Whether it is exactly a bounded vote, with or without a clip."""
     if not isinstance(top, nn.Module) or any(map(is_patched, top.modules())):
         return False
     return type(without_clip(top)[1]) is Vote

@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from vfl_repro.evasion.certificates.layers import Dense, Layer, LinearMap, MaxPool, Relu, Scale
 from vfl_repro.models.winograd import SmallMapConv
 
-ROWS = 3
+ROWS = 3  # samples that are traced, which shows operations across them
+# These only move values about.
 SHUFFLES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute"}
 SHUFFLES |= {"transpose", "contiguous", "clone", "split", "chunk", "cat", "concat", "stack"}
 SHUFFLES |= {"getitem", "zeros_like", "pad"}
+# These only ask about a tensor.
 QUESTIONS = {"shape", "size", "dim", "ndim", "len", "device", "dtype", "numel", "is_floating_point"}
 # These keep the order of the classes, so they may end a model.
 ENDINGS = {"softmax", "log_softmax", "sigmoid"}
@@ -71,7 +73,8 @@ def _with_plain_convolutions(model: nn.Module) -> nn.Module:
     """A copy that shares the weights."""
     if not any(type(layer) is SmallMapConv for layer in model.modules()):
         return model
-    model = copy.deepcopy(model, {id(t): t for t in (*model.parameters(), *model.buffers())})
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    model = copy.deepcopy(model, shared)
     for layer in model.modules():
         if type(layer) is SmallMapConv:
             layer.__class__ = nn.Conv2d  # type: ignore[assignment]
@@ -79,6 +82,7 @@ def _with_plain_convolutions(model: nn.Module) -> nn.Module:
 
 
 def _place(model: nn.Module, error: Exception) -> str:
+    """Words that name the innermost layer in which the error arose."""
     names = {id(layer): name for name, layer in model.named_modules()}
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     layers = [owner for owner in owners if isinstance(owner, nn.Module)]
@@ -89,14 +93,19 @@ def _place(model: nn.Module, error: Exception) -> str:
 
 
 class _Tracer:
+    """Collects a layer for each operation on `_Numbers`."""
+
     def __init__(self, like: Tensor) -> None:
         self.like = like
         self.layers: list[Layer] = []
         self.clip: tuple[Tensor, Tensor] | None = None
         self.ending: str | None = None
-        self.first, self.size = 1, 0  # the numbers of the latest layer's values
+        # The latest layer's values are numbered from `first`, and each sample has `size` of them.
+        self.first = 1
+        self.size = 0
 
     def fresh(self, shape: tuple[int, ...]) -> Tensor:
+        """New numbers for the outputs of a layer."""
         self.first = self.first + ROWS * self.size
         self.size = math.prod(shape)
         numbers = torch.arange(self.first, self.first + ROWS * self.size, dtype=torch.float64)
@@ -108,6 +117,7 @@ class _Tracer:
         return wrapped
 
     def call(self, func: Any, traced: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for one torch function. `traced` are those of its arguments that we follow."""
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         in_place = kwargs.pop("inplace", False) or name in ("relu_", "add_", "mul_", "sub_", "div_")
         name = name.strip("_")
@@ -130,7 +140,8 @@ class _Tracer:
         if self.ending or not args or args[0] is not traced[0]:
             raise NoBoundError(self.ending or name)
         self.select(args[0])
-        result = self.fresh(self._add(name, func, tuple(args[0].shape[1:]), args[1:], kwargs))
+        shape = self._add(name, func, tuple(args[0].shape[1:]), args=args[1:], kwargs=kwargs)
+        result = self.fresh(shape)
         return args[0].copy_(result) if in_place else result
 
     def select(self, numbers: Tensor) -> None:
@@ -146,21 +157,23 @@ class _Tracer:
             raise NoBoundError("an operation across samples")
         if not torch.equal(places[0], torch.arange(self.size)):
             chosen = places[0].to(self.like.device)
-            self._map(lambda x, _: functional.pad(x, (0, 1))[:, chosen], (self.size,), 0)
+            self._map(
+                lambda values, _: functional.pad(values, (0, 1))[:, chosen], (self.size,), terms=0
+            )
 
     def _add(
         self, name: str, func: Any, shape: tuple[int, ...], args: Any, kwargs: dict[str, Any]
     ) -> tuple[int, ...]:
         """Add the layer for one operation, and return the shape of its output."""
-        args, kwargs = tree_map_only(Tensor, lambda t: t.to(self.like), (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(self.like), (args, kwargs))
 
         def run(values: Tensor) -> Tensor:
             return func(values, *args, **kwargs)
 
-        if name == "linear" or name in ("conv1d", "conv2d", "conv3d"):
+        if name in ("linear", "conv1d", "conv2d", "conv3d"):
             return self._weighted(func, shape, *args, **kwargs)
         if name in ("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d"):
-            return self._map(lambda x, _: run(x), shape, math.prod(shape[1:]))
+            return self._map(lambda values, _: run(values), shape, terms=math.prod(shape[1:]))
         if name in ("max_pool1d", "max_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d"):
             return self._max_pool(run, shape)
         if name == "relu":
@@ -170,8 +183,8 @@ class _Tracer:
         elif name in ("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "neg"):
             self._arithmetic(name, run, shape, kwargs)
         elif name == "clamp" and not self.layers and self.clip is None:
-            ends = (run(self.like.new_full((1, *shape), end)) for end in (-math.inf, math.inf))
-            self.clip = next(ends).flatten(), next(ends).flatten()
+            endless = self.like.new_full((1, *shape), math.inf)
+            self.clip = run(-endless).flatten(), run(endless).flatten()
         elif name in ENDINGS and len(shape) <= 1 and kwargs.get("dim", (*args, 1)[0]) in (1, -1):
             self.ending = name
         elif name != "nan_to_num":  # which leaves every value in a box as it is
@@ -188,22 +201,25 @@ class _Tracer:
         **kwargs: Any,
     ) -> tuple[int, ...]:
         if weight.dim() == 2 and len(shape) == 1:
-            self.layers.append(
-                Dense(weight, weight.new_zeros(len(weight)) if bias is None else bias)
-            )
+            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            self.layers.append(Dense(weight, bias))
             return (len(weight),)
         constant = func(self.like.new_zeros(1, *shape), weight, bias, *args, **kwargs)
 
         def linear(values: Tensor, weight: Tensor) -> Tensor:
             return func(values, weight, None, *args, **kwargs)
 
-        self.layers.append(LinearMap(linear, shape, weight, constant.flatten(), weight[0].numel()))
+        self.layers.append(
+            LinearMap(linear, shape, weight, bias=constant.flatten(), terms=weight[0].numel())
+        )
         return tuple(constant.shape[1:])
 
     def _map(self, function: Any, shape: tuple[int, ...], terms: int) -> tuple[int, ...]:
         """For a function with no negative weights of its own."""
         zeros = function(self.like.new_zeros(1, *shape), None)
-        self.layers.append(LinearMap(function, shape, zeros.new_ones(()), zeros.flatten(), terms))
+        self.layers.append(
+            LinearMap(function, shape, zeros.new_ones(()), bias=zeros.flatten(), terms=terms)
+        )
         return tuple(zeros.shape[1:])
 
     def _max_pool(self, run: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -234,14 +250,19 @@ class _Tracer:
             raise NoBoundError("batch norm without running statistics")
         factor = (variance + eps).rsqrt() * (1 if weight is None else weight)
         bias = torch.zeros_like(mean) if bias is None else bias
-        parts = factor, bias - mean * factor, bias.abs() + (mean * factor).abs()
-        self.layers.append(Scale(*(p.repeat_interleave(math.prod(shape[1:])) for p in parts)))
+        area = math.prod(shape[1:])
+        scale = Scale(
+            factor.repeat_interleave(area),
+            bias=(bias - mean * factor).repeat_interleave(area),
+            bias_size=(bias.abs() + (mean * factor).abs()).repeat_interleave(area),
+        )
+        self.layers.append(scale)
 
     def _arithmetic(
         self, name: str, run: Callable[[Tensor], Tensor], shape: tuple[int, ...], kwargs: Any
     ) -> None:
-        zero = run(self.like.new_zeros(1, *shape))
-        one = run(self.like.new_ones(1, *shape))
-        if zero.shape != (1, *shape) or "rounding_mode" in kwargs:
+        at_zero = run(self.like.new_zeros(1, *shape))
+        at_one = run(self.like.new_ones(1, *shape))
+        if at_zero.shape != (1, *shape) or "rounding_mode" in kwargs:
             raise NoBoundError(name)
-        self.layers.append(Scale((one - zero).flatten(), zero.flatten()))
+        self.layers.append(Scale((at_one - at_zero).flatten(), at_zero.flatten()))

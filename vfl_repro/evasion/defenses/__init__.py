@@ -1,1 +1,1 @@
-"""Servers that defend against evasion."""
+"""Defences against evasion: servers that answer differently, and ways to train the model."""

@@ -87,7 +87,7 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
             ) from error
         weights = bounds.leads(labels, chain.layers[-1].size, low)
         crown = 1 - grown * (1 - self.crown)
-        leads = bounds.for_training(chain, low, high, weights, crown)
+        leads = bounds.for_training(chain, low, high, weights, share=crown)
         return nn.functional.cross_entropy(-leads, labels)
 
 

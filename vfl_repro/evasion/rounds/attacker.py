@@ -1,7 +1,4 @@
-"""Runs an attack on any samples of a pool with any arm, through the oracle and the store.
-
-The outcome store: what an attack without memory does to a sample, shared among runs.
-"""
+"""Runs an attack on any samples of a pool with any arm, through the oracle and the store."""
 
 import copy
 from collections.abc import Callable
@@ -24,54 +21,7 @@ from vfl_repro.support import cache
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
-UNKNOWN = -1
-
-
-class OutcomeStore:
-    """A file per arm with a slot per sample. `key` must name everything else that matters."""
-
-    def __init__(self, key: str, samples: int) -> None:
-        self.folder = cache.home() / "outcomes" / key
-        self.samples = samples
-
-    def get(
-        self,
-        arm: int,
-        samples: np.ndarray,
-        attack: Callable[[np.ndarray], Outcomes],
-        ahead: np.ndarray | None = None,
-        batch: int = 0,
-    ) -> Outcomes:
-        """The outcomes for distinct samples; `attack` is called for those not stored yet.
-
-        If these are fewer than `batch`, unknown samples from `ahead` fill up the call.
-        """
-        path = self.folder / f"{arm}.safetensors"
-        # Held while attacking, so that two jobs never do the same work.
-        with cache.locked(path):
-            known = cache.load_arrays(path) or {
-                "success": np.zeros(self.samples, dtype=bool),
-                "queries": np.full(self.samples, UNKNOWN, dtype=np.int32),
-            }
-            missing = np.sort(samples[known["queries"][samples] == UNKNOWN])
-            if ahead is not None and 0 < len(missing) < batch:
-                others = np.setdiff1d(ahead[known["queries"][ahead] == UNKNOWN], missing)
-                missing = np.union1d(missing, others[: batch - len(missing)])
-            if len(missing):
-                fresh = attack(missing)
-                known["success"][missing] = fresh.success
-                known["queries"][missing] = fresh.queries
-                cache.save_arrays(path, known)
-        return Outcomes(known["success"][samples], known["queries"][samples].astype(np.int64))
-
-    def get_batch(
-        self, arm: int, samples: np.ndarray, attack: Callable[[np.ndarray], Outcomes]
-    ) -> Outcomes:
-        """For an attack whose outcomes may depend on the batch: only this very batch is reused."""
-        name = f"{self.folder.name}/{arm}-{cache.digest(samples)[:32]}"
-        return Outcomes(**cache.cached_arrays("outcomes", name, lambda: vars(attack(samples))))
-
-
+UNKNOWN = -1  # the queries of a sample that has not been attacked
 # An automatic chunk holds about this many embedding values, which keeps a CPU's caches warm.
 CHUNK_VALUES = 2**20
 GPU_CHUNK_FACTOR = 16
@@ -81,6 +31,7 @@ REMEMBERED_OUTCOMES = 2**24  # in memory, during one run
 
 
 def check_budget(attack: Attack, threat: Threat) -> None:
+    """Refuse a budget that is too small for one step."""
     needed = attack.min_queries * threat.repeats
     if threat.queries < needed:
         raise UserError(
@@ -90,15 +41,23 @@ def check_budget(attack: Attack, threat: Threat) -> None:
 
 
 def has_fixed_outcomes(attack: Attack, server: Server, threat: Threat, settings: Settings) -> bool:
+    """Whether a sample meets the same end through an arm whenever it is attacked."""
     return not (
         attack.has_memory or server.randomised or threat.range_over(settings.pool) == "batch"
     )
 
 
 class Attacker:
-    """`pool` has the test samples that rounds draw from. Methods take positions in the pool.
+    """One attack on one deployed server. Methods take samples by their position in the `pool`.
 
     With `witnesses`, which keeps what each success sent, no outcome is taken from the store.
+
+    Attributes:
+        pool: The test samples that rounds draw from.
+        predictions: The server's clean class for every test sample.
+        goals: For the pool, the class to reach or to leave.
+        attackable: For the pool, whether a sample is not yet at its goal.
+        shareable: Whether outcomes are fixed, so that each is found only once.
     """
 
     @torch.no_grad()
@@ -136,6 +95,7 @@ class Attacker:
         self._aim(attack, space)
 
     def _aim(self, attack: Attack, space: Space) -> None:
+        """Set all that depends on the attack, the threat or the pool."""
         victim = self.victim
         settings = self.settings
         threat = space.threat
@@ -152,7 +112,8 @@ class Attacker:
         self._goals = torch.as_tensor(self.goals, dtype=torch.int64, device=device)
         self.attackable = (self.predictions[self.pool] == self.goals) != threat.targeted
         self.store = self._open_store()
-        self._known = lru_cache(max(1, REMEMBERED_OUTCOMES // len(self.pool)))(self._no_outcomes)
+        remembered_arms = max(1, REMEMBERED_OUTCOMES // len(self.pool))
+        self._known = lru_cache(remembered_arms)(self._no_outcomes)
         attack.reset()
         self._generator = _attack_generator(settings.attack_seed)
 
@@ -174,7 +135,7 @@ class Attacker:
         return other
 
     def undefended_predictions(self) -> np.ndarray:
-        if type(self.server) is Server:
+        if self.server.is_undefended:
             return self.predictions
         plain = Server()
         key = self._key_of(plain)
@@ -216,6 +177,7 @@ class Attacker:
         return Outcomes(np.zeros(len(self.pool), bool), np.full(len(self.pool), UNKNOWN))
 
     def _find(self, arm: int, samples: np.ndarray) -> Outcomes:
+        """From the store where it has them."""
         if self.store is None:
             return self._attack(arm, samples)
         if not self.independent:
@@ -223,41 +185,43 @@ class Attacker:
         # A step on a few samples takes as long as one on many, so work ahead while that is cheap.
         batch = min(2 * len(samples), self.chunk // PROBES_PER_SAMPLE)
         ahead = np.flatnonzero(self.attackable) if self._works_ahead else None
-        return self.store.get(arm, samples, partial(self._attack, arm), ahead, batch)
+        return self.store.get(arm, samples, partial(self._attack, arm), ahead=ahead, batch=batch)
 
     @torch.no_grad()
     def _attack(self, arm: int, samples: np.ndarray, batch: np.ndarray | None = None) -> Outcomes:
-        columns = self.victim.columns(self.arms.members(arm))
-        inputs = Inputs(self.server.top, self._clean[samples], columns, self.settings.fast)
-        kind = WhiteBoxOracle if self.attack.white_box else Oracle
-        goals = self._goals[samples]
-        classes = self.victim.classes
+        members = self.arms.members(arm)
+        rows = self.pool[samples]
         company = None
         if self.range != "sample":
             company = self._clean if batch is None else self._clean[batch]
-        rows = self.pool[samples]
         allowed = self.space.allowance(arm, rows, company, self.attack.white_box)
-        keys = torch.as_tensor(rows, device=goals.device)
+        columns = self.victim.columns(members)
+        kind = WhiteBoxOracle if self.attack.white_box else Oracle
         oracle = kind(
             self.server,
-            inputs,
-            goals,
-            classes,
-            self.threat,
-            self.chunk,
-            allowed,
-            keys,
-            self.patience,
-            self.witnesses is not None,
+            Inputs(self.server.top, self._clean[samples], columns, self.settings.fast),
+            goals=self._goals[samples],
+            classes=self.victim.classes,
+            threat=self.threat,
+            chunk=self.chunk,
+            allowed=allowed,
+            keys=torch.as_tensor(rows, device=self._goals.device),
+            patience=self.patience,
+            witnessed=self.witnesses is not None,
         )
         if not self.attack.has_memory:
             self._generator = _attack_generator(self.settings.attack_seed)
         with full_precision():
             outcomes = oracle._verdict(self.attack.run(oracle, self._generator))
             if self.witnesses is not None:
-                members = self.arms.members(arm)
-                points = oracle._witnesses()
-                self.witnesses.keep(self.victim, members, rows, outcomes.success, allowed, points)
+                self.witnesses.keep(
+                    self.victim,
+                    members,
+                    rows,
+                    success=outcomes.success,
+                    allowed=allowed,
+                    points=oracle._witnesses(),
+                )
         return outcomes
 
     def _key_of(self, server: Server) -> str | None:
@@ -266,12 +230,11 @@ class Attacker:
         # A function may read anything, such as a remote model.
         if server.randomised or not self.settings.store or not victim.top.differentiable:
             return None
-        calibrates = type(server).deploy is not Server.deploy
-        training = victim.training() if calibrates else None
+        training = victim.training() if server.may_read_training_data else None
         model = victim.top.model, victim.top.outputs, victim.embeddings.device.type
         return identify(Attacker, model, victim.embeddings, server, training)
 
-    def _open_store(self) -> OutcomeStore | None:
+    def _open_store(self) -> "OutcomeStore | None":
         if self._server_key is None or not self.shareable or self.witnesses is not None:
             return None
         samples = self._goals, self.pool, self.victim.widths
@@ -279,6 +242,54 @@ class Attacker:
         threat = self.threat, self.space.identity()
         key = identify(self._server_key, self.attack, threat, samples, settings)
         return OutcomeStore(key, len(self.pool)) if key else None
+
+
+class OutcomeStore:
+    """What an attack without memory does to each sample, kept on disk and shared among runs.
+
+    It has a file per arm with a slot per sample. `key` must name everything else that matters.
+    """
+
+    def __init__(self, key: str, samples: int) -> None:
+        self.folder = cache.home() / "outcomes" / key
+        self.samples = samples
+
+    def get(
+        self,
+        arm: int,
+        samples: np.ndarray,
+        attack: Callable[[np.ndarray], Outcomes],
+        ahead: np.ndarray | None = None,
+        batch: int = 0,
+    ) -> Outcomes:
+        """The outcomes for distinct samples; `attack` is called for those not stored yet.
+
+        If these are fewer than `batch`, unknown samples from `ahead` fill up the call.
+        """
+        path = self.folder / f"{arm}.safetensors"
+        # Held while attacking, so that two jobs never do the same work.
+        with cache.locked(path):
+            known = cache.load_arrays(path) or {
+                "success": np.zeros(self.samples, dtype=bool),
+                "queries": np.full(self.samples, UNKNOWN, dtype=np.int32),
+            }
+            missing = np.sort(samples[known["queries"][samples] == UNKNOWN])
+            if ahead is not None and 0 < len(missing) < batch:
+                others = np.setdiff1d(ahead[known["queries"][ahead] == UNKNOWN], missing)
+                missing = np.union1d(missing, others[: batch - len(missing)])
+            if len(missing):
+                fresh = attack(missing)
+                known["success"][missing] = fresh.success
+                known["queries"][missing] = fresh.queries
+                cache.save_arrays(path, known)
+        return Outcomes(known["success"][samples], known["queries"][samples].astype(np.int64))
+
+    def get_batch(
+        self, arm: int, samples: np.ndarray, attack: Callable[[np.ndarray], Outcomes]
+    ) -> Outcomes:
+        """For an attack whose outcomes may depend on the batch: only this very batch is reused."""
+        name = f"{self.folder.name}/{arm}-{cache.digest(samples)[:32]}"
+        return Outcomes(**cache.cached_arrays("outcomes", name, lambda: vars(attack(samples))))
 
 
 def _attack_generator(seed: int) -> torch.Generator:

@@ -101,9 +101,10 @@ def play_rounds(
     rng: np.random.Generator,
     logger: Any,
 ) -> list[dict[str, Any]]:
+    """A row for each round. `rng` draws the batches, and `logger` is Lightning's, or False."""
     settings = attacker.settings
     with progress("Rounds", settings.rounds) as advance:
-        callback = AttackRound(attacker, bandit, tally, true_asr, advance)
+        callback = AttackRound(attacker, bandit, tally, true_asr=true_asr, advance=advance)
         with quiet_trainer(
             callbacks=[callback],
             logger=logger,

@@ -1,8 +1,6 @@
-"""The metrics and tables of an evasion record, from what its rounds have counted.
+"""What the rounds have counted, and the metrics and tables of an evasion record."""
 
-What the rounds have shown: ASR by arm, by sample and by query budget.
-"""
-
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +18,8 @@ from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.batches import EVALUATION_BATCH
 from vfl_repro.support.runtime import full_precision
 
-FAILED = 0
+FAILED = 0  # in place of the queries that a success needed
+FLOOR_DRAWS = 4000  # in all, which gives a standard error below 0.008
 
 
 def client_numbers(members: Sequence[int]) -> str:
@@ -29,6 +28,8 @@ def client_numbers(members: Sequence[int]) -> str:
 
 
 class Tally:
+    """The outcomes so far: by arm, by sample of the `pool` and by the queries needed."""
+
     def __init__(self, pool: int) -> None:
         # How often the rounds attacked each sample of the pool, and how often it fell.
         self.attacks = np.zeros(pool, np.int64)
@@ -41,6 +42,7 @@ class Tally:
         self.fell: dict[int, set[int]] = defaultdict(set)
 
     def measure(self, arm: int, samples: np.ndarray, outcomes: Outcomes) -> None:
+        """Count outcomes for an arm, without counting them as a round."""
         needed = np.where(outcomes.success, np.maximum(outcomes.queries, 1), FAILED)
         self._by_arm[arm].update(zip(samples.tolist(), needed.tolist(), strict=True))
         self.fell[arm].update(samples[outcomes.success].tolist())
@@ -52,7 +54,8 @@ class Tally:
     def fallen(self, arm: int) -> tuple[np.ndarray, np.ndarray]:
         """The distinct samples attacked through an arm, and whether each fell."""
         outcomes = self._by_arm[arm]
-        return np.fromiter(outcomes, np.int64), np.fromiter(outcomes.values(), np.int64) != FAILED
+        needed = np.fromiter(outcomes.values(), np.int64)
+        return np.fromiter(outcomes, np.int64), needed != FAILED
 
     def add_round(self, arm: int, samples: np.ndarray, outcomes: Outcomes) -> None:
         self.measure(arm, samples, outcomes)
@@ -71,7 +74,8 @@ class Tally:
             rows.append((arm, clients, self.pulls[arm], len(outcomes), len(needed), median))
         columns = ["arm", "clients", "pulls", "samples", "successes", "median_queries"]
         table = pd.DataFrame(rows, columns=columns)
-        table["asr"], table["asr_low"], table["asr_high"] = wilson(table.successes, table.samples)
+        asr = wilson(table["successes"], table["samples"])
+        table = table.assign(asr=asr.mean, asr_low=asr.low, asr_high=asr.high)
         ranked = table.sort_values(["asr_low", "median_queries"], ascending=[False, True])
         best = ranked.iloc[0]
         # Tied: the ASR of either lies within the other's interval.
@@ -87,11 +91,11 @@ class Tally:
         powers = 10 ** np.arange(10)
         grid = np.outer(powers, [1, 1.5, 2, 2.5, 3, 4, 5, 7]).round().astype(np.int64)
         budgets = np.unique(np.minimum(grid, budget))
-        successes = [sum(n for needed, n in self._needed.items() if needed <= b) for b in budgets]
+        successes = [
+            sum(count for needed, count in self._needed.items() if needed <= limit)
+            for limit in budgets
+        ]
         return pd.DataFrame({"budget": budgets, "asr": wilson(successes, self.attacks.sum()).mean})
-
-
-FLOOR_DRAWS = 4000  # in all, which gives a standard error below 0.008
 
 
 @torch.no_grad()
@@ -102,11 +106,9 @@ def floor_by_sample(attacker: Attacker, tally: Tally) -> np.ndarray:
     victim = attacker.victim
     floor = np.zeros(len(attacker.pool))
     samples = np.flatnonzero(tally.attacks)
-    # Our other servers repeat the answer for which the sample was attacked. A user's is asked.
-    repeatable = not server.randomised and type(server).__module__.startswith("vfl_repro.")
-    if repeatable or not len(samples):
+    if server.is_known_to_repeat or not len(samples):
         return floor
-    draws = -(-FLOOR_DRAWS // len(samples)) if server.randomised else 1
+    draws = math.ceil(FLOOR_DRAWS / len(samples)) if server.randomised else 1
     rows = np.tile(attacker.pool[samples], draws)
     goals = threat.goals(victim.labels, victim.classes, attacker.settings.pool_seed)[rows]
     with full_precision():
@@ -118,6 +120,7 @@ def floor_by_sample(attacker: Attacker, tally: Tally) -> np.ndarray:
 def summarise(
     attacker: Attacker, tally: Tally, floor: np.ndarray, rounds: pd.DataFrame, arms: pd.DataFrame
 ) -> dict[str, Any]:
+    """The record's metrics; docs/records.md defines each. `arms` has the best one first."""
     labels = attacker.victim.labels
     best = arms.iloc[0]
     members = attacker.arms.members(int(best["arm"]))
@@ -138,7 +141,9 @@ def summarise(
         "best_median_queries": best["median_queries"],
         "best_ties": int(arms["tied"].iloc[1:].sum()),
     }
-    return metrics | ({"regret": rounds["regret"].iloc[-1]} if "regret" in rounds else {})
+    if "regret" in rounds:
+        metrics["regret"] = rounds["regret"].iloc[-1]
+    return metrics
 
 
 @torch.no_grad()
@@ -152,6 +157,7 @@ def plain_accuracy(victim: Victim) -> float:
 
 
 def _share(rounds: pd.DataFrame, counted: str) -> float | None:
+    """The ASR of these rounds, over the samples in the column `counted`."""
     if not rounds["attacked"].any():
         return None
     return float(rounds["successes"].sum() / rounds[counted].sum())
@@ -178,7 +184,7 @@ def class_table(
     return pd.DataFrame(
         {
             "class": present,
-            "name": [names[k] if k < len(names) else str(k) for k in present],
+            "name": [names[label] if label < len(names) else str(label) for label in present],
             "samples": total(labels),
             "clean_accuracy": total(labels, attacker.predictions == labels) / total(labels),
             "attacked": attacked.astype(np.int64),
