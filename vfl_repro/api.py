@@ -33,6 +33,7 @@ from vfl_repro.leakage.study import LeakageStudy
 from vfl_repro.records.declaration import Context, Fix
 from vfl_repro.records.record import Record, plain
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.records.upgrade import with_todays_keys
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.identity import is_ours
 from vfl_repro.support.runtime import choose_device
@@ -344,7 +345,8 @@ def _run(
     if isinstance(config.get("threat"), Threat):
         config["threat"] = asdict(config["threat"])
     paths = {key: str(value) for key, value in config.items() if isinstance(value, Path)}
-    context.config = plain({"study": study.name, **config, **paths, **(keys or {})})
+    config = plain({"study": study.name, **config, **paths, **(keys or {})})
+    context.config = with_todays_keys(config)  # which gives our classes their public names
     context.identity = subject.identity() | {
         name: identify(part) or uuid.uuid4().hex  # which equals no other
         for name, part in parts.items()

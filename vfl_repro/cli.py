@@ -70,7 +70,7 @@ def _run_or_reuse(config: dict[str, Any], folder: Path, settings: Any, in_sweep:
 
     sweep = None
     if in_sweep:
-        reasons = reasons_to_redo(config, folder, _loaded)
+        reasons = reasons_to_redo(config, folder, _loaded, settings.overrides.task)
         if reasons == []:
             keep_record(config, folder)
             print(f"Already finished: {folder}", flush=True)

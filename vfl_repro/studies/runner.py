@@ -58,7 +58,7 @@ def run_job(
     loaded: Loaded | None = None,
 ) -> Record | None:
     """Run the study that `config` names. The tools, which only read records, return None."""
-    config = upgrade_config(config)
+    config = upgrade_config(config, overrides)
     job = Job(config, folder, choices, loaded={} if loaded is None else loaded, overrides=overrides)
     if config.get("study") in TOOLS:
         if "require" in config:
@@ -116,7 +116,10 @@ def marked_unfinished(folder: Path) -> Iterator[None]:
 
 
 def reasons_to_redo(
-    config: dict[str, Any], folder: Path, loaded: Loaded | None = None
+    config: dict[str, Any],
+    folder: Path,
+    loaded: Loaded | None = None,
+    overrides: Sequence[str] = (),
 ) -> list[str] | None:
     """Why the record in `folder` is not this job's: empty if it is, None if there is none."""
     if not (folder / SUMMARY).exists():
@@ -125,7 +128,7 @@ def reasons_to_redo(
         record = read_record(folder)
     except UserError:
         return ["its record is damaged"]
-    config = upgrade_config(config)
+    config = upgrade_config(config, overrides)
     stored = dict(record.identity)
     data = stored.pop("data", None)
     if reasons := changes(stored, identity_of(config)):

@@ -110,6 +110,8 @@ def _options(schema: dict[str, Any]) -> list[dict[str, Any]]:
         return [option for branch in schema["anyOf"] for option in _options(branch)]
     if schema.get("items"):
         return _options(schema["items"])
+    if "const" in schema:
+        return [{"enum": [schema["const"]]}]
     return [] if schema.get("type") == "null" else [schema]
 
 
@@ -118,8 +120,6 @@ def _in_words(schema: dict[str, Any]) -> str:
     high = schema.get("maximum")
     if "enum" in schema:
         return ", ".join(map(str, schema["enum"]))
-    if "const" in schema:
-        return str(schema["const"])
     if schema.get("type") == "integer" and low is not None:
         span = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
         return f"a whole number {span}"
