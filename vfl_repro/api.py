@@ -36,7 +36,6 @@ from vfl_repro.records.tracking import Tracker
 from vfl_repro.records.upgrade import with_todays_keys
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.identity import is_ours
-from vfl_repro.support.runtime import choose_device
 
 Bottoms = Sequence[nn.Module] | Mapping[str, nn.Module]
 ByClient = Sequence[Any] | Mapping[str, Any]
@@ -113,7 +112,7 @@ def audit(
         training=Samples(training_features, training_labels),
         names=client_names,
         outputs=outputs,
-        device=choose_device(device),
+        device=device,
     )
     return _run(study, subject, context)
 
@@ -135,6 +134,7 @@ def audit_federation(
     output_dir: str | Path | None = None,
     export: str | Path | None = None,
     device: str = "auto",
+    training_groups: Any = None,
     **settings: Any,
 ) -> Record:
     """Find which party can do what to your model, what can be proved, and which change helps.
@@ -148,8 +148,9 @@ def audit_federation(
         threat: Changes to the audit's defaults, such as `{"trusted": ["bank"]}`, or a `Threat`.
         defense: A defence in training. The model is audited as that leaves it.
         outputs, client_names, output_dir, export, device: As for `audit`.
-        settings: The config keys checks, fixes, betas, minutes, precision, pool, examples, seed
-            and require.
+        training_groups: For each training row, whom it is about. Such rows stay in one split.
+        settings: The config keys checks, fixes, betas, minutes, precision, pool, examples,
+            examples_on_page, seed and require.
     """
     context = _context(output_dir)
     _require_known(settings, [key.name for key in fields(AuditStudy)])
@@ -159,10 +160,10 @@ def audit_federation(
         bottoms,
         top,
         test=Samples(features, labels),
-        training=Samples(training_features, training_labels),
+        training=Samples(training_features, training_labels, training_groups),
         names=client_names,
         outputs=outputs,
-        device=choose_device(device),
+        device=device,
         seed=study.seed,
     )
     stated, largest = read_threat(threat)
@@ -191,6 +192,7 @@ def audit_inference(
     seed: int = 0,
     output_dir: str | Path | None = None,
     device: str = "auto",
+    groups: Any = None,
 ) -> Record:
     """Find what a client learns of the labels, or the server of a client's features.
 
@@ -209,6 +211,7 @@ def audit_inference(
         scored_rows: On how many rows a feature attack is scored.
         seed: Draws the split, the weights, the batches and the noise.
         output_dir, device: As for `audit`.
+        groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
     """
     context = _context(output_dir)
     attacks = default_attacks(secret) if attacks is None else attacks
@@ -227,9 +230,9 @@ def audit_inference(
     subject = OwnSubject(
         bottoms,
         top,
-        training=Samples(features, labels),
+        training=Samples(features, labels, groups),
         outputs=outputs,
-        device=choose_device(device),
+        device=device,
         seed=study.seed,
         training_settings=training,
     )
@@ -258,6 +261,7 @@ def audit_leakage(
     seed: int = 0,
     output_dir: str | Path | None = None,
     device: str = "auto",
+    groups: Any = None,
 ) -> Record:
     """Find how much of the training samples a server recovers from the parameters' gradients.
 
@@ -279,14 +283,15 @@ def audit_leakage(
         peer: Whether TabLeak's method attacks a table's rows too.
         seed: Draws the private samples, the batches and the noise.
         output_dir, device: As for `audit`.
+        groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
     """
     context = _context(output_dir)
     subject = OwnSubject(
         bottoms,
         top,
-        training=Samples(features, labels),
+        training=Samples(features, labels, groups),
         outputs=outputs,
-        device=choose_device(device),
+        device=device,
         keeps_all_rows=True,
     )
     stated_optimizer: Any = optimizer

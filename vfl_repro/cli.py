@@ -13,7 +13,7 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from vfl_repro.studies.configs import CONF, group_choices, resolve
 from vfl_repro.studies.messages import explain
@@ -80,7 +80,9 @@ def _run_or_reuse(config: dict[str, Any], folder: Path, settings: Any, in_sweep:
         root = Path(settings.sweep.dir)
         sweep = Sweep(root.name, swept_keys(root), _threads_per_job(settings))
     choices = group_choices(settings)
-    return run_job(config, folder, choices, settings.overrides.task, sweep=sweep, loaded=_loaded)
+    # As they were typed, so that a command made of them runs: an escaped ${ stays escaped.
+    typed: Any = OmegaConf.to_container(settings.overrides.task, resolve=False)
+    return run_job(config, folder, choices, typed, sweep=sweep, loaded=_loaded)
 
 
 def _enforce(verdicts: list[dict[str, Any]], in_sweep: bool) -> None:

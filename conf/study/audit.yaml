@@ -9,7 +9,7 @@ study: audit
 threat:
   reach: any  # what robust_accuracy and certified_accuracy are under; or features, or bounded
   corrupt: null  # the largest coalition; null is 2, or 1 if there are only two parties
-  trusted: []  # parties that never attack, by name or by number from 1
+  trusted: null  # parties that never attack, by name or number from 1; null is the one whose file holds the label
   clip: null  # true: under reach=any the server clips each value to its range on training data; null: only a built-in model's does
   share: 1.0  # under reach=features, how much of its range a feature may move
   beta: 0.1  # under reach=bounded, how much of its range a value may move
@@ -25,5 +25,6 @@ require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"
 minutes: null  # a time budget; run the same command again to go on
 precision: 0.05  # sampling stops once a finding's interval is this narrow on either side
 pool: 2000  # the most decisions to attack under one threat
-examples: 3  # real rows, with edits that flip them; 0 keeps all rows out of the record
+examples: 3  # real rows, with edits that flip them, in examples.csv; 0 keeps all rows out of the record
+examples_on_page: false  # true also shows them on the page
 export: null  # a folder for the audited model as safetensors; true is the run's own

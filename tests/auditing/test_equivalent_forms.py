@@ -222,14 +222,19 @@ def test_feature_maps_reach_the_top_in_their_shape(takes_list):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
-def test_a_plain_top_keeps_the_fast_path_in_any_precision(dtype):
+def test_a_model_decides_in_its_own_precision(dtype):
     plain = plain_model()
-    own = validated(plain | {"top": copy.deepcopy(plain["top"]).to(dtype)})
-    assert Top(own.top).first is not None
-    assert any("half precision" in note for note in own.notes) == (dtype.itemsize == 2)
-    torch.testing.assert_close(
-        own.top(joined(plain)), plain["top"](joined(plain)), atol=0.1, rtol=0
-    )
+    plain["top"][2].bias.data += 64  # which half precision keeps at the cost of the small weights
+    bottoms = [bottom.to(dtype) for bottom in plain["bottoms"]]
+    features = [share.to(dtype) for share in plain["features"]]
+    model = plain | {"bottoms": bottoms, "top": plain["top"].to(dtype), "features": features}
+    own = validated(model)
+    embeddings = torch.cat(own.embeddings, 1)
+    assert embeddings.equal(joined(model).float())
+    expected = model["top"](joined(model)).argmax(1)
+    assert Top(own.top)(embeddings).argmax(1).equal(expected)
+    assert own.deployed.decisions(embeddings).tolist() == expected.tolist()
+    assert (Top(own.top).first is not None) == (dtype == torch.float32)
 
 
 @pytest.mark.parametrize("container", [np.asarray, pd.Series, lambda ids: ids.astype(float)])

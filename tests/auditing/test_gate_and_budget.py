@@ -41,18 +41,17 @@ def test_a_defence_that_only_acts_on_answers_is_refused(run):
 
 
 @pytest.mark.parametrize(
-    ("value", "gaps", "doubts", "passed"),
+    ("value", "gaps", "passed"),
     [
-        (0.6, {}, {}, True),
-        (0.8, {}, {}, False),
-        (None, {}, {}, False),
-        (0.6, {"leak_auc": "Unfinished."}, {}, False),
-        (0.6, {}, {"leak_auc": 0.98}, False),
+        (0.6, {}, True),
+        (0.8, {}, False),
+        (None, {}, False),
+        (0.6, {"leak_auc": "Unfinished."}, False),
     ],
 )
-def test_only_a_whole_and_trusted_measurement_passes(value, gaps, doubts, passed):
+def test_only_a_whole_and_trusted_measurement_passes(value, gaps, passed):
     requirements = AuditStudy(require={"leak_auc": "<= 0.7"}).requirements
-    assert gate.judge(requirements, {"leak_auc": value}, gaps, doubts)[0]["passed"] is passed
+    assert gate.judge(requirements, {"leak_auc": value}, gaps)[0]["passed"] is passed
 
 
 def test_a_budget_that_ran_out_reads_as_untested(run, tmp_path):

@@ -186,7 +186,22 @@ def test_every_problem_is_listed_at_once_with_its_client():
 def test_training_frames_are_read_by_their_index_and_column_names():
     model = frames(NAMES, NAMES, NAMES)
     training = [*model["features"][:2], model["features"][2].iloc[::-1, ::-1]]
-    assert np.array_equal(validated(model, training=training).training[2], PLAIN["features"][2])
+    found = validated(model, training=training)
+    as_trained = PLAIN["features"][2].flip(1)
+    assert np.array_equal(found.training[2], as_trained)
+    assert np.array_equal(found.test.features[2], as_trained)
+
+
+def test_a_test_frame_with_other_columns_than_in_training_is_refused():
+    model = frames(NAMES, NAMES, NAMES)
+    training = [*model["features"][:2], model["features"][2].rename(columns={0: "age"})]
+    with pytest.raises(UserError, match=r"lacks \['age'\] and adds \[0\]"):
+        validated(model, training=training)
+
+
+def test_the_target_of_a_regression_is_named_as_such():
+    with pytest.raises(UserError, match="Only classification"):
+        validated(PLAIN | {"labels": PLAIN["labels"] + 0.25})
 
 
 class Digits(nn.Module):

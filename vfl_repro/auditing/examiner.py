@@ -1,5 +1,6 @@
 """Applies a defence to the audited model, and runs a declared check on it for each party."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -9,10 +10,11 @@ from vfl_repro.evasion.defenses.harden import hardened, note_on
 from vfl_repro.evasion.defenses.hardening import Hardening
 from vfl_repro.evasion.victim import Victim, victim_of
 from vfl_repro.evasion.worst_case import UnsoundError
-from vfl_repro.federation.check import Examination, Finding
+from vfl_repro.federation.check import WIDEST, Examination, Finding
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.declaration import Check
+from vfl_repro.records.doubts import FEW_SAMPLES, Doubt
 from vfl_repro.support.fingerprint import identify
 
 
@@ -77,18 +79,32 @@ class Examiner:
 
     def finding(self, party: int) -> Finding:
         key = self.steps.key(self.examination.key, party)
-        return Finding(**self.steps.kept(key, lambda: asdict(self._measure(party))))
+        stored = self.steps.kept(key, lambda: asdict(self._measure(party)))
+        doubts = [Doubt(**doubt) for doubt in stored.pop("doubts")]
+        return Finding(**stored, doubts=doubts)
 
     def _measure(self, party: int) -> Finding:
         measure = self.check.measure
         found = measure and measure(self.examination, party)
         if not isinstance(found, Finding):
             raise UserError(f"The `measure` of the check {self.check.name} must return a Finding.")
-        if not found.low <= found.high or not found.value == found.value:
+        if not found.low <= found.high or math.isnan(found.value):
             raise UserError(f"The check {self.check.name} found no number for {found.metric}.")
-        name = self.examination.subject.names[party]
-        return replace(found, party=name, metrics={found.metric: found.value, **found.metrics})
+        doubts = list(found.doubts)
+        if found.high - found.value > WIDEST and not found.is_doubted:
+            text = (
+                f"There are too few rows to tell: {found.metric} may be as high as "
+                f"{found.high:.2f}. Use more rows."
+            )
+            harms = [metric.name for metric in self.check.metrics if metric.baseline]
+            doubts.append(Doubt(FEW_SAMPLES, text, [found.metric, *harms], found.high))
+        return replace(
+            found,
+            party=self.examination.subject.names[party],
+            metrics={found.metric: found.value, **found.metrics},
+            doubts=doubts,
+        )
 
 
 def highest(findings: Sequence[Finding]) -> Finding:
-    return max(findings, key=lambda finding: (finding.value, finding.severity))
+    return max(findings, key=lambda finding: (finding.at_worst, finding.severity))

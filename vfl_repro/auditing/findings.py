@@ -1,6 +1,6 @@
 """A finished or stopped audit as a record: its findings, its other tables and its metrics."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from vfl_repro.evasion.study import EVASION
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.check import Finding, balanced_accuracy
 from vfl_repro.records.declaration import Check, Declared, built_in_checks
+from vfl_repro.records.doubts import MISSING_CLASS, Doubt, doubts_on_classes, withhold
 from vfl_repro.records.record import Record
 
 Row = dict[str, Any]
@@ -34,39 +35,43 @@ COLUMNS = {
 }
 UNPROTECTED = 0.1  # a class of which less stays right under attack
 LEFT_OUT = "The setting checks leaves it out."
-NO_TRAINING_ROWS = (
-    "Stand-in: the ranges are those of the test samples, which are narrower than in training, so "
-    "the exposure may be understated. Pass training_features."
-)
+BALANCED = ("balanced_accuracy", "balanced_robust_accuracy", "balanced_certified_accuracy")
 
 
 def record_of(audit: Audit) -> Record:
-    tables = _Tables(audit).frames()
+    on_classes = _doubts_on_classes(audit)
+    tables = _Tables(audit, on_classes).frames()
     measured = _Metrics(audit)
-    verdicts = gate.judge(
-        audit.study.requirements,
-        measured.values,
-        gaps=measured.gaps,
-        doubts=measured.doubts,
-        out_of_time=audit.out_of_time,
-    )
-    metrics = measured.values | {
-        "verdict": tables["findings"]["status"].iloc[0],
-        "out_of_time": audit.out_of_time,
-        "passed": all(verdict["passed"] for verdict in verdicts) if verdicts else None,
-    }
-    notes = list(audit.notes)
-    if audit.target.source.training is None:
-        notes.append(NO_TRAINING_ROWS)
     tasks = audit.steps.log
-    return Record(
+    record = Record(
         "audit",
-        metrics,
+        measured.values,
         pd.DataFrame({"round": np.arange(len(tasks)) + 1, "task": tasks}),
-        notes=list(dict.fromkeys(notes)),
-        details=_details(audit) | {"gate": verdicts},
+        notes=list(dict.fromkeys(audit.notes)),
+        details=_details(audit),
         tables=tables,
     )
+    doubts = [*on_classes, *measured.doubts]
+    withhold(record, doubts)
+    gaps = {name: doubt.text for doubt in doubts for name in doubt.metrics} | measured.gaps
+    verdicts = gate.judge(audit.study.requirements, record.metrics, gaps, audit.out_of_time)
+    record.details["gate"] = verdicts
+    record.metrics["verdict"] = tables["findings"]["status"].iloc[0]
+    record.metrics["out_of_time"] = audit.out_of_time
+    record.metrics["passed"] = all(verdict["passed"] for verdict in verdicts) if verdicts else None
+    return record
+
+
+def _doubts_on_classes(audit: Audit) -> list[Doubt]:
+    labels = audit.target.labels
+    class_names = audit.subject.class_names
+    doubts = doubts_on_classes(labels, class_names, BALANCED)
+    right = audit.target.right(audit.scope.threat)
+    if len(np.unique(labels[right])) == 1 < len(class_names):
+        name = class_names[labels[right][0]]
+        text = f"The model gets only rows of the class {name!r} right, so their safety says little."
+        doubts.append(Doubt(MISSING_CLASS, text))
+    return doubts
 
 
 def _details(audit: Audit) -> Row:
@@ -102,8 +107,10 @@ def _gap(audit: Audit, part: str, check: str) -> str | None:
 class _Tables:
     """Gathers the rows of the record's tables."""
 
-    def __init__(self, audit: Audit) -> None:
+    def __init__(self, audit: Audit, on_classes: list[Doubt]) -> None:
         self.audit = audit
+        # Whatever stands, the model as a whole is not shown to be safe without these classes.
+        self.lacking = [doubt.text for doubt in on_classes if doubt.kind == MISSING_CLASS]
         self.rows: dict[str, list[Row]] = {name: [] for name in COLUMNS}
 
     def frames(self) -> dict[str, pd.DataFrame]:
@@ -129,7 +136,7 @@ class _Tables:
         names = self.audit.scope.names
         attackers = [names[party] for party in threat.corruptible(names)]
         unseen = "" if survey.looks else OUT_OF_TIME
-        row = {
+        row: Row = {
             "who": coalition(attackers, threat.corrupt),
             "size": 0 if len(attackers) == 1 else threat.corrupt,
             "check": EVASION.name,
@@ -138,7 +145,10 @@ class _Tables:
             "metric": "robust_accuracy",
             "note": " ".join(survey.cautions) or unseen,
         }
-        if survey.status == "not tested":
+        if self.lacking and survey.status in ("proved safe", "not broken"):
+            row["status"] = "not tested"
+            row["note"] = " ".join([*self.lacking, row["note"]]).strip()
+        if row["status"] == "not tested":
             return row
         row["baseline"] = len(survey.correct) / len(survey.labels)
         return row | survey.accuracy(*STANDING)._asdict() | _shares(survey)
@@ -220,7 +230,7 @@ class _Tables:
             row |= self._fix(check.name, check, remedy)
             if remedy and remedy.finding:
                 row["fix_baseline"] = remedy.finding.baseline
-                row["fix_note"] = " ".join(remedy.finding.notes)
+                row["fix_note"] = _remarks(remedy.finding)
         return row
 
     def _fix(self, finding: str, check: Check, remedy: Remedy | None) -> Row:
@@ -275,8 +285,17 @@ def _untested(check: Check, reason: str | None) -> Row:
 
 
 def _party_cell(finding: Finding) -> Row:
-    figures = {name: getattr(finding, name) for name in FIGURES.split()}
-    return figures | {"status": finding.status, "note": " ".join(finding.notes)}
+    row: Row = {"status": finding.status, "note": _remarks(finding)}
+    if finding.status == "not tested":
+        return row
+    row |= {name: getattr(finding, name) for name in FIGURES.split()}
+    # A leak that is broken stays so, but may be larger than the attacks found.
+    row["high"] = max(finding.high, finding.at_worst)
+    return row
+
+
+def _remarks(finding: Finding) -> str:
+    return " ".join([*(doubt.text for doubt in finding.doubts), *finding.notes])
 
 
 def _shares(survey: Survey, label: int | None = None) -> Row:
@@ -291,7 +310,7 @@ def _shares(survey: Survey, label: int | None = None) -> Row:
 
 
 class _Metrics:
-    """The `values`, why some are missing or unfinished (`gaps`), and those that may be worse."""
+    """The `values`, why some are missing or unfinished (`gaps`), and the `doubts` on others."""
 
     def __init__(self, audit: Audit) -> None:
         self.audit = audit
@@ -299,7 +318,7 @@ class _Metrics:
         declared = [*gate.ACCURACIES, *(metric for check in checks for metric in check.metrics)]
         self.values: Row = dict.fromkeys(metric.name for metric in declared)
         self.gaps: dict[str, str] = {}
-        self.doubts: dict[str, float] = {}
+        self.doubts: list[Doubt] = []
         self._add_accuracies()
         self._add_ranking()
         self._add_evasion()
@@ -361,5 +380,5 @@ class _Metrics:
                 if metric.baseline:
                     self.values[metric.baseline] = worst.metrics.get(metric.baseline)
         for finding in findings:
-            if finding.doubt:
-                self.doubts[finding.metric] = max(finding.doubt, self.doubts.get(finding.metric, 0))
+            for doubt in finding.doubts:
+                self.doubts.append(replace(doubt, text=f"For {finding.party}: {doubt.text}"))

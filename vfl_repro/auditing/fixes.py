@@ -167,7 +167,7 @@ class Fixer:
         if remedy.chosen:
             after = examined(remedy.chosen, self.subject, self.scope.untrusted)
             remedy.finding = after
-            remedy.after = Estimate(after.value, after.low, after.high)
+            remedy.after = Estimate(after.at_worst, after.low, max(after.high, after.at_worst))
             remedy.cost = _fall(found.accuracy, after.accuracy)
             remedy.balanced_cost = _fall(found.balanced_accuracy, after.balanced_accuracy)
             remedy.command = self.context.command_for(remedy.chosen, {})

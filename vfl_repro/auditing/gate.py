@@ -88,14 +88,12 @@ def judge(
     requirements: Collection[Requirement],
     metrics: Mapping[str, Any],
     gaps: Mapping[str, str],
-    doubts: Mapping[str, float],
     out_of_time: bool = False,
 ) -> list[dict[str, Any]]:
     """A verdict on each requirement.
 
-    `gaps` says why a metric is missing or unfinished. `doubts` has a worse value for a metric
-    whose attacks seem to have fallen short, which must meet the requirement too. An audit that ran
-    out of time passes nothing.
+    `gaps` says why a metric is missing, unfinished or withheld. An audit that ran out of time
+    passes nothing.
     """
     verdicts = []
     for requirement in requirements:
@@ -105,8 +103,6 @@ def judge(
         if value is None or name in gaps:
             state = "was not measured" if value is None else "was not measured in full"
             found = f"{state}. {gaps.get(name, 'It does not apply here.')}"
-        elif requirement.holds(value) and not requirement.holds(doubts.get(name, value)):
-            found = f"is {value:.4g}, but there are signs that it is {doubts[name]:.4g}."
         elif requirement.holds(value) and out_of_time:
             found = f"is {value:.4g}, but the time budget ran out before the audit's end."
         else:

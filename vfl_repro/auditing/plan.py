@@ -27,7 +27,11 @@ class Scope:
     """
 
     def __init__(
-        self, given: Threat | Mapping[str, Any] | None, names: Sequence[str], built_in: bool
+        self,
+        given: Threat | Mapping[str, Any] | None,
+        names: Sequence[str],
+        built_in: bool,
+        label_holder: str | None = None,
     ) -> None:
         self.names = list(names)
         self.notes = list[str]()
@@ -35,6 +39,13 @@ class Scope:
             raise UserError("Two parties have the same name. Give each its own.")
         threat, largest = read_threat(given)
         threat = threat.for_model(built_in)
+        names_nobody = not isinstance(given, Threat) and (given or {}).get("trusted") is None
+        if names_nobody and label_holder is not None and len(names) > 1:
+            threat = replace(threat, trusted=[label_holder])
+            self.notes.append(
+                f"{label_holder} holds the labels, and is trusted. To examine it too, set "
+                "'threat.trusted=[]'."
+            )
         self.untrusted = replace(threat, corrupt=1).corruptible(names)
         size = min(largest or min(2, max(1, len(names) - 1)), len(self.untrusted))
         if largest and size < largest:

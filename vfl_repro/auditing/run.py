@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from vfl_repro.analysis.pages.audit_words import assumption, coalition
+from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing.examiner import Examiner, auditable, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
@@ -47,7 +47,7 @@ class Audit:
         self.subject = subject
         self.context = context
         self.steps = Steps(study.minutes, context.started)
-        self.scope = Scope(study.threat, subject.names, subject.is_built_in)
+        self.scope = Scope(study.threat, subject.names, subject.is_built_in, subject.label_holder)
         defense = auditable(study.defense)
         self.defense = defense and defense.against(self.scope.threat, self.scope.names)
         self._deliverables = Deliverables(self._export_path(), None)
@@ -116,7 +116,7 @@ class Audit:
 
     def worst_finding(self, check: str) -> Finding | None:
         found = self.findings.get(check, [])
-        return max(found, key=lambda own: (own.status == "broken", own.severity), default=None)
+        return max(found, key=lambda own: (-STATUSES.index(own.status), own.severity), default=None)
 
     def _tasks(self) -> Iterator[Task]:
         precision = self.study.precision

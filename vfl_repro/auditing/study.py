@@ -48,6 +48,7 @@ class AuditStudy(Study):
     precision: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     pool: Annotated[int, Field(ge=10)] = 2000
     examples: Annotated[int, Field(ge=0, le=20)] = 3
+    examples_on_page: bool = False
     seed: Seed = 0
     require: Any = None
     export: Any = None
@@ -83,7 +84,8 @@ class AuditStudy(Study):
         return read_requirements(self.require, list(self.known_checks.values()), self.chosen)
 
     def check_data(self, data: "VerticalData") -> None:
-        Scope(self.threat, [client.name for client in data.clients], built_in=False)
+        names = [client.name for client in data.clients]
+        Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
 
     def run(self, subject: "Subject", context: Context) -> Record:
         from vfl_repro.auditing.findings import record_of

@@ -95,23 +95,17 @@ def split_rows(
     return rows
 
 
-def split_keeping_copies(
-    shares: Sequence[Features], labels: np.ndarray, seed: int
-) -> tuple[SplitRows, int]:
-    """Split 60/15/25, with the copies of a row in one split. Without copies it is `split_rows`.
+def groups_of_shares(shares: Sequence[Features], people: np.ndarray | None = None) -> Groups:
+    """The rows that belong together, from plain arrays.
 
     Args:
         shares: Each client's features, dense or sparse, with a row for each sample.
-        labels: Each sample's class, numbered from 0.
-        seed: Draws the split.
-
-    Returns:
-        The rows of each split, and the most training rows that are copies of each other.
+        people: For each row a number from 0 for whom it is about, or `NO_ID`.
     """
     contents = np.column_stack([number_rows(_canonical(share)) for share in shares])
-    groups = find_groups(contents)
-    rows = split_rows(labels, seed, groups=groups.numbers)
-    return rows, groups.largest(rows.train)
+    if people is None:
+        return find_groups(contents)
+    return find_groups(contents, {"groups": people}, declared="groups")
 
 
 def gather(

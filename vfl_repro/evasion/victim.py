@@ -1,7 +1,7 @@
 """The model under attack, with the embeddings of its test samples computed once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -20,7 +20,7 @@ from vfl_repro.federation.batches import (
     take,
 )
 from vfl_repro.federation.own.copies import layer_names
-from vfl_repro.federation.own.validator import Frozen
+from vfl_repro.federation.own.validator import Deployed, Frozen
 from vfl_repro.support.runtime import full_precision, seeded
 
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on
@@ -84,6 +84,7 @@ class Victim:
     classes: int
     training: Callable[[], Tensor]
     source: Source | None = None
+    deployed: Deployed | None = None
 
     def columns(self, members: Sequence[int]) -> Tensor:
         """Where these clients' values lie in a joined embedding."""
@@ -106,7 +107,7 @@ def make_victim(
 
 
 def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
-    return _victim(
+    victim = _victim(
         frozen.bottoms,
         Top(frozen.top, frozen.outputs),
         frozen.embeddings,
@@ -114,6 +115,7 @@ def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
         training=frozen.training,
         clients=clients,
     )
+    return replace(victim, deployed=frozen.deployed)
 
 
 @torch.no_grad()

@@ -8,10 +8,12 @@ import numpy as np
 
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
+from vfl_repro.records.doubts import Doubt
 
 T = TypeVar("T")
 
 NOTABLE = 0.03  # above the baseline
+WIDEST = 0.1  # by which a figure's interval may reach above it
 NOTABLE_SHARE = 0.1  # of what a high baseline leaves unknown
 
 
@@ -53,7 +55,7 @@ class Finding:
         baseline: What the figure is without the threat. It is broken if `low` is clearly above.
         samples: How many samples it was measured on.
         metrics: The check's other declared metrics.
-        doubt: A higher figure, if there are signs that the attacks fell short.
+        doubts: Why some of these may read too safe. Each withholds the metrics that it names.
         accuracy, balanced_accuracy: Of the model that was trained, from which a fix's cost follows.
         notes: Sentences for the page.
         party: Its name, which the audit fills in.
@@ -66,21 +68,33 @@ class Finding:
     baseline: float
     samples: int
     metrics: dict[str, Any] = field(default_factory=dict)
-    doubt: float | None = None
+    doubts: Sequence[Doubt] = ()
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     notes: list[str] = field(default_factory=list)
     party: str = ""
 
     @property
+    def is_doubted(self) -> bool:
+        return any(self.metric in doubt.metrics for doubt in self.doubts)
+
+    @property
+    def at_worst(self) -> float:
+        """The figure, or the highest that a doubt suspects."""
+        doubts = [doubt for doubt in self.doubts if self.metric in doubt.metrics]
+        return max([self.value, *(doubt.suspected or 0 for doubt in doubts)])
+
+    @property
     def severity(self) -> float:
-        """How much of what the baseline leaves unknown is given away."""
-        return max(0.0, (self.doubt or self.value) - self.baseline) / max(1 - self.baseline, 1e-9)
+        """How much of what the baseline leaves unknown may be given away."""
+        return max(0.0, self.at_worst - self.baseline) / max(1 - self.baseline, 1e-9)
 
     @property
     def status(self) -> str:
         margin = min(NOTABLE, NOTABLE_SHARE * (1 - self.baseline))
-        return "broken" if self.low > self.baseline + margin else "not broken"
+        if self.low > self.baseline + margin:
+            return "broken"
+        return "not tested" if self.is_doubted else "not broken"
 
 
 def balanced_accuracy(right: np.ndarray, labels: np.ndarray) -> float:

@@ -1,9 +1,10 @@
 """What every study measures: the data, and the model as frozen, fresh or newly trained."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self, runtime_checkable
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -15,10 +16,15 @@ from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Actor, Exchange, Listener
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.architecture import OwnArchitecture
+from vfl_repro.federation.own.findings import users_code
 from vfl_repro.federation.own.validator import Frozen, validate
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.randomness import stream_seed
-from vfl_repro.support.runtime import full_precision
+from vfl_repro.support.runtime import full_precision, seeded
+
+T = TypeVar("T")
+
+CPU = torch.device("cpu")
 
 
 @runtime_checkable
@@ -47,9 +53,13 @@ class Subject:
         model: What the config group `model` built.
         data: The rows, split into `train`, `validation` and `test`, with a share for each client.
         device: Where the model runs.
+        may_move: Whether to take the CPU for a model that does not run there.
     """
 
-    def __init__(self, model: Model, data: VerticalData, device: torch.device) -> None:
+    def __init__(
+        self, model: Model, data: VerticalData, device: torch.device, may_move: bool = False
+    ) -> None:
+        self.may_move = may_move
         self.model = model
         self._data = data
         self.device = device
@@ -70,6 +80,10 @@ class Subject:
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.data.class_names
+
+    @property
+    def label_holder(self) -> str | None:
+        return self.data.label_holder
 
     @property
     def checksum(self) -> str:
@@ -93,11 +107,43 @@ class Subject:
     def frozen(self, split: str = "test") -> Frozen:
         """The model as deployed, with its embeddings of this split. It is trained if need be."""
         if split not in self._frozen:
-            self._frozen[split] = self._freeze(getattr(self.data, split))
+            freeze = partial(self._freeze, getattr(self.data, split))
+            frozen = self._where_it_runs(freeze) if self.has_weights else freeze(self.device)
+            self._frozen[split] = frozen
         return self._frozen[split]
 
-    def _freeze(self, rows: Split) -> Frozen:
-        federation = self.model.federation(self.data, self.device)
+    def settle_device(self) -> None:
+        """Try a user's model on a GPU before any study relies on `device`."""
+        if self.device == CPU or self.is_built_in:
+            return
+        if self.has_weights:
+            self.frozen()
+            return
+
+        def answer(device: torch.device) -> None:
+            with seeded(0), users_code("The model failed: {}.".format):
+                federation = self.fresh().build(self.data).to(device).eval()
+                federation(take(self.data.train.features, np.arange(2), device))
+
+        self._where_it_runs(answer)
+
+    def _where_it_runs(self, check: Callable[[torch.device], T]) -> T:
+        try:
+            return check(self.device)
+        except UserError as error:
+            if self.device == CPU:
+                raise
+            found = check(CPU)  # which raises what is wrong on any device
+            if not self.may_move:
+                raise UserError(
+                    f"The model runs on the CPU, but not on {self.device}. Use device=cpu, or keep "
+                    f"its tensors in parameters and buffers, which can move. {error}"
+                ) from error
+        self.device = CPU
+        return found
+
+    def _freeze(self, rows: Split, device: torch.device) -> Frozen:
+        federation = self.model.federation(self.data, device)
         if self.is_built_in:  # it needs no probes, which would slow a warm sweep
             frozen = self.freeze(federation, rows)
         else:
@@ -107,7 +153,7 @@ class Subject:
                 rows.features,
                 rows.labels,
                 names=self.names,
-                device=self.device,
+                device=device,
                 outputs="logits" if not self.has_weights else self.model.outputs,
                 training=self.data.train.features,
                 training_labels=self.data.train.labels,

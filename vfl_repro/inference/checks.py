@@ -6,10 +6,11 @@ import numpy as np
 
 from vfl_repro.analysis.statistics import auc_interval, exact_share
 from vfl_repro.federation.batches import widths
-from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_accuracy
+from vfl_repro.federation.check import Examination, Finding, balanced_accuracy
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.run import Inference, default_attacks
 from vfl_repro.inference.trial import Trial
+from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.record import Record
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ def measure_cut_layer(secret: str, examination: Examination, party: int) -> Find
     finding = partial(
         Finding,
         metrics=record.metrics,
+        doubts=doubts_of(record),
         accuracy=right.mean(),
         balanced_accuracy=balanced_accuracy(right, data.test.labels),
     )
@@ -82,19 +84,11 @@ def _of_labels(finding: partial[Finding], record: Record, counts: np.ndarray) ->
     rows = int(counts.sum())
     if "leak_auc" in metrics:
         metric = "leak_auc"
-        estimate = auc_interval(metrics[metric], *counts)
-        # An attack that has the classes the wrong way round tells them apart all the same.
-        helped = max(metrics.get("probe_auc", 0.0), 1 - record.tables["attacks"]["auc"].min())
+        estimate = auc_interval(metrics["attack_auc"], *counts)
     else:
         metric = "leak_accuracy"
-        estimate = exact_share(metrics[metric] * rows, rows)
-        helped = metrics.get("probe_accuracy", 0.0)
-    falls_short = helped > metrics[metric] + NOTABLE
+        estimate = exact_share(metrics["attack_accuracy"] * rows, rows)
     notes = []
-    if falls_short:
-        notes.append(
-            f"These attacks may fall short: a reader that is given some help gets {helped:.2f}."
-        )
     if metrics["epsilon"] is not None:
         notes.append(f"Each label has differential privacy with ε = {metrics['epsilon']:g}.")
     return finding(
@@ -102,7 +96,6 @@ def _of_labels(finding: partial[Finding], record: Record, counts: np.ndarray) ->
         **estimate._asdict(),
         baseline=metrics[f"{metric}_baseline"],
         samples=rows,
-        doubt=helped if falls_short else None,
         notes=notes,
     )
 

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from vfl_repro.analysis.statistics import auc_interval
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.federation.check import NOTABLE, WIDEST
 from vfl_repro.federation.defense import TrainingDefense, defense_for
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.features import leak as features
@@ -31,6 +33,7 @@ from vfl_repro.inference.labels.attacks import (
 from vfl_repro.inference.labels.leak import score
 from vfl_repro.inference.labels.view import LabelAttack
 from vfl_repro.inference.trial import Trial
+from vfl_repro.records.doubts import BEATEN, FEW_SAMPLES, Doubt, withhold
 from vfl_repro.records.record import Record
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.runtime import full_precision
@@ -162,7 +165,7 @@ class Inference:
         leak.by_epoch.insert(0, "round", leak.by_epoch["epoch"] * trial.rounds_per_epoch)
         findings = [*leak.notes, *cautions, *terms]
         about = {"secret": self.secret, "party": data.clients[party].name, "findings": findings}
-        return Record(
+        record = Record(
             "inference",
             leak.metrics | utility | privacy | seconds,
             leak.by_epoch,
@@ -173,6 +176,18 @@ class Inference:
             tables=leak.tables,
             images=leak.images,
         )
+        if self.secret == "labels":
+            self._judge_label_attacks(record, np.bincount(data.train.labels))
+        return record
+
+    def _judge_label_attacks(self, record: Record, counts: np.ndarray) -> None:
+        """What the attacks got counts as the leak only if nothing suggests that there is more."""
+        kinds = [kind for kind in ("auc", "accuracy") if f"leak_{kind}" in record.metrics]
+        for kind in kinds:
+            record.metrics[f"attack_{kind}"] = record.metrics[f"leak_{kind}"]
+        # A user who picks the attacks asks what those get, and not how much there is to get.
+        if default_attacks("labels").keys() <= self.attacks.keys():
+            withhold(record, _doubts_on_labels(record, kinds, counts))
 
     def _privacy(
         self, defense: TrainingDefense, model: TrainedModel
@@ -191,6 +206,41 @@ class Inference:
             else:
                 notes.append(guarantee.terms)
         return {"epsilon": None}, notes
+
+
+def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> list[Doubt]:
+    """`kinds` are "auc" and "accuracy", the main one first, and `counts` the classes' rows."""
+    leaks = [f"leak_{kind}" for kind in kinds]
+    doubts = []
+    for kind in kinds:
+        found = record.metrics[f"leak_{kind}"]
+        rivals = {
+            "a reader that is taught half the labels": record.metrics.get(f"probe_{kind}", 0.0)
+        }
+        if kind == "auc":
+            rivals["an attack that is told its sign"] = 1 - record.tables["attacks"]["auc"].min()
+        if kind == kinds[0]:
+            rivals["an attack on another epoch"] = record.rounds[f"leak_{kind}"].max()
+        rival = max(rivals, key=rivals.__getitem__)
+        if rivals[rival] > found + NOTABLE:
+            name = "an AUC" if kind == "auc" else "an accuracy"
+            text = (
+                f"The attacks get {name} of {found:.2f}, but {rival} gets {rivals[rival]:.2f}, so "
+                "a better attack may find more."
+            )
+            if kind == kinds[0]:
+                doubts.append(Doubt(BEATEN, text, leaks, rivals[rival]))
+            else:
+                doubts.append(Doubt(BEATEN, text, [f"leak_{kind}"]))
+    if "auc" in kinds:
+        estimate = auc_interval(record.metrics["leak_auc"], *counts)
+        if estimate.high - estimate.value > WIDEST:
+            text = (
+                f"With {counts.min()} training rows of the rarer class, the AUC may be as high as "
+                f"{estimate.high:.2f}. Use more rows."
+            )
+            doubts.append(Doubt(FEW_SAMPLES, text, leaks, estimate.high))
+    return doubts
 
 
 def _utility(trial: Trial) -> tuple[dict[str, float], list[str]]:

@@ -43,6 +43,8 @@ METRICS = (
         compared=True,
     ),
     Metric("leak_accuracy_baseline", "  without the federation, or by the commonest class"),
+    _leak("attack_auc", "What these attacks got, as an AUC"),
+    _leak("attack_accuracy", "What these attacks got, as a share of the labels"),
     _leak("probe_auc", "AUC of a reader of the gradients that is taught half the labels"),
     _leak("completion_auc", "Model completion: AUC from a few known labels", "baseline_auc"),
     Metric("baseline_auc", "  from the same labels and the raw features"),

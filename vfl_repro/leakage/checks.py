@@ -13,6 +13,7 @@ from vfl_repro.federation.subject import Subject, defenders_seed
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import CHECKED_BATCH, LeakageStudy
 from vfl_repro.records.declaration import Context
+from vfl_repro.records.doubts import BEATEN, Doubt
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import Tracker
 
@@ -34,13 +35,17 @@ def measure_gradients(examination: Examination, party: int) -> Finding:
     estimate = exact_share(own["cell_accuracy"] * rows, rows)
     # Batch norm hides each column's offset, which a server may know from elsewhere.
     anchored = record.metrics.get("anchored_cell_accuracy") or 0
+    doubts = []
+    if anchored > estimate.value + NOTABLE:
+        text = f"A server that knew the columns' offsets would recover {anchored:.0%} of the cells."
+        doubts.append(Doubt(BEATEN, text, ["cell_accuracy", "exact_share"], anchored))
     return Finding(
         metric="cell_accuracy",
         **estimate._asdict(),
         baseline=own["baseline_cell_accuracy"],
         samples=rows,
         metrics=own | {"exact_share": record.metrics.get("exact_share")},
-        doubt=anchored if anchored > estimate.value + NOTABLE else None,
+        doubts=doubts,
         accuracy=right.mean(),
         balanced_accuracy=balanced_accuracy(right, data.test.labels),
         notes=notes,

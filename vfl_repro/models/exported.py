@@ -18,7 +18,7 @@ from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.outputs import Key, pick
-from vfl_repro.federation.own.top import OwnTop
+from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.federation.subject import Subject
 from vfl_repro.models.hardened import Clip, Vote, without_clip
 from vfl_repro.models.paper import PaperModel
@@ -32,6 +32,7 @@ BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
     "small": (SmallModel, ("width",)),
     "paper": (PaperModel, ("task", "top", "pools")),
 }
+WRAPPERS = ("module", "_module", "_orig_mod")
 ADAPTER_ARGUMENTS = ("shapes", "form", "dtype")
 ADAPTER_FLAGS = ("key", "pads", "unsaturates")
 
@@ -94,6 +95,10 @@ def save_model(
     path: Path, bottoms: Sequence[Any], top: nn.Module, outputs: str, about: Recipe
 ) -> None:
     """`about` has the `architecture`, and whatever else a reader should know."""
+    clip, rest = without_clip(top)
+    if isinstance(rest, Smoothed):
+        outputs = rest.exact_outputs
+        top = rest.exact if clip is None else nn.Sequential(clip, rest.exact)
     nets = [
         bottom.net if isinstance(bottom, BottomModel | OwnBottom) else bottom for bottom in bottoms
     ]
@@ -242,9 +247,26 @@ def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
     return list(bottoms), top
 
 
+def _bare(name: str) -> str:
+    """A weight's name without what DataParallel, Opacus and torch.compile put into it."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPERS)
+
+
+def _with_shared(weights: dict[str, Tensor], network: nn.Module) -> dict[str, Tensor]:
+    """safetensors stores a weight that several layers share under one of its names."""
+    tensors = network.state_dict(keep_vars=True)
+    stored = {id(tensors[name]): weight for name, weight in weights.items() if name in tensors}
+    shared = {name: stored[id(tensor)] for name, tensor in tensors.items() if id(tensor) in stored}
+    return shared | weights
+
+
 def _load_weights(network: nn.Module, path: Path) -> None:
     try:
-        safetensors.torch.load_model(network, path)
+        weights = safetensors.torch.load_file(path)
+        own = {_bare(name): name for name in network.state_dict(keep_vars=True)}
+        if not weights.keys() <= network.state_dict().keys():
+            weights = {own.get(_bare(name), name): weight for name, weight in weights.items()}
+        network.load_state_dict(_with_shared(weights, network))
     except safetensors.SafetensorError as error:
         raise UserError(
             f"{path} is not a whole safetensors file ({error}). Pickled checkpoints are never "

@@ -8,5 +8,9 @@ if TYPE_CHECKING:
     from vfl_repro.records.declaration import Study as Study
 
 __all__, __getattr__ = lazy_exports(
-    __name__, {"declaration": ["Check", "Context", "Curve", "Fix", "Metric", "Study"]}
+    __name__,
+    {
+        "declaration": ["Check", "Context", "Curve", "Fix", "Metric", "Study"],
+        "doubts": ["Doubt", "doubts_of", "withhold"],
+    },
 )

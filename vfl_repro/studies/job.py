@@ -96,7 +96,10 @@ class Job:
         device = choose_device(self.config["device"])
         if self.takes_images:
             return ImageSubject(self._model, self.images(), device)
-        return Subject(self.context().part("model", self._model, Model), self.data(), device)
+        model = self.context().part("model", self._model, Model)
+        subject = Subject(model, self.data(), device, may_move=self.config["device"] == "auto")
+        subject.settle_device()
+        return subject
 
     @cached_property
     def _model(self) -> Any:

@@ -11,7 +11,7 @@ from scipy.io import savemat
 from sklearn.datasets import dump_svmlight_file
 
 from vfl_repro.data import ImageFolder, Libsvm, Multiview, Table
-from vfl_repro.data.splits import find_groups, split_keeping_copies, split_rows
+from vfl_repro.data.splits import find_groups, groups_of_shares, split_rows
 
 
 def shared_between_splits(data, width=None):
@@ -125,6 +125,12 @@ def test_a_grouped_split_has_every_row_once_and_keeps_its_shares(sizes, seed):
     assert sorted(np.concatenate(rows)) == list(range(len(groups)))
     assert sum(len(set(groups[part])) for part in rows) == len(sizes)
     assert len(rows.test) == pytest.approx(len(groups) / 4, abs=2.5)
+
+
+def split_keeping_copies(shares, labels, seed):
+    groups = groups_of_shares(shares)
+    rows = split_rows(labels, seed, groups=groups.numbers)
+    return rows, groups.largest(rows.train)
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])

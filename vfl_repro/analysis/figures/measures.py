@@ -85,6 +85,8 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
     "first_round_with_one_arm": _first_round_with_one_arm,
     "queries_to_half": _queries_to_half,
     "regret_growth": _regret_growth,
+    # The figure draws the taught reader beside it, where a record would withhold the leak.
+    "leak_auc": lambda record: record.metrics.get("attack_auc", record.metrics.get("leak_auc")),
     "psnr_by_image": lambda record: record.tables["images"]["psnr_paper"].to_numpy(),
     "plain_psnr_by_image": lambda record: record.tables["images"]["psnr"].to_numpy(),
     "psnr_by_epoch": lambda record: _thinned(_psnr_by_epoch(record)),

@@ -12,7 +12,9 @@ from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim, make_victim
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
-from vfl_repro.federation.own.copies import unwrapped
+from vfl_repro.federation.own.bottoms import OwnBottom
+from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
+from vfl_repro.federation.own.top import Smoothed
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
@@ -33,6 +35,11 @@ class Retrained(TrainedModel):
     def build(self, data: VerticalData) -> Federation:
         bottoms, top = copy.deepcopy((self.bottoms, self.top))
         federation = Federation([BottomModel(net) for net in bottoms], TopModel(top))
+        for module in federation.modules():  # a training needs more than half precision
+            if isinstance(module, OwnBottom):
+                module.half_type = None
+        if precisions(federation).intersection(HALVES):
+            federation.float()
         federation.train().requires_grad_()
         return federation
 
@@ -74,8 +81,14 @@ def hardened(
 
 
 def _retrained(start: Frozen, defense: Hardening) -> Retrained:
-    top = nn.Identity() if defense.replaces_top else start.top
-    if not isinstance(top, nn.Module) or not (defense.replaces_top or start.outputs == "logits"):
+    top = start.top
+    outputs = start.outputs
+    if isinstance(top, Smoothed):
+        outputs = top.outputs
+        top = top.smooth
+    if defense.replaces_top:
+        top = nn.Identity()
+    elif not isinstance(top, nn.Module) or outputs != "logits":
         raise UserError(
             "This defence trains the top, which must be a torch module that returns logits. "
             "Change it, or use defense=bounded_vote, which replaces it."

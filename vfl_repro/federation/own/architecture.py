@@ -22,8 +22,11 @@ PROBED_ROWS = 256
 
 @torch.no_grad()
 def redraw(model: nn.Module, everything: bool = False) -> list[str]:
-    """Draw the weights afresh, and name those that stay: the frozen ones, and those that no
-    `reset_parameters` reaches. With `everything` none stays."""
+    """Draw the weights afresh, and name what stays.
+
+    That is the frozen weights, and the weights and buffers that no `reset_parameters` reaches.
+    With `everything`, no weight stays.
+    """
     before = {name: weight.clone() for name, weight in model.named_parameters()}
     fresh = {
         name: weight
@@ -32,6 +35,9 @@ def redraw(model: nn.Module, everything: bool = False) -> list[str]:
     }
     for parameter in fresh.values():
         parameter.fill_(torch.nan)  # which shows what no reset has reached
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    for buffer in model.buffers():
+        buffer.fill_(_untouched(buffer))
     for layer in reversed(list(model.modules())):  # so that a parent's own scheme has the last word
         reset = getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", None))
         if reset and (everything or all(weight.requires_grad for weight in layer.parameters())):
@@ -42,8 +48,28 @@ def redraw(model: nn.Module, everything: bool = False) -> list[str]:
             parameter.normal_(0, float(before[name].square().mean().sqrt()))
         elif name not in fresh or parameter.isnan().any():
             parameter.copy_(before[name])
-            kept.append(name.removeprefix("net."))
-    return kept
+            kept.append(name)
+    for name, buffer in model.named_buffers():
+        if buffer.isnan().any() or (buffer == _untouched(buffer)).any():
+            buffer.copy_(buffers[name])
+            kept.append(name)
+    for prefix, layer in model.named_modules():
+        arrays = [name for name, value in vars(layer).items() if _is_fitted(layer, name, value)]
+        kept += [f"{prefix}.{name}" for name in arrays]
+    return [name.removeprefix("net.") for name in kept]
+
+
+def _untouched(buffer: Tensor) -> float:
+    """A value that no reset writes."""
+    if buffer.is_floating_point():
+        return torch.nan
+    return True if buffer.dtype == torch.bool else torch.iinfo(buffer.dtype).max
+
+
+def _is_fitted(layer: nn.Module, name: str, value: object) -> bool:
+    """Whether a plain attribute holds an array, which may have been worked out from the data."""
+    derived = hasattr(layer, f"{name}_g") or hasattr(layer, f"{name}_orig")  # from its weights
+    return isinstance(value, Tensor | np.ndarray) and not derived
 
 
 def require_modules(parts: Sequence[object]) -> None:
@@ -94,7 +120,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         bottoms = getattr(self.network, "bottoms", None)
         listed = list(bottoms) if isinstance(bottoms, Sequence | nn.ModuleList) else [None]
         require_modules([*listed, getattr(self.network, "top", None)])
-        self.kept: list[str] = []  # the weights that could not be drawn afresh
+        self.kept: list[str] = []  # the weights and buffers that could not be drawn afresh
 
     def build(self, data: VerticalData) -> Federation:
         originals = [unwrapped(part) for part in (*self.network.bottoms, self.network.top)]
@@ -110,6 +136,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
             names=[client.name for client in data.clients],
             device=torch.device("cpu"),
             outputs=self.outputs,
+            to_train=True,
         )
         assert isinstance(own.top, nn.Module)
         self.kept = []
@@ -148,7 +175,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         if self.kept:
             names = listing(list(dict.fromkeys(self.kept)))
             notes.append(
-                f"These weights are frozen or have no reset_parameters, and stay: {names}."
+                f"These tensors are frozen or have no reset_parameters, and stay: {names}."
             )
         return notes
 

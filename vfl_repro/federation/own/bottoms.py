@@ -68,8 +68,15 @@ class OwnClient:
     """A bottom that is known to run, with its features in the types that it takes."""
 
     def __init__(
-        self, model: Any, inputs: list[Input], who: str, device: torch.device, found: Findings
+        self,
+        model: Any,
+        inputs: list[Input],
+        who: str,
+        device: torch.device,
+        found: Findings,
+        to_train: bool = False,
     ) -> None:
+        self.to_train = to_train
         self.inputs = inputs
         self.who = who
         self.device = device
@@ -89,7 +96,7 @@ class OwnClient:
     def _ways_to_call(self, model: Any) -> Iterator[tuple[OwnBottom, tuple[np.dtype, ...]]]:
         looked_up = any("Embedding" in name for name in layer_names(model))
         names = [given.name for given in self.inputs]
-        for copy in copies(model, self.what, self.device):
+        for copy in copies(model, self.what, self.device, self.to_train):
             _guard_tables(copy.model, self.who)
             options = [types_to_try(x, looked_up, copy.dtype == torch.float64) for x in self.inputs]
             for types in islice(product(*options), MAX_TYPE_CHOICES):
@@ -178,24 +185,45 @@ class OwnClient:
                 )
 
     def training_share(self, inputs: list[Input]) -> Share:
-        """Training features, laid out and typed like the test features."""
-        if {given.name for given in inputs} == {given.name for given in self.inputs} != {None}:
-            inputs = [
-                next(other for other in inputs if other.name == given.name) for given in self.inputs
-            ]
-        if [given.name for given in inputs] != [given.name for given in self.inputs]:
-            raise UserError(
-                f"{self.who}'s training features have other inputs than its test features. Give "
-                "both in the same form."
-            )
-        return self._cast(list(map(_in_column_order, inputs, self.inputs)))
+        """Training features, typed like the test features."""
+        return self._cast(inputs)
 
 
-def _in_column_order(given: Input, like: Input) -> Input:
-    if given.columns is None or like.columns is None or not given.columns.is_unique:
+def as_in_training(
+    test: list[Input], training: list[Input], who: str, found: Findings
+) -> tuple[list[Input], list[Input]]:
+    """A client's test and training inputs, in one order of inputs and, for frames, of columns.
+
+    The model learnt the columns in the order of the training frame, so that order holds.
+    """
+    names = [given.name for given in test]
+    by_name = {given.name: given for given in training}
+    if None not in by_name and by_name.keys() == set(names):
+        training = [by_name[name] for name in names]
+    if [given.name for given in training] != names:
+        raise UserError(
+            f"{who}'s training features have other inputs than its test features. Give both in the "
+            "same form."
+        )
+    pairs = zip(test, training, strict=True)
+    return [_in_column_order(given, like, who, found) for given, like in pairs], training
+
+
+def _in_column_order(given: Input, like: Input, who: str, found: Findings) -> Input:
+    columns = given.columns
+    wanted = like.columns
+    if columns is None or wanted is None or columns.equals(wanted):
         return given
-    places = given.columns.get_indexer(like.columns)
-    return given if (places < 0).any() else replace(given, values=given.values[:, places])
+    missing = wanted.difference(columns, sort=False).tolist()
+    extra = columns.difference(wanted, sort=False).tolist()
+    if missing or extra or not (columns.is_unique and wanted.is_unique):
+        raise UserError(
+            f"{who}'s test frame does not have the columns of its training frame, each once. It "
+            f"lacks {missing[:5]} and adds {extra[:5]}. Give both the same columns, or pass arrays "
+            "(.to_numpy()) if they already match by position."
+        )
+    found.notes.append(f"{who}'s test columns were put in the order of its training columns.")
+    return replace(given, values=given.values[:, columns.get_indexer(wanted)], columns=wanted)
 
 
 def _as(values: Features, kind: np.dtype) -> Features:

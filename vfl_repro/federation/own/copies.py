@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -31,7 +32,13 @@ def unwrapped(model: Any) -> Any:
         return unwrapped(model.net)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
+    if _is_of_opacus(model) and hasattr(model, "_module"):
+        return unwrapped(model._module)
     return unwrapped(model._orig_mod) if hasattr(model, "_orig_mod") else model  # torch.compile
+
+
+def _is_of_opacus(thing: object) -> bool:
+    return type(thing).__module__.startswith("opacus.grad_sample")
 
 
 def require_callable(model: Any, what: str) -> None:
@@ -63,22 +70,35 @@ def precisions(model: Any) -> set[torch.dtype]:
     return {tensor.dtype for tensor in (*owner.parameters(), *owner.buffers())}
 
 
-def copies(model: Any, what: str, device: torch.device) -> Iterator[Copy]:
-    """float64 stays if it can. Half is raised to float32 if it can, since its rounding would hide
-    the small changes by which an attack finds its way."""
+def copies(model: Any, what: str, device: torch.device, to_train: bool = False) -> Iterator[Copy]:
+    """In the model's own precision first, but for a training float32 comes before half."""
     own = precisions(model)
-    if torch.float64 in own and device.type != "mps":
-        yield Copy(_frozen(model, what, device, None), torch.float64)
-    yield Copy(_frozen(model, what, device, torch.float32), torch.float32)
-    for half in own.intersection(HALVES):
-        yield Copy(_frozen(model, what, device, None), half)
+    order = [torch.float64] if torch.float64 in own and device.type != "mps" else []
+    halves = [half for half in HALVES if half in own]
+    order += [torch.float32, *halves] if to_train else [*halves, torch.float32]
+    for dtype in order:
+        cast = torch.float32 if dtype == torch.float32 else None
+        yield Copy(_frozen(model, what, device, cast), dtype)
 
 
 def safe_copy(model: AnyModule) -> AnyModule:
+    """A deep copy, without what a training under Opacus has left on the layers."""
     # deepcopy refuses tensors computed from parameters, such as the old weight_norm leaves behind.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = [value for value in attributes if isinstance(value, Tensor) and value.grad_fn]
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+    replaced: dict[int, Any] = {id(value): value.detach().clone() for value in computed}
+    for layer in model.modules():
+        for hooks in (layer._forward_hooks, layer._backward_hooks):
+            kept = [(key, hook) for key, hook in hooks.items() if not _is_hook_of_opacus(hook)]
+            if len(kept) < len(hooks):
+                replaced[id(hooks)] = OrderedDict(kept)
+    return copy.deepcopy(model, replaced)
+
+
+def _is_hook_of_opacus(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)  # torch wraps some
+    hook = getattr(hook, "func", hook)
+    return _is_of_opacus(getattr(hook, "__self__", None))
 
 
 @torch.no_grad()

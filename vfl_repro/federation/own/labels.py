@@ -30,6 +30,11 @@ def read_labels(labels: Any, known: Any = None) -> Input:
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all():
         array = array.argmax(1)
     whole = np.isfinite(array).all() and (array == array.astype(np.float64).round()).all()
+    if array.ndim == 1 and np.isfinite(array).all() and not whole:
+        raise UserError(
+            "The labels have fractions, as the target of a regression does. Only classification is "
+            "supported: give a class number from 0 for each sample, such as `target > threshold`."
+        )
     if array.ndim != 1 or not len(array) or not whole:
         raise UserError(
             "The labels must hold one class number, from 0, for each test sample. Leave out the "

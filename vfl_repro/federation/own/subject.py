@@ -3,30 +3,31 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from vfl_repro.data.splits import gather, split_rows, stratified_order
+from vfl_repro.data.splits import Groups, gather, groups_of_shares, split_rows, stratified_order
 from vfl_repro.data.types import Client, Coding, Features, Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.federation.batches import Share
+from vfl_repro.federation.batches import Share, arrays_of
 from vfl_repro.federation.own.architecture import OwnArchitecture, require_modules, thaw
+from vfl_repro.federation.own.arrays import as_array
 from vfl_repro.federation.own.findings import spread_out
 from vfl_repro.federation.own.validator import Frozen, validate
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.notes import OWN_TOP, as_note
 from vfl_repro.support.cache import digest
 from vfl_repro.support.fingerprint import identify
-from vfl_repro.support.runtime import full_precision
+from vfl_repro.support.runtime import choose_device, full_precision
 
-CPU = torch.device("cpu")
 HELD_OUT = 0.2  # of the training rows, on which a defence is chosen and not trained
 EXACT_IN_FLOAT32 = 2**24
 PROBE_ROWS = 128
@@ -34,10 +35,11 @@ NO_TRAINING = "It needs a training. Pass training_features and training_labels."
 
 
 class Samples(NamedTuple):
-    """As the user gave them: each client's features, in order or by name, and the labels."""
+    """As the user gave them: each client's features, the labels, and whom each row is about."""
 
     features: Any
     labels: Any
+    groups: Any = None
 
 
 class OwnSubject(Subject):
@@ -56,7 +58,7 @@ class OwnSubject(Subject):
         training: Samples | None = None,
         names: Sequence[str] | None = None,
         outputs: str | None,
-        device: torch.device,
+        device: str,
         seed: int = 0,
         keeps_all_rows: bool = False,
         training_settings: Mapping[str, Any] | None = None,
@@ -69,7 +71,8 @@ class OwnSubject(Subject):
         numbered = [f"client {number}" for number in range(1, len(self._bottoms) + 1)]
         self._names = list(map(str, keys or numbered if names is None else names))
         self._outputs = outputs
-        self.device = device
+        self.device = choose_device(device)
+        self.may_move = device == "auto"
         self._seed = seed
         self._keeps_all_rows = keeps_all_rows
         self._training_settings = {**(training_settings or {}), "seed": seed}
@@ -83,6 +86,7 @@ class OwnSubject(Subject):
 
     has_weights = True
     is_built_in = False
+    label_holder = None
 
     @property
     def names(self) -> list[str]:
@@ -115,33 +119,36 @@ class OwnSubject(Subject):
         """The model on the test rows, or on the training rows if it was given no others."""
         if self._test is None:
             return self._checked_for_training
-        features, labels = self._training or (None, None)
-        return validate(
+        features, labels, _ = self._training or Samples(None, None)
+        check = partial(
+            validate,
             self._bottoms,
             self._top,
             self._test.features,
             self._test.labels,
             names=self.names,
-            device=self.device,
             outputs=self._outputs,
             training=features,
             training_labels=labels,
         )
+        return self._where_it_runs(lambda device: check(device=device))
 
     @cached_property
     def _checked_for_training(self) -> Frozen:
         if self._training is None or self._training.labels is None:
             raise UserError(NO_TRAINING)
         require_modules([*self._bottoms, self._top])
-        return validate(
+        check = partial(
+            validate,
             self._bottoms,
             self._top,
             self._training.features,
             self._training.labels,
             names=self.names,
-            device=CPU,
             outputs=self._outputs,
+            to_train=True,
         )
+        return self._where_it_runs(lambda device: check(device=device))
 
     @cached_property
     def data(self) -> VerticalData:
@@ -150,12 +157,16 @@ class OwnSubject(Subject):
         assert self._training is not None
         shares = list(map(_packed, checked.test.features, self.names))
         labels = checked.test.labels
+        groups = self._groups(shares, labels)
         if self._keeps_all_rows:
+            trained_on = np.arange(len(labels))
             nothing = Split(tuple(share[:0] for share in shares), labels[:0])
             splits = (Split(tuple(shares), labels), nothing, nothing)
             notes = checked.notes
         else:
-            splits = gather(shares, labels, split_rows(labels, self._seed))
+            rows = split_rows(labels, self._seed, groups=groups.numbers)
+            trained_on = rows.train
+            splits = gather(shares, labels, rows)
             notes = [note for note in checked.notes if as_note(note).kind != OWN_TOP]
         train, validation, test = splits
         return VerticalData(
@@ -166,8 +177,27 @@ class OwnSubject(Subject):
             clients=tuple(map(_client, self.names, self._training.features, shares)),
             class_names=_class_names(checked),
             checksum=digest(shares, labels),
-            notes=tuple(notes),
+            notes=(*notes, *groups.notes),
+            largest_group=groups.largest(trained_on),
         )
+
+    def _groups(self, shares: Sequence[Features], labels: np.ndarray) -> Groups:
+        """The training rows that belong together: copies, and those about one person."""
+        assert self._training is not None
+        given = self._training.groups
+        if given is None:
+            return groups_of_shares(shares)
+        order = getattr(self._training.labels, "index", None)
+        have_indexes = isinstance(given, pd.Series) and isinstance(order, pd.Index)
+        if have_indexes and not given.index.equals(order):
+            raise UserError("groups and the labels differ in their index. Give both one order.")
+        people = as_array(given)
+        if people.shape != labels.shape:
+            raise UserError(
+                f"groups must hold one value for each of the {len(labels):,} rows, such as the ID "
+                "of the person that it is about."
+            )
+        return groups_of_shares(shares, pd.factorize(people)[0])
 
     def fresh(self) -> OwnArchitecture:
         return self._architecture
@@ -193,6 +223,13 @@ class OwnSubject(Subject):
             raise UserError(NO_TRAINING)
         order = stratified_order(labels, self._seed)
         held_out, kept = np.split(order, [max(1, round(HELD_OUT * len(order)))])
+        arrays = [array for share in shares for array in arrays_of(share)]
+        if (groups := self._groups(arrays, labels).numbers) is not None:
+            # Each group goes where its first row went.
+            first_rows = order[np.unique(groups[order], return_index=True)[1]]
+            is_held_out = np.isin(groups[order], groups[np.intersect1d(first_rows, held_out)])
+            held_out = order[is_held_out]
+            kept = order[~is_held_out]
         training = [_rows(share, kept) for share in shares]
         choosing = Split(tuple(_rows(share, held_out) for share in shares), labels[held_out])
         return replace(frozen, training=training, training_labels=labels[kept]), choosing
@@ -218,7 +255,7 @@ class OwnSubject(Subject):
 def _listed(samples: Samples | None, keys: list[Any] | None) -> Samples | None:
     if samples is None or samples.features is None:
         return None
-    return Samples(_in_order(samples.features, keys), samples.labels)
+    return samples._replace(features=_in_order(samples.features, keys))
 
 
 def _in_order(given: Any, keys: list[Any] | None) -> list[Any]:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from vfl_repro.errors import UserError
 from vfl_repro.federation.own.copies import copies, require_callable
 from vfl_repro.federation.own.findings import (
-    SAME_CALL,
     Findings,
     check_batches,
     first_that_works,
@@ -33,7 +32,6 @@ from vfl_repro.federation.own.outputs import (
     unsaturated,
     without_last_layer,
 )
-from vfl_repro.federation.privacy import gap
 
 WHAT = "The top model"
 SCORE_NAMES = ("logits", "probabilities", "probs")
@@ -104,6 +102,39 @@ class OwnTop(nn.Module):
         return self
 
 
+class Smoothed(nn.Module):
+    """A top in half precision. It decides as `exact` does, which is the model as deployed.
+
+    Wherever `smooth`, its copy in float32, decides alike, it gives that one's scores, since half
+    precision would hide the small changes by which an attack finds its way.
+    """
+
+    def __init__(self, exact: OwnTop, exact_outputs: str, smooth: nn.Module, outputs: str) -> None:
+        super().__init__()
+        self.exact = exact
+        self.exact_outputs = exact_outputs
+        self.smooth = smooth
+        self.outputs = outputs
+
+    def forward(self, joined: Tensor) -> Tensor:
+        exact = log_probabilities(self.exact(joined), self.exact_outputs)
+        smooth = self.smooth(joined.clone()).reshape(len(joined), -1)
+        smooth = log_probabilities(smooth, self.outputs)
+        alike = exact.argmax(1, keepdim=True) == smooth.argmax(1, keepdim=True)
+        return torch.where(alike, smooth, exact)
+
+
+def as_deployed(model: Any, adapted: OwnTop, rows: Tensor) -> OwnTop:
+    """The user's top, called as `adapted` calls it, in its own precision and with every layer."""
+    ways = _ways_to_call(model, adapted.shapes, rows.device, smooth=False)
+    alike = (way for way in ways if (way.form, way.numpy) == (adapted.form, adapted.numpy))
+    with users_code(lambda cause: failure(adapted.shapes, cause)):
+        deployed = first_that_works(alike, lambda top: _answers(top, rows))
+    deployed.key = adapted.key
+    deployed.pads = adapted.pads
+    return deployed
+
+
 def adapt_top(
     model: Any,
     shapes: Sequence[tuple[int, ...]],
@@ -117,8 +148,6 @@ def adapt_top(
     with users_code(lambda cause: failure(shapes, cause)):
         ways = _ways_to_call(model, shapes, rows.device)
         top = first_that_works(ways, lambda top: _answers(top, rows))
-        if top.dtype == "float64" and not top.numpy:
-            top = _in_float32_if_same(top, ways, exact)
         top.key = _choose(_answers(top, rows), labels, found)
         shape = pick(top.call(rows), top.key).shape
     if sum(size > 1 for size in shape[1:]) > 1:
@@ -140,7 +169,7 @@ def failure(shapes: Sequence[tuple[int, ...]], cause: str) -> str:
 
 
 def _ways_to_call(
-    model: Any, shapes: Sequence[tuple[int, ...]], device: torch.device
+    model: Any, shapes: Sequence[tuple[int, ...]], device: torch.device, smooth: bool = True
 ) -> Iterator[OwnTop]:
     forms = ["joined", "list", "arguments"]
     if _wants_arguments(model):
@@ -148,7 +177,7 @@ def _ways_to_call(
         forms.insert(0, forms.pop())
     if len(shapes[0]) > 1 and len({shape[1:] for shape in shapes}) == 1:
         forms.append("channels")
-    for copy in copies(model, WHAT, device):
+    for copy in copies(model, WHAT, device, to_train=smooth):
         for numpy in (False,) if isinstance(model, nn.Module) else (True, False):
             # The precision may lie in a closure or a plain attribute, where it cannot be seen.
             for dtype in dict.fromkeys([copy.dtype, torch.float64]):
@@ -186,18 +215,6 @@ def _answers(top: OwnTop, rows: Tensor) -> dict[Key, Tensor]:
         shape = tuple(next(iter(every.values())).shape)
         raise ValueError(f"it returned the shape {shape} for {len(rows)} samples")
     return fitting
-
-
-def _in_float32_if_same(top: OwnTop, others: Iterator[OwnTop], exact: Tensor) -> OwnTop:
-    """Most float64 tops do not need it, and run twice as fast without."""
-    single = next((x for x in others if (x.dtype, x.form) == ("float32", top.form)), None)
-    if single is None:
-        return top
-    try:
-        pairs = zip(_answers(top, exact).values(), _answers(single, exact).values(), strict=True)
-    except RuntimeError:
-        return top
-    return single if all(gap(*pair) < SAME_CALL for pair in pairs) else top
 
 
 def _choose(answers: dict[Key, Tensor], labels: np.ndarray | None, found: Findings) -> Key:
@@ -244,7 +261,7 @@ def check_answers(top: OwnTop, rows: Tensor, found: Findings) -> None:
 
 
 def read_outputs(top: OwnTop, rows: Tensor, stated: str, found: Findings) -> str:
-    """What the outputs are, once `top` gives logits wherever probabilities would saturate."""
+    """Whether the top returns logits or probabilities."""
     near = top(rows)
     if near.isnan().any() or near.isposinf().any():
         raise UserError(f"{WHAT} returned NaN or infinite values. Check its weights.")
@@ -252,9 +269,14 @@ def read_outputs(top: OwnTop, rows: Tensor, stated: str, found: Findings) -> str
     far = near
     with suppress(Exception):
         far = torch.cat([top(rows * factor) for factor in (-100, -1, 100)])
-    outputs = meaning(near, far[far.isfinite().all(1)], stated, found)
+    return meaning(near, far[far.isfinite().all(1)], stated, found)
+
+
+def expose_logits(top: OwnTop, rows: Tensor, outputs: str) -> str:
+    """Make `top` give logits wherever its probabilities would saturate. Returns what it gives."""
     if outputs == "logits":
         return outputs
+    near = top(rows)
     if (shorter := without_last_layer(top.net, near.shape[1])) is not None:
         top.net = shorter
     elif is_saturated(near):

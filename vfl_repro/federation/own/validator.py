@@ -13,16 +13,19 @@ from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import EVALUATION_BATCH, Share, check_size, take
 from vfl_repro.federation.own.arrays import Input, line_up, read_inputs
-from vfl_repro.federation.own.bottoms import OwnClient
-from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
+from vfl_repro.federation.own.bottoms import OwnClient, as_in_training
+from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.federation.own.findings import Findings, spread_out, users_code
-from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
+from vfl_repro.federation.own.labels import from_zero, other_readings, predictions, read_labels
 from vfl_repro.federation.own.top import (
     OwnTop,
+    Smoothed,
     adapt_top,
+    as_deployed,
     check_against_forward,
     check_answers,
     check_rounding,
+    expose_logits,
     failure,
     note_if_flat,
     read_outputs,
@@ -34,6 +37,21 @@ from vfl_repro.support.settings import checked
 
 PROBE_ROWS = 127  # a prime, so that it is not taken for a width
 MAX_SCORED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Deployed:
+    """The user's top with nothing changed but its mode, on which results are checked once more."""
+
+    top: OwnTop
+    outputs: str
+
+    @torch.no_grad()
+    def decisions(self, joined: Tensor) -> np.ndarray:
+        """The class for each row of joined embeddings."""
+        with users_code(partial(failure, self.top.shapes)):
+            answers = torch.cat([self.top(batch) for batch in joined.split(EVALUATION_BATCH)])
+        return predictions(answers.cpu().numpy(), self.outputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +67,7 @@ class Frozen:
         training, training_labels: The rows that it was trained on, if they are known.
         class_names: Empty where the labels are the classes' numbers.
         notes: What a record should say of the model.
+        deployed: The user's own top. None for a model that was trained here.
     """
 
     bottoms: Sequence[Any]
@@ -60,6 +79,7 @@ class Frozen:
     training_labels: np.ndarray | None
     class_names: Sequence[str] = ()
     notes: Sequence[str] = ()
+    deployed: Deployed | None = None
 
     def answers(self, joined: Tensor) -> Tensor:
         """The top's (samples, outputs) for joined embeddings."""
@@ -80,10 +100,12 @@ def validate(
     training: Sequence[Any] | None = None,
     whole: nn.Module | None = None,
     training_labels: Any = None,
+    to_train: bool = False,
 ) -> Frozen:
     """Correct what is unambiguous, note what is doubtful, and refuse all the rest at once.
 
-    `whole` is a module with a `forward` of its own over the same bottoms and top.
+    `whole` is a module with a `forward` of its own over the same bottoms and top. Copies that
+    are `to_train` may run in more precision than the user's.
     """
     top = unwrapped(top)
     top = top if callable(top) else getattr(top, "predict_proba", top)
@@ -92,11 +114,11 @@ def validate(
     bottoms = list(map(unwrapped, bottoms))
     validator.read_labels(labels, training_labels)
     with seeded(0), full_precision():
-        validator.adapt_bottoms(bottoms, features, training)
+        validator.adapt_bottoms(bottoms, features, training, to_train)
         validator.adapt_top()
         validator.number_labels()
         validator.found.refuse_if_any()
-        return validator.frozen(bottoms, whole)
+        return validator.frozen(whole, to_train)
 
 
 class _Validator:
@@ -117,6 +139,7 @@ class _Validator:
         self.training: list[Share] | None = None
         self.embeddings: list[Tensor] = []
         self.adapted: OwnTop | None = None
+        self.deployed: Deployed | None = None
         self.classes: int | None = None
 
     def read_labels(self, labels: Any, training_labels: Any) -> None:
@@ -126,17 +149,28 @@ class _Validator:
                 self.training_labels = read_labels(training_labels, self.known_classes)
 
     def adapt_bottoms(
-        self, bottoms: Sequence[Any], features: Sequence[Any], training: Sequence[Any] | None
+        self,
+        bottoms: Sequence[Any],
+        features: Sequence[Any],
+        training: Sequence[Any] | None,
+        to_train: bool,
     ) -> None:
         shares = self._read_shares(features)
+        trained_on = {} if training is None else self._read_training(training, shares)
         for bottom, who in zip(bottoms, self.everyone, strict=True):
             with self.found.collecting():
                 if who in shares:
                     self.clients[who] = OwnClient(
-                        bottom, shares[who], who, device=self.device, found=self.found
+                        bottom,
+                        shares[who],
+                        who,
+                        device=self.device,
+                        found=self.found,
+                        to_train=to_train,
                     )
         if training is not None:
-            self.training = self._training_shares(training)
+            known = [who for who in self.clients if who in trained_on]
+            self.training = [self.clients[who].training_share(trained_on[who]) for who in known]
         samples = max((len(inputs[0]) for inputs in shares.values()), default=0)
         check_size(samples, (client.width for client in self.clients.values()))
         self.embeddings = list(map(self._embed, self.clients.values()))
@@ -155,20 +189,19 @@ class _Validator:
         lined_up = line_up(shares, self.labels, self.found)
         return {owners[what]: share for what, share in lined_up.items()}
 
-    def _training_shares(self, training: Sequence[Any]) -> list[Share]:
-        owners = {}
-        shares = {}
-        for share, who in zip(training, self.everyone, strict=True):
+    def _read_training(
+        self, training: Sequence[Any], shares: dict[str, list[Input]]
+    ) -> dict[str, list[Input]]:
+        """By client. The test `shares` are given the same order of columns."""
+        owners = {f"{who}'s training features": who for who in self.everyone}
+        read = {}
+        for share, (what, who) in zip(training, owners.items(), strict=True):
             with self.found.collecting():
-                if client := self.clients.get(who):
-                    what = f"{who}'s training features"
-                    owners[what] = client
-                    shares[what] = read_inputs(share, what, None, len(client.inputs) > 1)
-        typed = []
-        for what, inputs in line_up(shares, self.training_labels, self.found).items():
-            with self.found.collecting():
-                typed.append(owners[what].training_share(inputs))
-        return typed
+                if who in shares:
+                    inputs = read_inputs(share, what, None, len(shares[who]) > 1)
+                    shares[who], read[what] = as_in_training(shares[who], inputs, who, self.found)
+        lined_up = line_up(read, self.training_labels, self.found)
+        return {owners[what]: inputs for what, inputs in lined_up.items()}
 
     def _embed(self, client: OwnClient) -> Tensor:
         with self.found.collecting():
@@ -200,7 +233,9 @@ class _Validator:
             self.classes = columns if columns > 1 else None
             with found.collecting():
                 check_answers(self.adapted, rows, found)
-            self.outputs = read_outputs(self.adapted, rows, self.outputs, found)
+            stated = read_outputs(self.adapted, rows, self.outputs, found)
+            self.deployed = Deployed(as_deployed(self.top, self.adapted, rows), stated)
+            self.outputs = expose_logits(self.adapted, rows, stated)
             note_if_flat(self.adapted, rows, self.outputs, found)
             if exact.dtype == torch.float64:
                 check_rounding(self.adapted, exact, self.outputs)
@@ -220,8 +255,9 @@ class _Validator:
                 self.training_labels = replace(self.training_labels, values=training)
             self.class_names = names or self.class_names
 
-    def frozen(self, bottoms: Sequence[Any], whole: nn.Module | None) -> Frozen:
+    def frozen(self, whole: nn.Module | None, to_train: bool) -> Frozen:
         assert self.adapted is not None
+        assert self.deployed is not None
         assert self.labels is not None
         clients = self.clients.values()
         test = Split(tuple(client.share for client in clients), self.labels.values)
@@ -232,11 +268,16 @@ class _Validator:
             check_against_forward(whole.eval().to(self.device), inputs, answers, self.outputs)
         with self.found.of_kind(OWN_TOP):
             self._note_readings(self.adapted, test.labels)
-            self._note_half_precision([*bottoms, self.top], self.adapted)
+        top = self.adapted.simplest(probed)
+        outputs = self.outputs
+        if self.deployed.top.dtype != self.adapted.dtype and not to_train:
+            top = Smoothed(self.deployed.top, self.deployed.outputs, top, outputs)
+            outputs = "logits"
         return Frozen(
             bottoms=[client.bottom for client in clients],
-            top=self.adapted.simplest(probed),
-            outputs=self.outputs,
+            top=top,
+            outputs=outputs,
+            deployed=self.deployed,
             test=test,
             embeddings=[part.float() for part in self.embeddings],
             training=self.training,
@@ -251,15 +292,6 @@ class _Validator:
             values = [top(batch) for batch in self._joined(rows).float().split(EVALUATION_BATCH)]
         scores = torch.cat(values).cpu().numpy()
         self.found.notes += other_readings(scores, self.outputs, labels[rows])
-
-    def _note_half_precision(self, models: Sequence[Any], top: OwnTop) -> None:
-        if top.dtype in ("float16", "bfloat16"):
-            self.found.notes.append(
-                f"The top runs only in {top.dtype}, whose rounding hides small changes. An attack "
-                "that follows slopes, such as NES, may understate the exposure: also try Corner."
-            )
-        elif any(precisions(model).intersection(HALVES) for model in models):
-            self.found.notes.append("Modules in half precision ran in float32 wherever they could.")
 
 
 def _who(number: int, name: str) -> str:
