@@ -6,6 +6,9 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/vfl-repro $(ARGS)
 
+# glibc would otherwise hand large tensors' memory back to the system and fetch it again.
+test: export MALLOC_TRIM_THRESHOLD_ := 268435456
+test: export MALLOC_MMAP_THRESHOLD_ := 33554432
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
@@ -30,5 +33,5 @@ benchmarks: .venv/installed
 	@echo "Installing into .venv, which takes a few minutes."
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	@# pip would compile on one core, and thousands of files that are never imported.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' .venv/lib || true
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' .venv/lib vfl_repro || true
 	touch $@

@@ -1,3 +1,6 @@
+import copy
+import functools
+import gc
 import importlib
 import os
 import subprocess
@@ -7,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import examples, processes
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -22,6 +27,23 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' objects live to the end, so keep the garbage collector from walking them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Tests with processes go first: they are the longest, and so share one worker's server."""
+    items.sort(key=lambda item: not {"forked", "fresh_cli"} & set(item.fixturenames))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,31 +70,57 @@ def shared_data():
     return SHARED_DATA
 
 
-@pytest.fixture
-def run(tmp_path_factory):
-    """Run one job in this process, which spares the imports, and return its record."""
+@pytest.fixture(scope="session")
+def composed():
+    """`compose`, but once for each list of overrides, since it takes a tenth of a second."""
     from vfl_repro.studies.configs import compose
+
+    remembered = functools.cache(compose)
+    return lambda overrides: copy.deepcopy(remembered(tuple(overrides)))
+
+
+@pytest.fixture
+def run(composed, tmp_path_factory):
+    """Run one job in this process, which spares the imports, and return its record."""
     from vfl_repro.studies.runner import run_job
 
     def run(*overrides, folder=None):
         overrides = ["logger=none", *map(str, overrides)]
-        config, choices = compose(overrides)
+        config, choices = composed(overrides)
         return run_job(config, folder or tmp_path_factory.mktemp("run"), choices, overrides)
 
     return run
 
 
 @pytest.fixture
-def cli(tmp_path):
-    """Run the real command in `tmp_path`."""
+def forked(tmp_path):
+    """Run Python code in `tmp_path`, in a process that has the libraries loaded."""
+    return functools.partial(processes.run_forked, cwd=tmp_path)
 
-    def cli(*arguments, check=True, **options):
+
+@pytest.fixture
+def cli(forked):
+    """Run the real command in `tmp_path`, in a process that has the libraries loaded."""
+    return functools.partial(forked, processes.COMMAND)
+
+
+@pytest.fixture
+def fresh_cli(tmp_path):
+    """The same in a new interpreter. It takes seconds, so use it where start-up is the point."""
+
+    def fresh_cli(*arguments, check=True, env=None):
         command = [sys.executable, "-m", "vfl_repro", *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)
+        result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert not check or result.returncode == 0, result.stdout + result.stderr
         return result
 
-    return cli
+    return fresh_cli
+
+
+@pytest.fixture
+def run_guide(forked, tmp_path):
+    """Run a page's examples in `tmp_path`, and return the summaries of their runs."""
+    return lambda guide, *overrides: examples.run_examples(guide, tmp_path, *overrides)
 
 
 @pytest.fixture

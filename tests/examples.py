@@ -3,27 +3,45 @@
 import json
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
+import shlex
+
+from tests.processes import COMMAND, run_forked
 
 
-def run_examples(guide, folder):
-    """Save the blocks with a title, run the other Python as one script, then the commands."""
-    blocks = re.findall(r'```(\w+)(?: title="(.+)")?\n((?s:.*?))```', guide.read_text())
+def run_examples(guide, folder, *overrides):
+    """Save the blocks with a title, run the other Python as one script, then the commands.
+
+    Each command gets `overrides` too. Returns the summaries of the runs, sorted by path.
+    """
+    text = guide.read_text(encoding="utf-8")
     scripts = {"python": "", "sh": ""}
-    for language, title, code in blocks:
+    for language, title, code in re.findall(r'```(\w+)(?: title="(.+)")?\n((?s:.*?))```', text):
         if title:
             (folder / title).parent.mkdir(parents=True, exist_ok=True)
             (folder / title).write_text(code)
         else:
             scripts[language] += code
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    for command in ([sys.executable, "-c", scripts["python"]], ["bash", "-ec", scripts["sh"]]):
-        options = {"cwd": folder, "env": os.environ | {"PATH": path}, "text": True}
-        result = subprocess.run(command, capture_output=True, **options)
-        assert result.returncode == 0, result.stderr
+    if scripts["python"]:
+        run_forked(scripts["python"], cwd=folder)
+    for arguments, variables in commands(scripts["sh"]):
+        run_forked(COMMAND, *arguments, *overrides, cwd=folder, env=os.environ | variables)
     return [json.loads(path.read_text()) for path in sorted(folder.rglob("summary.json"))]
+
+
+def commands(script):
+    """The arguments of each `vfl-repro` in a shell script, and the variables that it is given."""
+    exported = {}
+    for line in script.replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["export"]:
+            exported |= _variables(words[1:])
+        elif words:
+            start = words.index("vfl-repro")
+            yield words[start + 1 :], exported | _variables(words[:start])
+
+
+def _variables(assignments):
+    return dict(assignment.split("=", 1) for assignment in assignments)
 
 
 def python_blocks(guide):

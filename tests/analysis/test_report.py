@@ -88,7 +88,8 @@ def test_a_failed_job_is_named_and_its_older_record_left_out(report, tmp_path, c
 
 @pytest.mark.parametrize("baseline", ["{bandit:ts}", "'bandit=ts'"])
 def test_differences_are_paired_by_seed_with_the_baseline_of_the_same_setting(baseline, report):
-    luck, gains = [0, 100, 300], {"ts": [0, 0, 0], "ets": [1, 2, 4]}
+    luck = [0, 100, 300]
+    gains = {"ts": [0, 0, 0], "ets": [1, 2, 4]}
     records = [
         made_up(luck[seed] + arms * (1 + gains[bandit][seed]), bandit=bandit, arms=arms, seed=seed)
         for bandit, arms, seed in product(gains, (1, 10), range(3))
@@ -106,7 +107,8 @@ def test_differences_are_paired_by_seed_with_the_baseline_of_the_same_setting(ba
 
 @pytest.mark.parametrize("replicates", [3, 10])
 def test_a_report_s_intervals_cover_a_known_effect_95_times_in_100(replicates):
-    rng, effects = np.random.default_rng(0), range(300)
+    rng = np.random.default_rng(0)
+    effects = range(300)
     luck = rng.normal(0, 5, (len(effects), replicates))
     values = {"a": luck + 2 + rng.normal(size=luck.shape), "b": luck}
     names = [f"metric{number}" for number in effects]

@@ -56,7 +56,7 @@ def test_a_command_ends_with_a_report_that_names_the_clients(command, client, ru
 
 
 def test_named_columns_pass_through_the_real_command(cli, tmp_path):
-    cli(*COMMANDS[1], *SHORT, "logger=none", "hydra.run.dir=run")
+    cli(*COMMANDS[1], *SHORT, "logger=none", "plots=false", "hydra.run.dir=run")
     summary = json.loads((tmp_path / "run/summary.json").read_text(encoding="utf-8"))
     assert summary["metrics"]["best_clients"] in ([1, 2], [1, 3], [2, 3])
 

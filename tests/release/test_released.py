@@ -8,7 +8,6 @@ import ast
 import inspect
 import json
 import shutil
-import sys
 from itertools import takewhile
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import pytest
 import yaml
 from hydra.utils import get_object
 
-from tests.examples import python_blocks, run_examples
+from tests.examples import python_blocks
 from vfl_repro import load_model, read_record, replay
 from vfl_repro.analysis.figures.measures import caveats
 from vfl_repro.analysis.grouping import flatten, group_runs
@@ -92,10 +91,9 @@ def test_every_option_keeps_its_keys(release):
         assert set(keys) <= set(now), option
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the examples use a POSIX shell")
 @pytest.mark.parametrize(("guide", "runs"), [("own-model.md", 2), ("extending.md", 1)])
-def test_a_guide_s_examples_run(guide, runs, tmp_path):
-    run_examples(FIRST / "guides" / guide, tmp_path)
+def test_a_guide_s_examples_run(guide, runs, run_guide, tmp_path):
+    run_guide(FIRST / "guides" / guide, "plots=false", "logger=none")
     records = [read_record(path.parent) for path in tmp_path.rglob("summary.json")]
     assert len(records) == runs
     for record in records:

@@ -11,21 +11,22 @@ HEAVY = {"torch", "pytorch_lightning", "wandb"}
 SIMULATION = ["study=simulation", "rounds=40", "logger=none", "plots=false"]
 
 
-def imported(cli, *arguments):
-    result = cli(*arguments, check=False, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+def imported(fresh_cli, *arguments):
+    result = fresh_cli(*arguments, check=False, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     return result, {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
-def test_help_lists_examples_and_options_without_heavy_imports(cli):
-    result, modules = imported(cli, "--help")
+def test_help_lists_examples_and_options_without_heavy_imports(fresh_cli):
+    result, modules = imported(fresh_cli, "--help")
     assert all(word in result.stdout for word in ("Examples", "linear_ts", "corner", "ets_fig6"))
     assert "hydra" in modules
-    assert not modules & HEAVY
+    assert not modules & {*HEAVY, "numpy", "pydantic"}
 
 
-@pytest.mark.parametrize("arguments", [SIMULATION, ["threat.corrupt=9"]])
-def test_simulations_and_plain_mistakes_need_no_heavy_import(cli, arguments):
-    _, modules = imported(cli, *arguments)
+@pytest.mark.parametrize(("arguments", "status"), [(SIMULATION, 0), (["threat.corrupt=9"], 1)])
+def test_simulations_and_plain_mistakes_need_no_heavy_import(fresh_cli, arguments, status):
+    result, modules = imported(fresh_cli, *arguments)
+    assert result.returncode == status
     assert "pandas" in modules
     assert not modules & HEAVY
 
@@ -64,11 +65,12 @@ def test_the_installed_command_runs_outside_the_checkout(source, tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    pip = [sys.executable, "-m", "pip"]
-    call(*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", source)
-    call(*pip, "install", "--no-deps", "--no-index", "--target=site", *tmp_path.glob("*.whl"))
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
+    call(
+        sys.executable, "-m", "pip", "install", *offline, "--target=site", source
+    )  # builds a wheel
     installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    where = "from vfl_repro.studies.configs import CONF; print(CONF)"
-    assert str(tmp_path) in call(sys.executable, "-c", where, env=installed)
     call(tmp_path / "site/bin/vfl-repro", *SIMULATION, "hydra.run.dir=run", env=installed)
+    # Hydra notes where it found conf/.
+    assert str(tmp_path / "site") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
     assert "Cumulative regret" in (tmp_path / "run/report.html").read_text()

@@ -14,7 +14,9 @@ SHORT = ["rounds=6", "pool=48", "threat.queries=45", "plots=false"]
 def test_the_default_study_finds_that_the_choice_of_clients_matters(run, tmp_path):
     record = run("rounds=250", "pool=96", "threat.queries=400", folder=tmp_path)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    metrics, rounds, arms = summary["metrics"], record.rounds, record.tables["arms"]
+    metrics = summary["metrics"]
+    rounds = record.rounds
+    arms = record.tables["arms"]
     assert summary["format_version"] == 2
     assert any("pool of 96" in note for note in summary["notes"])
     assert metrics["asr"] == rounds["successes"].sum() / rounds["attacked"].sum()
@@ -33,11 +35,12 @@ def test_the_default_study_finds_that_the_choice_of_clients_matters(run, tmp_pat
 
 @pytest.mark.parametrize("extra", [[], ["attack=corner"], ["defense=smoothing"]])
 def test_the_same_config_gives_the_same_rounds_whatever_ran_in_between(run, extra):
-    first = run(*SHORT, *extra, "threat.goal=targeted")
-    other = run(*SHORT, *extra, "threat.goal=targeted", "seed=1")
+    job = [*SHORT, *extra, "threat.goal=targeted"]
+    first = run(*job)
+    other = run(*job, "seed=1")
     assert not other.rounds.equals(first.rounds)
     for store in ("true", "false"):
-        again = run(*SHORT, *extra, "threat.goal=targeted", f"store={store}")
+        again = run(*job, f"store={store}")
         assert again.rounds.equals(first.rounds)
 
 

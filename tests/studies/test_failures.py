@@ -105,6 +105,6 @@ def test_a_terminated_command_fails_with_one_line(tmp_path):
     assert process.returncode == 143
 
 
-def test_a_console_without_greek_letters(cli):
+def test_a_console_without_greek_letters(fresh_cli):
     narrow = os.environ | {"PYTHONIOENCODING": "cp1252"}
-    assert "\\u03b2" in cli("study=paper", "figure=ets_fig3", "--help", env=narrow).stdout
+    assert "\\u03b2" in fresh_cli("study=paper", "figure=ets_fig3", "--help", env=narrow).stdout

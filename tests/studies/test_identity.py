@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from safetensors.torch import save_model
 
 from vfl_repro.studies.configs import compose
@@ -45,15 +43,12 @@ INPUTS = {"setting": "settings", "cell": "data", "weight": "model", "line": "att
 INPUTS |= {"imported line": "attack", "remark": None, "file date": None, "threads": None}
 
 
+@pytest.mark.parametrize("amount", [1, 6])
 @pytest.mark.parametrize("changed", INPUTS)
-@settings(max_examples=2, phases=[Phase.generate])
-@given(amount=st.integers(1, 9))
 def test_one_change_is_a_miss_and_no_change_that_matters_is_a_hit(
-    run, plug_in, tmp_path_factory, monkeypatch, changed, amount
+    run, composed, plug_in, tmp_path, monkeypatch, changed, amount
 ):
-    folder = tmp_path_factory.mktemp("inputs")
-    monkeypatch.setenv("VFL_REPRO_HOME", str(folder / "home"))
-    monkeypatch.chdir(folder)
+    monkeypatch.chdir(tmp_path)
 
     def job(change):
         """Why the job would be redone, and whether running it anyway misses the store."""
@@ -73,9 +68,9 @@ def test_one_change_is_a_miss_and_no_change_that_matters_is_a_hit(
         overrides += ["model.weights=net.safetensors", "attack=sign_hunter"]
         overrides += ["attack._target_=parts.Push", f"threat.beta={1 + by['setting']}"]
         overrides += ["threads=1"] if by["threads"] else []
-        reasons = reasons_to_redo(compose(overrides)[0], folder / "run")
+        reasons = reasons_to_redo(composed(["logger=none", *overrides])[0], tmp_path / "run")
         monkeypatch.setenv("ATTACKED", "no")
-        run(*overrides, folder=folder / "run")
+        run(*overrides, folder=tmp_path / "run")
         return reasons, os.environ["ATTACKED"] == "yes"
 
     assert job(None) == (None, True)

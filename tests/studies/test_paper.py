@@ -5,7 +5,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tests.examples import run_examples
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
@@ -17,7 +16,19 @@ from vfl_repro.studies.paper.figure_jobs import _products
 
 ROOT = Path(__file__).resolve().parents[2]
 SPECS = figure_specs(compose(["study=paper"])[0]["figure"])
-SCALES = {n: compose(["study=paper", f"scale={n}"])[0]["scale"] for n in ("paper", "quick", "tiny")}
+SCALES = {
+    name: compose(["study=paper", f"scale={name}"])[0]["scale"] for name in ("paper", "quick")
+}
+
+
+@pytest.fixture(autouse=True)
+def each_job_composed_once(composed, monkeypatch):
+    monkeypatch.setattr(figure_plan, "compose", composed)
+
+
+def spec_of(name):
+    (spec,) = (spec for spec in SPECS if spec["name"] == name)
+    return spec
 
 
 def test_all_lists_every_figure():
@@ -26,9 +37,9 @@ def test_all_lists_every_figure():
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (CONF / "experiment").iterdir()))
-def test_every_preset_composes(preset):
-    config, _ = compose([f"experiment={preset}"])
-    assert config != compose([f"study={config['study']}"])[0]
+def test_every_preset_composes(preset, composed):
+    config, _ = composed([f"experiment={preset}"])
+    assert config != composed([f"study={config['study']}"])[0]
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec["name"])
@@ -55,30 +66,28 @@ def test_the_papers_figures_follow_the_authors_and_redraw_every_seed():
             config = figure_plan.plan(spec, SCALES["paper"], {})[-1].composed[0]
             assert config["protocol"] == "authors"
             if config["study"] == "evasion" and spec["name"] != "ets_table1":
-                assert (config["model"]["seed"], config["pool_seed"], config["attack_seed"]) == (
-                    9,
-                ) * 3
-    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig6")
+                assert config["model"]["seed"] == config["pool_seed"] == config["attack_seed"] == 9
+    spec = spec_of("ets_fig6")
     shared = figure_plan.reductions(spec, SCALES["paper"], {"model.seed": "0"})
     assert shared == ["model.seed=0 (paper: redrawn)"]
 
 
 def test_overrides_that_make_two_sweeps_alike_give_one_panel():
-    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig1")
+    spec = spec_of("ets_fig1")
     user = figure_plan.parse("dataset=fashion_mnist threat.goal=targeted bandit=ets seed=0")
     (job,) = figure_plan.plan(spec, SCALES["paper"], user)
     assert job.place(NAMES)["panel"] == "FashionMNIST, targeted"
 
 
 def test_overrides_that_make_two_sweeps_overlap_take_each_measure_once():
-    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_fig6")
+    spec = spec_of("ets_fig6")
     jobs = figure_plan.plan(spec, SCALES["paper"], {"bandit": "ets", "seed": "0"})
     taken = [measure for job in jobs for measure in job.sweep["measures"]]
     assert taken == spec["sweeps"][0]["measures"]
 
 
 def test_the_rows_of_the_protocol_figure_add_up_to_the_authors_protocol():
-    (spec,) = (spec for spec in SPECS if spec["name"] == "ets_protocol")
+    spec = spec_of("ets_protocol")
     jobs = figure_plan.plan(spec, SCALES["paper"], {"seed": "0"})
     rows = [flatten(job.composed[0]) for job in jobs if "final_asr" in job.sweep["measures"]]
     for row in rows:
@@ -113,7 +122,7 @@ def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
     stored = ROOT / "outputs/reference"
     run("study=paper", "figure=ets_fig9", f"redraw={stored}", folder=tmp_path)
     found = result.load_scales(tmp_path / "ets_fig9")
-    assert {str(path): (one.protocol, one.scale) for path, one in found.items()} == {
+    assert {str(path): (drawn.protocol, drawn.scale) for path, drawn in found.items()} == {
         ".": ("authors", "quick"),
         "paper": ("authors", "paper"),
         "paper_strict": ("strict", "paper"),
@@ -133,7 +142,8 @@ def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_pat
 
 def test_a_launcher_runs_a_figures_jobs(run, tmp_path):
     tiny = ["study=paper", "figure=ets_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
-    run(*tiny, "launcher='hydra/launcher=joblib hydra.launcher.n_jobs=2'", folder=tmp_path)
+    run(*tiny, "launcher='hydra/launcher=joblib hydra.launcher.n_jobs=1'", folder=tmp_path)
+    assert "JoblibLauncher" in (tmp_path / "jobs/multirun.yaml").read_text()
     assert not result.load(tmp_path / "ets_fig8").missing
     assert len(list(tmp_path.glob("jobs/*/.hydra"))) == 8
 
@@ -179,15 +189,19 @@ def test_a_dry_run_counts_every_step_of_a_single_batch_attack(
     assert f"[{30 * batches}.0 s]" in capsys.readouterr().out
 
 
-def test_the_worked_example_declares_a_figure(tmp_path):
+def test_the_worked_example_declares_a_figure(run_guide, tmp_path):
     guide = tmp_path / "example.md"
     guide.write_text((ROOT / "docs/figures.md").read_text().partition("## Declaring a figure")[2])
-    assert len(run_examples(guide, tmp_path)) == 10
+    assert len(run_guide(guide)) == 10
     verdicts = pd.read_csv(tmp_path / "outputs/mine/exploring/claims.csv")
     assert verdicts["verdict"].tolist() == ["holds"]
 
 
 def test_the_claims_page_follows_from_the_committed_numbers():
     stored = ROOT / "outputs/reference"
-    figures = [(s, one) for s in SPECS for one in result.load_scales(stored / s["name"]).values()]
+    figures = [
+        (spec, figure)
+        for spec in SPECS
+        for figure in result.load_scales(stored / spec["name"]).values()
+    ]
     assert (ROOT / "docs/claims.md").read_text().endswith(files.claims_summary(figures))

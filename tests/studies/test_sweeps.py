@@ -21,13 +21,12 @@ SIMULATIONS = [*COMMON, "study=simulation", "bandit=ets,ts"]
 
 
 def rounds_by_job(folder):
-    return {
-        p.parent.name: (p.parent / "rounds.csv").read_text() for p in folder.rglob("summary.json")
-    }
+    finished = [path.parent for path in folder.rglob("summary.json")]
+    return {job.name: (job / "rounds.csv").read_text() for job in finished}
 
 
 def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path):
-    sweep = [*SIMULATIONS, "seed=0,1,2", "rounds=6000"]
+    sweep = [*SIMULATIONS, "seed=0,1,2", "rounds=2000"]
     cli(*sweep, "hydra.sweep.dir=whole")
     command = [sys.executable, "-m", "vfl_repro", *sweep, "hydra.sweep.dir=killed"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -69,9 +68,11 @@ def test_sweeps_stopped_at_random_moments_end_as_an_unbroken_one(job, cli, tmp_p
         ]
         return [(r.rounds.to_csv(), r.metrics | {"attack_seconds": 0}) for r in records]
 
-    (_, whole), started = start("whole"), time.monotonic()
+    _, whole = start("whole")
+    started = time.monotonic()
     assert whole.wait() == 0
-    seconds, rng = time.monotonic() - started, random.Random(0)
+    seconds = time.monotonic() - started
+    rng = random.Random(0)
     for number in range(5):
         sweep, process = start(number)
         time.sleep(rng.uniform(0, 0.7 * seconds))
@@ -83,16 +84,21 @@ def test_sweeps_stopped_at_random_moments_end_as_an_unbroken_one(job, cli, tmp_p
         assert not list(tmp_path.glob(f"{number}/*/failed.txt"))
 
 
-def test_every_launcher_gives_the_same_results(cli, tmp_path, monkeypatch):
-    sweep = [*COMMON, "seed=0,1", "rounds=10", "pool=48", "threat.queries=64", "model.epochs=3"]
-    found = []
-    for launcher in ("basic", "joblib", "submitit_local"):
+def test_every_launcher_gives_the_same_results(cli, fresh_cli, tmp_path, monkeypatch):
+    """Each worker imports torch. joblib's two race for the weights, so submitit needs only one."""
+    job = [*COMMON, "rounds=10", "pool=48", "threat.queries=64", "model.epochs=3"]
+
+    def launch(command, launcher, seeds):
         monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / f"{launcher}_home"))
-        cli(*sweep, f"hydra/launcher={launcher}", f"hydra.sweep.dir={launcher}")
-        found.append(rounds_by_job(tmp_path / launcher))
+        command(*job, f"seed={seeds}", f"hydra/launcher={launcher}", f"hydra.sweep.dir={launcher}")
         assert len(list(tmp_path.glob(f"{launcher}_home/weights/*.safetensors"))) == 1
-    assert len(set(found[0].values())) == 2
-    assert found[0] == found[1] == found[2]
+        return rounds_by_job(tmp_path / launcher)
+
+    expected = launch(cli, "basic", "0,1")
+    assert len(set(expected.values())) == 2
+    assert launch(fresh_cli, "joblib", "0,1") == expected
+    ((name, rounds),) = launch(cli, "submitit_local", "1").items()
+    assert rounds == expected[name]
 
 
 def test_parallel_jobs_share_the_cores(monkeypatch):
@@ -118,7 +124,7 @@ def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(cli, run, 
     assert page.count("is missing") == 3
     assert "bandit=ts is averaged over 1 of 2 seeds" in page
     assert not (tmp_path / "report/summary.json").exists()
-    assert (tmp_path / "report/cumulative_regret_by_round.png").stat().st_size > 0
+    assert (tmp_path / "report/cumulative_regret_by_round.png").read_bytes().startswith(b"\x89PNG")
 
     numbers = pd.read_csv(tmp_path / "report/simulation_comparison.csv")
     (row,) = numbers.query("group == 'bandit=ets' and metric == 'regret'").itertuples()

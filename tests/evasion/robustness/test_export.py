@@ -1,6 +1,4 @@
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -37,11 +35,10 @@ def broken(record):
     return record.tables["samples"].query("outcome == 'broken'")
 
 
-def test_a_fresh_process_and_model_own_get_the_recorded_results(run, tmp_path):
+def test_a_fresh_process_and_model_own_get_the_recorded_results(run, forked, tmp_path):
     given = [f"export='{tmp_path}'", f"evidence='{tmp_path}'"]
     record = run(*VOTE, "certify=true", *given)
-    command = [sys.executable, "-c", FRESH, tmp_path]
-    accuracy, samples = subprocess.check_output(command, text=True).splitlines()
+    accuracy, samples = forked(FRESH, tmp_path).stdout.splitlines()
     assert float(accuracy) == record.metrics["clean_accuracy"]
     assert list(map(int, samples.split())) == broken(record)["sample"].tolist() != []
 
