@@ -13,9 +13,23 @@ from vfl_repro.errors import UserError
 from vfl_repro.records.tables import write_table
 
 NAMES = (
-    *("tasks", "attacks", "wide_attacks", "defenses", "bandits", "regret"),
-    *("speed", "sweep", "memory", "scaling", "leakage", "fourier", "inference", "certificates"),
-    *("audit", "ranking", "cuda"),
+    "tasks",
+    "attacks",
+    "wide_attacks",
+    "defenses",
+    "bandits",
+    "regret",
+    "speed",
+    "sweep",
+    "memory",
+    "scaling",
+    "leakage",
+    "fourier",
+    "inference",
+    "certificates",
+    "audit",
+    "ranking",
+    "cuda",
 )
 
 

@@ -23,7 +23,7 @@ class ArtSquare(Attack):
         from art.estimators.classification import BlackBoxClassifierNeuralNetwork
 
         count, width = oracle.embeddings.shape
-        height = max(h for h in range(1, math.isqrt(width) + 1) if width % h == 0)
+        height = max(side for side in range(1, math.isqrt(width) + 1) if width % side == 0)
         # ART's squares never cover the last row or column, so those are padding.
         shape = (1, height + 1, width // height + 1)
         held = np.full((count, width), np.nan, np.float32)
@@ -38,9 +38,8 @@ class ArtSquare(Attack):
 
         def loss(images: np.ndarray, _: np.ndarray) -> np.ndarray:
             samples = sample_numbers(images)
-            points = (images[..., :-1, :-1].reshape(-1, width) - SPACING * samples[:, None]).astype(
-                "f4"
-            )
+            unpadded = images[..., :-1, :-1].reshape(-1, width)
+            points = (unpadded - SPACING * samples[:, None]).astype(np.float32)
             losses = held_loss[samples]
             new = (points != held[samples]).any(1) & (finished(images)[:, 0] == 1)
             if new.any():
@@ -57,8 +56,14 @@ class ArtSquare(Attack):
         )
         centres = np.broadcast_to(SPACING * np.arange(count).reshape(-1, 1, 1, 1), (count, *shape))
         np.random.seed(int(torch.randint(2**31, (), generator=generator)))  # noqa: NPY002
-        # Steps that change nothing are free, so it gets more steps than queries.
-        options = {"max_iter": 2 * self.budget, "p_init": self.share, "batch_size": count}
-        attack = SquareAttack(model, loss=loss, eps=1.0, verbose=False, **options)
+        attack = SquareAttack(
+            model,
+            loss=loss,
+            max_iter=2 * self.budget,  # steps that change nothing cost no query
+            eps=1.0,
+            p_init=self.share,
+            batch_size=count,
+            verbose=False,
+        )
         attack.generate(centres.astype(np.float32), np.tile([1.0, 0.0], (count, 1)))
         return torch.from_numpy(np.nan_to_num(held)).to(oracle.device)

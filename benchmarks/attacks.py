@@ -12,7 +12,17 @@ import pandas as pd
 
 from benchmarks import common
 from benchmarks.art_square import ArtSquare
-from benchmarks.common import SEEDS, TUNING_SEED, Row, attack_outer_pair, over_seeds, victim
+from benchmarks.common import (
+    SEEDS,
+    TUNING_SEED,
+    Row,
+    attack_outer_pair,
+    grid,
+    interval_row,
+    over_seeds,
+    spelt,
+    victim,
+)
 from vfl_repro.analysis.statistics import Interval, wilson
 from vfl_repro.analysis.style import COLOURS, log_scale, plot_band, styled
 from vfl_repro.errors import UserError
@@ -21,12 +31,6 @@ from vfl_repro.evasion import Attack, Corner, LabelSearch, Nes, SignHunter, Squa
 THREATS = (("targeted", 0.3), ("untargeted", 0.15))
 BUDGETS = (10, 25, 50, 100, 250, 500, 1000, 2000)
 Grids = dict[str, tuple[Callable[..., Attack], list[dict[str, Any]]]]
-
-
-def grid(**choices: tuple[Any, ...]) -> list[dict[str, Any]]:
-    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
-
-
 GRIDS: Grids = {
     "nes, authors' settings": (Nes, [{}]),
     "nes, tuned": (Nes, grid(sigma=(0.01, 0.1), step=(0.25, 0.5, 1.0), momentum=(0.9, 1.0))),
@@ -53,9 +57,9 @@ class Plan:
 
 
 PLANS = (
-    Plan("FashionMNIST, small model", common.SMALL, 256, 256, 2000),
-    Plan("Credit", common.CREDIT, 256, 256, 2000),
-    Plan("IMDB (2,000 reviews, MiniLM)", common.IMDB, 64, 64, 1000),
+    Plan("FashionMNIST, small model", common.SMALL, pool=256, tuning_pool=256, tuning_budget=2000),
+    Plan("Credit", common.CREDIT, pool=256, tuning_pool=256, tuning_budget=2000),
+    Plan("IMDB (2,000 reviews, MiniLM)", common.IMDB, pool=64, tuning_pool=64, tuning_budget=1000),
 )
 
 
@@ -71,7 +75,7 @@ def measure(plan: Plan, grids: Grids) -> list[Row]:
         threat = Threat(goal, beta=beta, queries=plan.tuning_budget)
         settings = _tuned(plan, kind, candidates, threat)
         where = {"model": plan.name, "goal": goal, "beta": beta, "attack": name}
-        where |= {"settings": " ".join(f"{k}={v}" for k, v in settings.items())}
+        where |= {"settings": spelt(settings)}
         for budget, values in _curves(plan, kind(**settings), goal, beta).items():
             size = {"seeds": len(plan.seeds), "samples": plan.pool, "budget": budget}
             rows.append(where | size | _interval(values))
@@ -82,9 +86,9 @@ def measure(plan: Plan, grids: Grids) -> list[Row]:
 def _interval(successes: list[np.ndarray]) -> Row:
     """Over seeds, or with only one over its samples."""
     if len(successes) > 1:
-        return over_seeds([one.mean() for one in successes])
-    parts = wilson(successes[0].sum(), len(successes[0]))
-    return dict(zip(("asr", "asr_low", "asr_high"), np.round(parts, 4), strict=True))
+        return over_seeds([of_seed.mean() for of_seed in successes])
+    (only,) = successes
+    return interval_row("asr", *wilson(only.sum(), len(only)))
 
 
 def _tuned(
@@ -92,7 +96,9 @@ def _tuned(
 ) -> dict[str, Any]:
     def score(settings: dict[str, Any]) -> tuple[float, float]:
         target = victim(plan.model, "validation")
-        found = attack_outer_pair(target, kind(**settings), threat, TUNING_SEED, plan.tuning_pool)
+        found = attack_outer_pair(
+            target, kind(**settings), threat, seed=TUNING_SEED, pool=plan.tuning_pool
+        )
         return found.success.mean(), -found.queries.mean()
 
     return max(candidates, key=score) if len(candidates) > 1 else candidates[0]
@@ -101,9 +107,11 @@ def _tuned(
 def _curves(plan: Plan, attack: Attack, goal: str, beta: float) -> dict[int, list[np.ndarray]]:
     """Each seed's successes at each budget."""
     curves: dict[int, list[np.ndarray]] = {}
-    for budget, seed in product(plan.fresh if attack.has_memory else BUDGETS[-1:], plan.seeds):
+    # Without memory, one run at the largest budget tells what each smaller one would find.
+    budgets = plan.fresh if attack.has_memory else BUDGETS[-1:]
+    for budget, seed in product(budgets, plan.seeds):
         threat = Threat(goal, beta=beta, queries=budget)
-        found = attack_outer_pair(victim(plan.model), attack, threat, seed, plan.pool)
+        found = attack_outer_pair(victim(plan.model), attack, threat, seed=seed, pool=plan.pool)
         for cut in [budget] if attack.has_memory else BUDGETS:
             curves.setdefault(cut, []).append(found.success & (found.queries <= cut))
     return curves
@@ -117,9 +125,8 @@ def draw(table: pd.DataFrame, path: Path) -> None:
     with styled():
         figure = Figure(figsize=(8, 0.7 + 2.5 * len(models)), layout="constrained")
         panels = figure.subplots(len(models), len(THREATS), squeeze=False)
-        for ((model, goal, beta), panel), axes in zip(
-            table.groupby(["model", "goal", "beta"], sort=False), panels.flat, strict=True
-        ):
+        cases = table.groupby(["model", "goal", "beta"], sort=False)
+        for ((model, goal, beta), panel), axes in zip(cases, panels.flat, strict=True):
             for attack, rows in panel.groupby("attack", sort=False):
                 colour = COLOURS[list(GRIDS).index(attack)]
                 band = Interval(rows["asr"], rows["asr_low"], rows["asr_high"])

@@ -35,5 +35,10 @@ def measure(name: str) -> Row:
         record, seconds = timed(lambda: run_job(config, folder, choices, overrides))
     assert record is not None
     findings = record.tables["findings"]
-    counts = {"parties": len(record.details["client_names"]), "findings": len(findings)}
-    return {"task": name, **counts, "fixes": findings["fix"].count(), "seconds": round(seconds)}
+    return {
+        "task": name,
+        "parties": len(record.details["client_names"]),
+        "findings": len(findings),
+        "fixes": findings["fix"].count(),
+        "seconds": round(seconds),
+    }

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.attacks import grid
-from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, over_seeds, victim
+from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, grid, over_seeds, spelt, victim
 from vfl_repro import bandits
 from vfl_repro.bandits import Arms, Bandit
 from vfl_repro.bandits.simulation import GaussianArms, simulate
@@ -18,7 +17,11 @@ from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.callback import arrivals
 from vfl_repro.evasion.settings import Settings
 
+# Plays a bandit with a seed, and gives the true mean of the arm played in each round.
+Play = Callable[[Bandit, int], np.ndarray]
+
 CLIENTS = 16
+TUNING_SEEDS = range(TUNING_SEED, TUNING_SEED + 3)
 BUDGET = 100
 LATE = slice(275, 300)
 POOL = 256
@@ -77,13 +80,13 @@ class Replay:
 
 def run() -> list[Row]:
     logging.getLogger("vfl_repro.bandits").setLevel(logging.ERROR)  # short warm-ups are intended
-    tuning = Replay("validation", 4, 0.15)
+    tuning = Replay("validation", corrupt=4, beta=0.15)
     tuned = _tune(lambda bandit, seed: tuning.play(bandit, seed, ROUNDS))
-    four = Replay("test", 4, 0.15)
+    four = Replay("test", corrupt=4, beta=0.15)
     best = max(four.asr(arm) for arm in range(four.arms.count))
     rows = _rows("C=4", tuned, lambda bandit, seed: four.play(bandit, seed, ROUNDS), best)
 
-    eight = Replay("test", 8, 0.1)
+    eight = Replay("test", corrupt=8, beta=0.1)
     rows += _rows("C=8", tuned, lambda bandit, seed: eight.play(bandit, seed, HALF_ROUNDS))
 
     problem = GaussianArms(Arms(CLIENTS, 4), variance=0.01, shuffle_seed=0)
@@ -94,13 +97,14 @@ def run() -> list[Row]:
     return rows + _rows("no structure", _tune(unstructured), unstructured, problem.means.max())
 
 
-Play = Callable[[Bandit, int], np.ndarray]
-
-
 def _tune(play: Play) -> dict[str, dict[str, Any]]:
+    """Each policy's settings with the most reward."""
     tuned = {}
     for name, (kind, candidates) in POLICIES.items():
-        scores = [sum(play(kind(**c), TUNING_SEED + i).sum() for i in range(3)) for c in candidates]
+        scores = [
+            sum(play(kind(**settings), seed).sum() for seed in TUNING_SEEDS)
+            for settings in candidates
+        ]
         tuned[name] = candidates[int(np.argmax(scores))]
         print(name, tuned[name], flush=True)
     return tuned
@@ -117,7 +121,7 @@ def _rows(
     best = best or max(values.max() for values in played.values())
     return [
         {"setting": setting, "rounds": values.shape[1], "best": round(best, 4), "bandit": name}
-        | {"settings": " ".join(f"{key}={value}" for key, value in tuned[name].items())}
+        | {"settings": spelt(tuned[name])}
         | over_seeds(values[:, LATE].mean(1) / best, "share_of_best_at_300")
         | over_seeds((best - values).sum(1), "regret")
         for name, values in played.items()

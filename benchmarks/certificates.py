@@ -20,15 +20,19 @@ def _measure(beta: float) -> Row:
     settings = Settings(pool=POOL, store=False)
     attacker = Attacker(victim(SMALL), Server(), Nes(), threat, settings)
     right = attacker.attackable
-    standing, cheap = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))
+    standing, crown_seconds = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))
     by_crown = standing.certified.mean()
-    attacks = timed(lambda: standing.attack(["white_box"]))[1]
-    dear = timed(standing.tighten)[1]
+    _, attack_seconds = timed(lambda: standing.attack(["white_box"]))
+    _, tightening_seconds = timed(standing.tighten)
     robust = (right & ~standing.fallen).mean()
     certified = standing.certified.mean()
     shares = {"accuracy": right.mean(), "robust": robust, "certified": certified}
     shares |= {"undecided": robust - certified, "certified_by_crown": by_crown}
-    seconds = {"crown_s": cheap, "attack_s": attacks, "alpha_and_branching_s": dear}
+    seconds = {
+        "crown_s": crown_seconds,
+        "attack_s": attack_seconds,
+        "alpha_and_branching_s": tightening_seconds,
+    }
     return (
         {"beta": beta, "samples": len(right), "arms": attacker.arms.count}
         | {name: round(float(share), 3) for name, share in shares.items()}

@@ -1,10 +1,11 @@
-"""What the evasion benchmarks share: victims, timed runs and intervals over seeds."""
+"""What the benchmarks share: jobs, victims, timed runs and intervals over seeds."""
 
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +38,19 @@ IMDB = (
 
 def overrides(text: str) -> list[str]:
     root = os.environ.get("VFL_REPRO_DATA")
-    return [*text.split(), "logger=none", *([f"data_root='{root}'"] if root else [])]
+    arguments = [*text.split(), "logger=none"]
+    if root:
+        arguments.append(f"data_root='{root}'")
+    return arguments
+
+
+def grid(**choices: tuple[Any, ...]) -> list[dict[str, Any]]:
+    """Every combination of the choices, as keywords."""
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def spelt(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={value}" for key, value in settings.items())
 
 
 def record(text: str) -> Record:
@@ -59,6 +72,7 @@ def attack_outer_pair(
     target: Victim,
     attack: Attack,
     threat: Threat,
+    *,
     seed: int,
     pool: int,
     batch: int = 128,
@@ -70,7 +84,8 @@ def attack_outer_pair(
     arm = attacker.arms.number([0, attacker.arms.clients - 1])
     samples = np.flatnonzero(attacker.attackable)
     size = batch if attack.has_memory else pool
-    parts = [attacker.outcomes(arm, samples[i : i + size]) for i in range(0, len(samples), size)]
+    batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+    parts = [attacker.outcomes(arm, chosen) for chosen in batches]
     success = np.concatenate([part.success for part in parts])
     return Outcomes(success, np.concatenate([part.queries for part in parts]))
 
@@ -78,15 +93,21 @@ def attack_outer_pair(
 def over_seeds(values: Sequence[float], name: str = "asr") -> Row:
     """The mean with a percentile bootstrap's interval. A missing value counts as the mean."""
     centre = np.nanmean(values)
-    ends = (np.nan, np.nan)
+    low = high = np.nan
     if len(values) > 1:
         filled = np.nan_to_num(values, nan=centre)
         found = bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)
-        ends = found.confidence_interval
-    mean, low, high = (round(float(part), 4) for part in (centre, *ends))
-    return {name: mean, f"{name}_low": low, f"{name}_high": high}
+        low, high = found.confidence_interval
+    return interval_row(name, centre, low, high)
+
+
+def interval_row(name: str, centre: float, low: float, high: float) -> Row:
+    row = {name: centre, f"{name}_low": low, f"{name}_high": high}
+    return {key: round(float(value), 4) for key, value in row.items()}
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """The result of `work`, and its CPU seconds."""
     started = time.process_time()
-    return work(), time.process_time() - started
+    result = work()
+    return result, time.process_time() - started

@@ -2,8 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
-from benchmarks.common import SEEDS, SMALL, TUNING_SEED, Row, attack_outer_pair, over_seeds, victim
+from benchmarks.common import (
+    SEEDS,
+    SMALL,
+    TUNING_SEED,
+    Row,
+    attack_outer_pair,
+    over_seeds,
+    spelt,
+    victim,
+)
 from vfl_repro import evasion
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -26,7 +36,7 @@ DEFENSES: dict[str, Callable[[], Server]] = {
 }
 # Settings to choose from on validation samples: larger moves survive noise and repeat guards.
 ATTACKS: dict[str, list[Attack]] = {
-    "nes": [evasion.Nes(sigma=s, step=0.5, momentum=0.9) for s in (0.1, 1.0)],
+    "nes": [evasion.Nes(sigma=sigma, step=0.5, momentum=0.9) for sigma in (0.1, 1.0)],
     "sign_hunter": [evasion.SignHunter()],
     "square": [evasion.Square(share) for share in (0.1, 0.5)],
     "label_search": [evasion.LabelSearch()],
@@ -50,20 +60,20 @@ def run() -> list[Row]:
 
 
 def _measure(options: list[Attack], make: Callable[[], Server]) -> Row:
-    def asr(choice: tuple[Attack, int], split: str, seed: int, pool: int) -> float:
-        threat = Threat("untargeted", beta=BETA, queries=BUDGET, repeats=choice[1])
-        found = attack_outer_pair(
-            victim(SMALL, split), choice[0], threat, seed, pool, server=make()
-        )
+    """The ASR of the option, and the number of repeats, that do best on validation samples."""
+
+    def asr(attack: Attack, repeats: int, split: str, seed: int) -> float:
+        threat = Threat("untargeted", beta=BETA, queries=BUDGET, repeats=repeats)
+        pool = POOL if split == "test" else TUNING_POOL
+        target = victim(SMALL, split)
+        found = attack_outer_pair(target, attack, threat, seed=seed, pool=pool, server=make())
         return float(found.success.mean())
 
     averaged = make().randomised and not options[0].white_box
-    choices = [
-        (attack, repeats) for attack in options for repeats in (REPEATS if averaged else [1])
-    ]
-    best = choices[0]
+    choices = list(product(options, REPEATS if averaged else [1]))
+    attack, repeats = choices[0]
     if len(choices) > 1:
-        best = max(choices, key=lambda choice: asr(choice, "validation", TUNING_SEED, TUNING_POOL))
-    settings = " ".join(f"{k}={v}" for k, v in vars(best[0]).items() if k[0] != "_")
-    values = [asr(best, "test", seed, POOL) for seed in SEEDS]
-    return {"settings": settings, "repeats": best[1]} | over_seeds(values)
+        attack, repeats = max(choices, key=lambda choice: asr(*choice, "validation", TUNING_SEED))
+    settings = {key: value for key, value in vars(attack).items() if not key.startswith("_")}
+    values = [asr(attack, repeats, "test", seed) for seed in SEEDS]
+    return {"settings": spelt(settings), "repeats": repeats} | over_seeds(values)

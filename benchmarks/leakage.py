@@ -40,9 +40,9 @@ def run() -> Iterator[Row]:
         trial.run()
         timeline = trial.timeline().round(2)
         timeline["first_at_goal"] = (timeline["psnr"] >= GOAL).cumsum() == 1
-        yield from timeline.assign(inversion=name, data_checksum=data.checksum[:12]).to_dict(
-            "records"
-        )
+        timeline["inversion"] = name
+        timeline["data_checksum"] = data.checksum[:12]
+        yield from timeline.to_dict("records")
 
 
 def draw(table: pd.DataFrame, path: Path) -> None:

@@ -1,6 +1,7 @@
 """Whether the audit finds a planted weak partner, in federations trained on made-up data."""
 
 import numpy as np
+import pandas as pd
 import torch
 
 from benchmarks.common import Row
@@ -26,13 +27,12 @@ WEIGHTS = {"planted": 3.0, "alike": 1.0}
 def run() -> list[Row]:
     rows = []
     for case, weight in WEIGHTS.items():
-        found = np.array([_ranking(weight, seed) for seed in SEEDS]).sum(0)
-        counts = zip(("planted_first", "tie", "all_tied", "trusted_named"), found, strict=True)
-        rows.append({"case": case, "seeds": len(SEEDS), **dict(counts)})
+        found = pd.DataFrame([_ranking(weight, seed) for seed in SEEDS])
+        rows.append({"case": case, "seeds": len(SEEDS)} | found.sum().to_dict())
     return rows
 
 
-def _ranking(weight: float, seed: int) -> tuple[bool, ...]:
+def _ranking(weight: float, seed: int) -> dict[str, bool]:
     rng = np.random.default_rng(seed)
     planted = 1 + seed % 3
     shares = rng.normal(size=(len(NAMES), ROWS, 4)).astype(np.float32)
@@ -48,4 +48,9 @@ def _ranking(weight: float, seed: int) -> tuple[bool, ...]:
     table = rank(target, Scope({"trusted": ["trusted"]}, NAMES))
     names = table["party"].tolist()
     tied = table["tied"]
-    return names[0] == NAMES[planted], tied.sum() > 1, tied.all(), "trusted" in names
+    return {
+        "planted_first": names[0] == NAMES[planted],
+        "tie": tied.sum() > 1,
+        "all_tied": tied.all(),
+        "trusted_named": "trusted" in names,
+    }

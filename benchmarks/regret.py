@@ -7,6 +7,8 @@ from vfl_repro.bandits import Arms, Bandit, EmpiricalMaxTS, ThompsonSampling
 from vfl_repro.bandits.simulation import GaussianArms, simulate
 
 ROUNDS = 5000
+SEEDS = range(20)
+TUNING_SEEDS = range(100, 110)
 SCALES = (0.1, 0.15, 0.2, 0.3, 0.5, 1.0)
 
 
@@ -15,28 +17,31 @@ def run() -> list[Row]:
     rows = []
     for posterior, warmup in product(("variance", "std"), (None, 150, 200, 300, 500, 800)):
         bandit = EmpiricalMaxTS(warmup, posterior) if warmup else ThompsonSampling(posterior)
-        regrets = [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in range(20)]
+        regrets = _regrets(bandit, problem, SEEDS)
         name = f"E-TS, t0={warmup}" if warmup else "TS"
         rows.append({"posterior": posterior, "bandit": name} | over_seeds(regrets, "regret"))
     return rows + _tuned(problem)
 
 
+def _regrets(bandit: Bandit, problem: GaussianArms, seeds: range) -> list[float]:
+    return [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in seeds]
+
+
 def _tuned(problem: GaussianArms) -> list[Row]:
     """Each policy at the posterior width, and warm-up, that is best on ten other seeds."""
-
-    def regrets(bandit: Bandit, seeds: range) -> list[float]:
-        return [simulate(bandit, problem, ROUNDS, seed)["regret"].iloc[-1] for seed in seeds]
-
     candidates: dict[str, dict[str, Bandit]] = {
-        "TS": {f"scale={s}": ThompsonSampling(scale=s) for s in SCALES},
+        "TS": {f"scale={scale}": ThompsonSampling(scale=scale) for scale in SCALES},
         "E-TS": {
-            f"t0={t}, scale={s}": EmpiricalMaxTS(t, scale=s) for t in (150, 300) for s in SCALES
+            f"t0={warmup}, scale={scale}": EmpiricalMaxTS(warmup, scale=scale)
+            for warmup, scale in product((150, 300), SCALES)
         },
     }
     rows = []
     for name, options in candidates.items():
-        scores = {key: sum(regrets(one, range(100, 110))) for key, one in options.items()}
-        best = min(scores, key=scores.__getitem__)
+        scores = {
+            key: sum(_regrets(bandit, problem, TUNING_SEEDS)) for key, bandit in options.items()
+        }
+        best = min(scores, key=lambda key: scores[key])
         row = {"posterior": "variance, tuned", "bandit": f"{name}, {best}"}
-        rows.append(row | over_seeds(regrets(options[best], range(20)), "regret"))
+        rows.append(row | over_seeds(_regrets(options[best], problem, SEEDS), "regret"))
     return rows

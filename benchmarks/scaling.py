@@ -4,22 +4,64 @@ Each figure comes from a fresh process with one thread and an empty cache. A rea
 the fastest of three and leave out Python's start and the imports. A whole run's include everything.
 """
 
-import json
-import os
-import resource
-import runpy
-import subprocess
-import sys
 import tempfile
-import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+
+from benchmarks.common import Row
+from benchmarks.processes import Cost, command_cost, run_python
 
 REAL_SIM_ROWS = 72_309
 REAL_SIM_WIDTH = 20_958
 REAL_SIM_PER_ROW = 52  # a sample of 3,000 real rows has 48 values a row
 SHORT_RUN = ("rounds=5", "threat.queries=100", "model.epochs=1", "logger=none", "threads=1")
+TABLE_SIZES = (30_000, 300_000)
+LIBSVM_SIZES = (7_231, REAL_SIM_ROWS)
+TRIES = 3
+READ = """
+import sys
+from benchmarks.processes import cost_so_far, report
+from vfl_repro.data import Libsvm, Table
+
+def load(path):
+    dataset = Table(path=path, label="y") if sys.argv[1] == "table" else Libsvm(path=path)
+    dataset.load()
+
+load(sys.argv[2])  # a tiny file, which triggers the imports
+before = cost_so_far()
+load(sys.argv[3])
+after = cost_so_far()
+report([after.cpu_seconds - before.cpu_seconds, after.peak_mb - before.peak_mb])
+"""
+
+
+def run() -> list[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        rows = _measure(folder, "table", write_table, TABLE_SIZES)
+        rows += _measure(folder, "libsvm", write_libsvm, LIBSVM_SIZES)
+        cost = short_run(folder / f"libsvm_{REAL_SIM_ROWS}", ["dataset=real_sim", "model=paper"])
+    job = "model=paper, 1 epoch, synthetic file of Real-sim's shape"
+    return rows + compared(job, {REAL_SIM_ROWS: cost})
+
+
+def _measure(
+    folder: Path, kind: str, write: Callable[[Path, int], None], sizes: Sequence[int]
+) -> list[Row]:
+    tiny = folder / f"{kind}_tiny"
+    write(tiny, 40)
+    dataset = ["dataset=table", "dataset.label=y"] if kind == "table" else ["dataset=libsvm"]
+    reading = {}
+    running = {}
+    for size in sizes:
+        path = folder / f"{kind}_{size}"
+        write(path, size)
+        reading[size] = min(reader_cost(kind, tiny, path) for _ in range(TRIES))
+        running[size] = short_run(path, dataset)
+    rows = compared(f"{kind} reader, synthetic", reading)
+    return rows + compared(f"{kind} short run, synthetic", running)
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -47,91 +89,28 @@ def write_libsvm(path: Path, rows: int) -> None:
             print(label, " ".join(f"{index}:{value:.16g}" for index, value in pairs), file=file)
 
 
-def peak_mb() -> float:
-    status = Path("/proc/self/status")
-    if status.exists():  # on Linux, ru_maxrss starts from the parent's size
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+def reader_cost(kind: str, tiny: Path, path: Path) -> Cost:
+    with tempfile.TemporaryDirectory() as home:
+        return Cost(*run_python(READ, [kind, tiny, path], Path(home)))
 
 
-def measure_here(job: str, *arguments: str) -> None:
-    """Do one job and print its CPU seconds and peak megabytes as the last line."""
-    seconds = megabytes = 0.0
-    if job == "command":
-        sys.argv = ["vfl-repro", *arguments]
-        try:
-            runpy.run_module("vfl_repro", run_name="__main__")
-        except SystemExit as end:
-            if end.code:
-                raise
-    else:
-        from vfl_repro.data import Libsvm, Table
-
-        tiny, full = (
-            Table(path=path, label="y") if job == "table" else Libsvm(path=path)
-            for path in arguments
-        )
-        tiny.load()  # triggers the imports
-        seconds = time.process_time()
-        megabytes = peak_mb()
-        full.load()
-    print(json.dumps([time.process_time() - seconds, peak_mb() - megabytes]))
+def short_run(path: Path, dataset: Sequence[str]) -> Cost:
+    with tempfile.TemporaryDirectory() as home:
+        arguments = [*dataset, f"dataset.path='{path}'", *SHORT_RUN, f"hydra.run.dir={home}/run"]
+        return command_cost(arguments, home=Path(home))
 
 
-def measure(folder: Path, *arguments: object) -> dict:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        env = os.environ | {"VFL_REPRO_HOME": scratch, "OMP_NUM_THREADS": "1"}
-        command = [sys.executable, Path(__file__).resolve(), *map(str, arguments)]
-        result = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(result.stderr)
-    seconds, megabytes = json.loads(result.stdout.splitlines()[-1])
-    return {"cpu_seconds": round(seconds, 2), "peak_mb": round(megabytes)}
-
-
-def fastest(folder: Path, *arguments: object) -> dict:
-    tries = (measure(folder, *arguments) for _ in range(3))
-    return min(tries, key=lambda figure: figure["cpu_seconds"])
-
-
-def compared(job: str, sizes: tuple[int, ...], figures: list[dict]) -> list[dict]:
-    """Result rows, each with its cost as a multiple of the first one's."""
+def compared(job: str, costs: Mapping[int, Cost]) -> list[Row]:
+    """A row for each size of file, with its cost also as a multiple of the smallest one's."""
+    smallest = costs[min(costs)]
     return [
-        {"job": job, "rows": rows, **figure}
-        | {
-            "time_ratio": round(figure["cpu_seconds"] / figures[0]["cpu_seconds"], 1),
-            "memory_ratio": round(figure["peak_mb"] / figures[0]["peak_mb"], 1),
+        {
+            "job": job,
+            "rows": size,
+            "cpu_seconds": round(cost.cpu_seconds, 2),
+            "peak_mb": round(cost.peak_mb),
+            "time_ratio": round(cost.cpu_seconds / smallest.cpu_seconds, 1),
+            "memory_ratio": round(cost.peak_mb / smallest.peak_mb, 1),
         }
-        for rows, figure in zip(sizes, figures, strict=True)
+        for size, cost in costs.items()
     ]
-
-
-def run() -> list[dict]:
-    results = []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for kind, write, sizes, keys in (
-            ("table", write_table, (30_000, 300_000), ("dataset.label=y",)),
-            ("libsvm", write_libsvm, (7_231, REAL_SIM_ROWS), ()),
-        ):
-            tiny, *paths = (folder / f"{kind}_{rows}" for rows in (40, *sizes))
-            for path, rows in zip((tiny, *paths), (40, *sizes), strict=True):
-                write(path, rows)
-            figures = [fastest(folder, kind, tiny, path) for path in paths]
-            results += compared(f"{kind} reader, synthetic", sizes, figures)
-            command = ("command", f"dataset={kind}", *keys, *SHORT_RUN)
-            figures = [measure(folder, *command, f"dataset.path='{path}'") for path in paths]
-            results += compared(f"{kind} short run, synthetic", sizes, figures)
-        path = folder / f"libsvm_{REAL_SIM_ROWS}"
-        command = ("command", "dataset=real_sim", "model=paper", *SHORT_RUN)
-        figure = measure(folder, *command, f"dataset.path='{path}'")
-        job = "model=paper, 1 epoch, synthetic file of Real-sim's shape"
-        results += compared(job, (REAL_SIM_ROWS,), [figure])
-    return results
-
-
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        measure_here(*sys.argv[1:])
-    else:
-        print(*run(), sep="\n")

@@ -4,6 +4,7 @@ import copy
 import os
 import tempfile
 from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -23,10 +24,18 @@ CLIENTS = (0, 6)
 TABLE_POOL = 256
 TABLE_ARMS = (0, 1)
 BRIEFLY = "dataset.samples=4000 model.epochs=1"  # the weights' values do not change the speed
-# The overrides, the bare model's batch sizes and rows, and the steps of NES.
+
+
+class Case(NamedTuple):
+    overrides: str
+    batch_sizes: tuple[int, ...]  # of the bare model, which gets its best one
+    rows: int  # that the bare model is timed on
+    steps: int  # of NES
+
+
 MODELS = {
-    "small": (SMALL, (256, 512, 1024, 2048, 4096), 500_000, 95),
-    "paper": (f"{WIDE} {BRIEFLY}", (128, 256, 512), 4096, 1),
+    "small": Case(SMALL, batch_sizes=(256, 512, 1024, 2048, 4096), rows=500_000, steps=95),
+    "paper": Case(f"{WIDE} {BRIEFLY}", batch_sizes=(128, 256, 512), rows=4096, steps=1),
 }
 
 
@@ -41,7 +50,6 @@ def bare_rate(target: Victim, size: int, rows: int) -> float:
 
 def straightforward_rate(target: Victim, steps: int) -> float:
     """NES with one forward per probe over the whole batch, autograd on, finished samples kept."""
-
     model = copy.deepcopy(target.top.model).requires_grad_(True)
     clean = target.embeddings[:BATCH]
     columns = target.columns(CLIENTS)
@@ -81,22 +89,26 @@ def table_rate(target: Victim, threat: Threat) -> float:
 
 
 def run() -> list[Row]:
-    return [_measure(name, victim(text), *sizes) for name, (text, *sizes) in MODELS.items()]
+    return [_measure(name, case) for name, case in MODELS.items()]
 
 
-def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps: int) -> Row:
+def _measure(name: str, case: Case) -> Row:
     """They take turns, and each keeps its median. Nothing comes from the store."""
+    target = victim(case.overrides)
+    queries = case.steps * (POPULATION + 1)
     # Chosen first and then timed afresh: the best of many short timings is partly luck.
-    size = max(sizes, key=lambda size: bare_rate(target, size, rows))
-    threat = Threat("targeted", beta=BETA, queries=steps * (POPULATION + 1) + 1)
+    size = max(case.batch_sizes, key=lambda size: bare_rate(target, size, case.rows))
+    threat = Threat("targeted", beta=BETA, queries=queries + 1)
     rates = []
     for _ in range(REPEATS):
         attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
         arm = attacker.arms.number(CLIENTS)
         samples = np.flatnonzero(attacker.attackable)
         found, seconds = timed(partial(attacker.outcomes, arm, samples))
-        ours = (found.queries.sum() / seconds, 1 / seconds, table_rate(target, threat))
-        rates.append((bare_rate(target, size, rows), straightforward_rate(target, steps), *ours))
+        table = table_rate(target, threat)
+        bare = bare_rate(target, size, case.rows)
+        baseline = straightforward_rate(target, case.steps)
+        rates.append((bare, baseline, found.queries.sum() / seconds, 1 / seconds, table))
     bare, baseline, nes, rounds, table = np.median(rates, axis=0)
     return {
         "model": name,
@@ -106,5 +118,5 @@ def _measure(name: str, target: Victim, sizes: tuple[int, ...], rows: int, steps
         "nes_over_bare": round(nes / bare, 3),
         "table_per_second": round(table),
         "table_over_bare": round(table / bare, 3),
-        "round_speedup": round(rounds * steps * (POPULATION + 1) * BATCH / baseline, 2),
+        "round_speedup": round(rounds * queries * BATCH / baseline, 2),
     }

@@ -5,16 +5,14 @@ three hours; SWEEP_POOL measures a smaller one, from which 256 is then extrapola
 """
 
 import os
-import resource
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.common import SMALL, WIDE, Row, overrides, victim
+from benchmarks.processes import command_cost
 from benchmarks.speed import BATCH, straightforward_rate
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -34,7 +32,8 @@ def run() -> list[Row]:
     baseline = JOBS * ROUNDS * BATCH * BUDGET / straightforward_rate(target, steps=3)
     with tempfile.TemporaryDirectory() as home:
         shutil.copytree(cache.folder("weights"), Path(home, "weights"))
-        cold, warm = (_sweep_seconds(Path(home), name, pool) for name in ("cold", "warm"))
+        cold = _sweep_seconds(Path(home), "cold", pool)
+        warm = _sweep_seconds(Path(home), "warm", pool)
     rows = [{"what": "baseline, extrapolated", "cpu_seconds": round(baseline)}]
     rows.append({"what": "warm store", "cpu_seconds": round(warm)})
     for size in sorted({pool, POOL, len(target.labels)}):
@@ -46,17 +45,9 @@ def run() -> list[Row]:
     return [*rows, _pool_error()]
 
 
-def _spent() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-
 def _sweep_seconds(home: Path, name: str, pool: int) -> float:
     arguments = overrides(f"{SWEEP} pool={pool} plots=false hydra.sweep.dir={home / name}")
-    before = _spent()
-    environment = os.environ | {"VFL_REPRO_HOME": str(home)}
-    command = [sys.executable, "-m", "vfl_repro", "-m", *arguments]
-    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
-    return _spent() - before
+    return command_cost(["-m", *arguments], home=home).cpu_seconds
 
 
 def _pool_error() -> Row:
@@ -67,7 +58,8 @@ def _pool_error() -> Row:
     truth = wins.mean(1)
     rng = np.random.default_rng(0)
     sizes = rng.binomial(POOL, attacker.attackable.mean(), 1000)
-    pools = np.array([wins[:, rng.choice(len(samples), n, replace=False)].mean(1) for n in sizes])
+    drawn = [rng.choice(len(samples), size, replace=False) for size in sizes]
+    pools = np.array([wins[:, pool].mean(1) for pool in drawn])
     return {
         "what": f"error of a pool of {POOL}, small model",
         "asr_rms_error": round(float(np.sqrt(((pools - truth) ** 2).mean())), 4),

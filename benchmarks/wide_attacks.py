@@ -1,19 +1,35 @@
 """The attacks on the paper's wide FashionMNIST model, where a query costs 500 times more."""
 
 from benchmarks import attacks
-from benchmarks.attacks import Plan, draw, grid
-from benchmarks.common import WIDE, Row
-from vfl_repro.evasion import Nes, WhiteBox
+from benchmarks.art_square import ArtSquare
+from benchmarks.attacks import Plan, draw
+from benchmarks.common import WIDE, Row, grid
+from vfl_repro.evasion import Nes, Square, WhiteBox
 
 __all__ = ["draw", "run"]
 
-FEW = Plan("FashionMNIST, paper's model", WIDE, 24, 8, 300, (2000,), range(1))
+FEW = Plan(
+    "FashionMNIST, paper's model",
+    WIDE,
+    pool=24,
+    tuning_pool=8,
+    tuning_budget=300,
+    fresh=(2000,),
+    seeds=range(1),
+)
 # An attack with memory needs many samples to learn from, which small budgets can afford.
-MANY = Plan("FashionMNIST, paper's model, fresh runs", WIDE, 64, 8, 100, fresh=(50, 100))
+MANY = Plan(
+    "FashionMNIST, paper's model, fresh runs",
+    WIDE,
+    pool=64,
+    tuning_pool=8,
+    tuning_budget=100,
+    fresh=(50, 100),
+)
 GRIDS = attacks.GRIDS | {
     "nes, tuned": (Nes, grid(sigma=(0.1, 0.5), step=(0.25, 1.0), momentum=(0.9,))),
-    "square": (attacks.GRIDS["square"][0], [{"share": 0.1}]),
-    "ART's square": (attacks.GRIDS["ART's square"][0], [{"share": 0.1, "budget": 2000}]),
+    "square": (Square, [{"share": 0.1}]),
+    "ART's square": (ArtSquare, [{"share": 0.1, "budget": 2000}]),
     "white_box": (WhiteBox, [{"restarts": 10}]),
 }
 

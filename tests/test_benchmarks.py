@@ -2,9 +2,9 @@
 
 import dataclasses
 import importlib
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -13,7 +13,10 @@ from benchmarks import common, leakage_table
 from benchmarks.__main__ import NAMES
 from vfl_repro.studies import configs, sweeps
 
+REFERENCE = Path(__file__).parents[1] / "outputs/reference/benchmarks"
 REPLACED = ("dataset=", "dataset.samples", "dataset.encoder", "model=", "model.top")
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="they read POSIX resource usage")
 
 
 @pytest.fixture
@@ -35,6 +38,28 @@ def tiny(monkeypatch):
 
     monkeypatch.setattr(common, "overrides", on_digits)
     return tiny
+
+
+@pytest.fixture
+def processes(forked, monkeypatch):
+    """`benchmarks.processes`, with its processes forked, which spares their imports."""
+
+    def run(command, *, cwd, env, **_):
+        return forked(*command[2:], cwd=cwd, env=env, check=False)
+
+    module = importlib.import_module("benchmarks.processes")
+    monkeypatch.setattr(module, "subprocess", SimpleNamespace(run=run))
+    return module
+
+
+def test_a_new_process_reports_the_memory_that_it_took(tiny):
+    code = """
+from benchmarks.processes import cost_so_far, report
+before = cost_so_far()
+filled = b"x" * 100_000_000
+report(cost_so_far().peak_mb - before.peak_mb)
+"""
+    assert tiny("processes").run_python(code, []) == pytest.approx(100, abs=5)
 
 
 def test_every_benchmark_has_a_test():
@@ -64,6 +89,7 @@ def test_attacks(tiny, tmp_path):
     assert set(table["attack"]) == set(module.GRIDS)
     assert table["asr"].between(0, 1).all()
     module.draw(table, tmp_path / "attacks.png")
+    assert (tmp_path / "attacks.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_wide_attacks(tiny):
@@ -87,7 +113,7 @@ def test_bandits(tiny):
     sizes = {"POOL": 8, "BATCH": 8, "ROUNDS": 8, "HALF_ROUNDS": 4, "LATE": slice(2, 4), "BUDGET": 2}
     rows = tiny("bandits", POLICIES=policies, CLIENTS=9, SEEDS=range(2), **sizes).run()
     assert len(rows) == 3 * len(policies)
-    assert all(row["regret"] >= 0 for row in rows)
+    assert all(0 <= row["regret"] <= row["rounds"] * row["best"] + 1e-3 for row in rows)
 
 
 def test_regret(tiny):
@@ -96,37 +122,49 @@ def test_regret(tiny):
 
 
 def test_speed(tiny):
-    rows = tiny("speed", REPEATS=1, MODELS={"digits": ("", (8,), 16, 1)}).run()
-    assert all(row["nes_per_second"] > 0 for row in rows)
+    def a_second_each(work):
+        return work(), 1.0
+
+    case = tiny("speed").Case("", batch_sizes=(8,), rows=16, steps=1)
+    (row,) = tiny("speed", REPEATS=1, MODELS={"digits": case}, timed=a_second_each).run()
+    assert row["bare_per_second"] == 16
+    assert row["baseline_per_second"] == 21 * 128  # the queries of one step, for each sample
+    assert row["nes_over_bare"] == pytest.approx(row["nes_per_second"] / 16, abs=1e-3)
+    assert row["round_speedup"] == 1
 
 
-def test_sweep(tiny, monkeypatch):
+def test_sweep(tiny):
     commands = []
-    module = tiny("sweep", Threat=lambda: common.Threat(queries=22))
-    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command))
-    monkeypatch.setattr(module, "_spent", iter([0, 10, 10, 11]).__next__)
+
+    def ten_seconds_then_one(arguments, home):
+        commands.append(arguments)
+        return SimpleNamespace(cpu_seconds=10 if len(commands) == 1 else 1)
+
+    module = tiny(
+        "sweep", Threat=lambda: common.Threat(queries=22), command_cost=ten_seconds_then_one
+    )
     rows = module.run()
     assert [row["cpu_seconds"] for row in rows[1:3]] == [1, 10]
     assert 0 < rows[-1]["asr_rms_error"] < 0.1
-    jobs = sweeps.expand([item for item in commands[0][4:] if not item.startswith("hydra")])
+    jobs = sweeps.expand([item for item in commands[0][1:] if not item.startswith("hydra")])
     assert len(jobs) == module.JOBS
     assert configs.compose(jobs[-1])[0]["pool"] == module.POOL
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it waits for a POSIX process")
-def test_memory(tiny):
+def test_memory(tiny, processes):
     (row,) = tiny("memory", CASES=[(4, 2, 4)]).run()
-    assert row["peak_mb"] > 0
+    assert (row["B"], row["n"], row["Q"]) == (4, 2, 4)
+    assert 100 < row["peak_mb"] < 5000  # torch alone takes over 100 MB
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it reads POSIX resource usage")
-def test_scaling(tiny, tmp_path):
-    module = tiny("scaling")
+def test_scaling(tiny, processes, tmp_path):
+    module = tiny("scaling", SHORT_RUN=(*tiny("scaling").SHORT_RUN, "plots=false"))
     for kind, write in (("table", module.write_table), ("libsvm", module.write_libsvm)):
         write(tmp_path / kind, 40)
-        module.measure_here(kind, *[str(tmp_path / kind)] * 2)
-    figure = module.measure(tmp_path, "command", "study=simulation", "rounds=2", "logger=none")
-    assert module.compared("job", (1,), [figure])[0]["time_ratio"] == 1
+        assert module.reader_cost(kind, tmp_path / kind, tmp_path / kind).peak_mb < 50  # no imports
+    assert module.short_run(tmp_path / "table", ["dataset=table", "dataset.label=y"]).peak_mb > 100
+    rows = module.compared("job", {10: processes.Cost(2, 50), 100: processes.Cost(19, 100)})
+    assert [(row["time_ratio"], row["memory_ratio"]) for row in rows] == [(1, 1), (9.5, 2)]
 
 
 def test_leakage(tiny, tmp_path):
@@ -134,13 +172,15 @@ def test_leakage(tiny, tmp_path):
     table = pd.DataFrame(module.run())
     assert set(table["inversion"]) == {"solve", "cafe"}
     module.draw(table, tmp_path / "leakage.png")
+    assert (tmp_path / "leakage.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it reads POSIX resource usage")
-def test_fourier(tiny):
+def test_fourier(tiny, processes):
     job = "study=leakage images=4 batch_size=4 inversion=cafe rounds=1 plots=false"
     (row,) = tiny("fourier", JOBS=[job]).run()
-    assert min(row["tuned_seconds"], row["plain_seconds"]) > 0
+    tuned = row["tuned_seconds"]
+    plain = row["plain_seconds"]
+    assert tuned == pytest.approx((1 - row["saved"]) * plain, abs=0.1 * (1 + tuned / plain))
 
 
 def test_leakage_table():
@@ -150,17 +190,16 @@ def test_leakage_table():
     assert "psnr" not in leakage_table.row(record)
 
 
-def test_inference(tiny):
-    module = tiny("inference", TIMED_ROUNDS=4)
-    row = module.measure(2, "labels", module.overrides(module.TASK))
+def test_inference(tiny, processes):
+    (row,) = tiny("inference", CASES=[(2, "labels")]).run()
     assert row["training_rows"] == 2 * 1078
-    assert row["listening_over_plain"] > 0
+    assert set(row) == set(pd.read_csv(REFERENCE / "inference.csv"))
 
 
 def test_certificates(tiny):
     (row,) = tiny("certificates", BETAS=(0.02,), POOL=6).run()
     assert row["certified_by_crown"] <= row["certified"] <= row["robust"] <= row["accuracy"]
-    assert row["certified"] > 0
+    assert row["certified"] >= row["accuracy"] / 2  # so small a bound leaves most decisions alone
 
 
 def test_audit(tiny, tmp_path):
