@@ -19,6 +19,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def _by_protocol(strict: Any, authors: Any, *, _root_: DictConfig) -> Any:
+    """`${by_protocol:STRICT,AUTHORS}` in conf/: a default that depends on `protocol`."""
     return authors if _root_.get("protocol") == "authors" else strict
 
 
@@ -27,6 +28,7 @@ OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
+    """`config` as plain dicts and lists, with its interpolations filled in."""
     try:
         resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
@@ -36,6 +38,7 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 
 
 def group_choices(hydra_config: Any) -> dict[str, str]:
+    """The option chosen in each of our config groups, such as {"bandit": "ets"}."""
     choices = hydra_config.runtime.choices.items()
     return {group: name for group, name in choices if name and not group.startswith("hydra/")}
 
@@ -51,6 +54,7 @@ def compose(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
 
 @contextmanager
 def _initialised() -> Iterator[None]:
+    """Inside the command, keep its Hydra, which also searches the user's --config-dir."""
     if GlobalHydra.instance().is_initialized():
         yield
     else:

@@ -14,24 +14,41 @@ NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ba
 
 
 def explain(error: BaseException) -> str | None:
-    """None for an error that deserves its traceback."""
-    text = str(error).strip()
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and NO_MEMORY.search(text)
-    ):
+    """The message for `error`, or None for an error that deserves its traceback."""
+    if _is_lack_of_memory(error):
         return (
             "The memory ran out. Lower chunk or model.batch_size (in leakage: images or "
             "batch_size), take fewer dataset.samples, or run fewer jobs at once."
         )
-    if isinstance(error, OSError) and error.errno in NO_SPACE:
+    # Hydra's error for a missing option is an OSError too, so it comes first.
+    if isinstance(error, HydraException | OmegaConfBaseException):
+        return _explain_config_error(error)
+    if isinstance(error, OSError):
+        return _explain_file_error(error)
+    if isinstance(error, UserError):
+        return str(error).strip()
+    return None
+
+
+def _is_lack_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        return bool(NO_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
+def _explain_file_error(error: OSError) -> str:
+    if error.errno in NO_SPACE:
         return (
             f"There is no room to write the run's files ({error.strerror}). Free some space, or "
             "choose another disk with hydra.run.dir or hydra.sweep.dir, and run it again."
         )
-    if isinstance(error, OSError) and error.filename:
+    if error.filename:
         return f"{error.strerror}: {error.filename}. Check the path and its permissions."
-    if not isinstance(error, UserError | HydraException | OmegaConfBaseException | OSError):
-        return None
+    return str(error).strip()
+
+
+def _explain_config_error(error: Exception) -> str:
+    text = str(error).strip()
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         options = [option for option in error.options if option]

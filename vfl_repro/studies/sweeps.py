@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from vfl_repro.support.keys import names_folder
 
 TOOLS = ("paper", "report", "dashboard")  # the options of `study` that write no record
-READABLE_LENGTH = 80
+READABLE_LENGTH = 80  # of the part of a job's folder name that spells its overrides
 
 
 def job_folder(overrides: Iterable[str]) -> str:
@@ -28,23 +28,22 @@ def job_folder(overrides: Iterable[str]) -> str:
 
 def expand(overrides: Sequence[str]) -> list[list[str]]:
     """The overrides of each job in a sweep such as `bandit=ets,ts seed=range(3)`."""
-    parsed = OverridesParser.create().parse_overrides(list(overrides))
-    options = {
-        item.get_key_element(): (
-            item.sweep_string_iterator()
-            if item.is_sweep_override()
-            else [item.get_value_element_as_str()]
-        )
-        for item in parsed
-    }
-    return [list(map("{}={}".format, options, values)) for values in product(*options.values())]
+    options = {}
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        key = override.get_key_element()
+        if override.is_sweep_override():
+            values = list(override.sweep_string_iterator())
+        else:
+            values = [override.get_value_element_as_str()]
+        options[key] = [f"{key}={value}" for value in values]
+    return [list(job) for job in product(*options.values())]
 
 
 def unfinished_jobs(root: Path) -> list[str]:
     """Jobs under `root` that a sweep planned or that were started, and that have no record."""
     folders = {marker.parent for marker in root.rglob(".hydra") if _is_job(marker)}
     for plan in root.rglob("multirun.yaml"):
-        folders |= _planned(plan)
+        folders |= {plan.parent / job_folder(job) for job in _planned_jobs(plan)}
     return sorted(
         str(folder.relative_to(root))
         for folder in folders
@@ -63,15 +62,12 @@ def _is_job(marker: Path) -> bool:
 
 def swept_keys(sweep: Path) -> set[str]:
     """The keys whose values differ among the jobs of the sweep in this folder."""
-    jobs = _plan(sweep / "multirun.yaml")
+    jobs = _planned_jobs(sweep / "multirun.yaml")
     return {item.partition("=")[0] for job in jobs for item in job if item not in jobs[0]}
 
 
-def _planned(plan: Path) -> set[Path]:
-    return {plan.parent / job_folder(job) for job in _plan(plan)}
-
-
-def _plan(path: Path) -> list[list[str]]:
+def _planned_jobs(path: Path) -> list[list[str]]:
+    """The overrides of each job in a sweep's multirun.yaml. No jobs if it cannot be read."""
     try:
         return _jobs_in(path.read_text(encoding="utf-8"))
     except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
@@ -81,7 +77,10 @@ def _plan(path: Path) -> list[list[str]]:
 @lru_cache(maxsize=1)  # every job of a sweep asks
 def _jobs_in(plan: str) -> list[list[str]]:
     hydra = yaml.safe_load(plan)["hydra"]
+    if "job_folder" not in hydra["sweep"]["subdir"]:  # the user names the folders another way
+        return []
     given = hydra["overrides"]["task"]
     keys = {item.partition("=")[0] for item in given}
-    preset = [f"{k}={v}" for k, v in (hydra["sweeper"]["params"] or {}).items() if k not in keys]
-    return expand([*preset, *given]) if "job_folder" in hydra["sweep"]["subdir"] else []
+    swept_by_preset = hydra["sweeper"]["params"] or {}
+    preset = [f"{key}={values}" for key, values in swept_by_preset.items() if key not in keys]
+    return expand([*preset, *given])

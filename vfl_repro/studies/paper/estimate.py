@@ -12,33 +12,35 @@ from vfl_repro.studies.job import Job
 from vfl_repro.studies.paper.figure_jobs import FigureJobs
 from vfl_repro.studies.paper.figure_plan import FigureJob
 
-PROBE_TEXTS = 40
+PROBE_TEXTS = 40  # embedded to time a dataset of texts
 IMDB_TEXTS = 50_000
+TIME = "Time here, about"
 
 
 def print_estimate(plans: Mapping[str, Sequence[FigureJob]], jobs: FigureJobs) -> None:
+    """Print each job of each figure in `plans` with its state or time, and then the totals."""
     estimator = _Estimator()
     rows = []
     counted = set()
     for name, plan in plans.items():
-        seconds = 0.0
-        waiting = 0
+        costs = []
         for job in plan:
-            state = "finished" if jobs.finished(job) else "shared"
-            if state != "finished" and job.folder not in counted:
+            if jobs.finished(job):
+                state = "finished"
+            elif job.folder in counted:
+                state = "shared"
+            else:
                 counted.add(job.folder)
                 try:
-                    cost = estimator.seconds(jobs.runnable(job))
-                    seconds = seconds + cost
-                    waiting = waiting + 1
-                    state = _duration(cost)
+                    costs.append(estimator.seconds(jobs.runnable(job)))
+                    state = _duration(costs[-1])
                 except UserError as error:
                     state = f"cannot run: {error}"
             print(f"{name}: {job.name} [{state}]", flush=True)
-        rows.append((name, len(plan), waiting, seconds))
-    table = pd.DataFrame(rows, columns=["Figure", "Jobs", "To run", "Time here, about"])
-    table.loc[len(table)] = ["total", *(table[name].sum() for name in table.columns[1:])]
-    table["Time here, about"] = table["Time here, about"].map(_duration)
+        rows.append((name, len(plan), len(costs), sum(costs)))
+    table = pd.DataFrame(rows, columns=["Figure", "Jobs", "To run", TIME])
+    table.loc[len(table)] = ["total", *(table[column].sum() for column in table.columns[1:])]
+    table[TIME] = table[TIME].map(_duration)
     print_table(table)
     print("Evasion times assume that no attack ends early and that nothing is cached yet.")
 

@@ -13,9 +13,17 @@ from vfl_repro.studies.paper.figure_plan import FigureJob
 from vfl_repro.studies.runner import Sweep, is_finished, run_job
 from vfl_repro.support.progress import progress
 
+# A Hydra sweep: each key with its values. It is made of tuples so that it can be a dict's key.
+Product = tuple[tuple[str, tuple[str, ...]], ...]
+
 
 class FigureJobs:
-    """`launcher` has Hydra's overrides for one; without any, jobs run in this process."""
+    """The jobs of figures, kept in one folder so that figures share them.
+
+    Args:
+        root: The folder.
+        launcher: Hydra's overrides for a launcher. Without any, jobs run in this process.
+    """
 
     def __init__(self, root: Path, launcher: Sequence[str]) -> None:
         self.root = root
@@ -25,7 +33,8 @@ class FigureJobs:
         self._unavailable: dict[str, str | None] = {}
 
     def finished(self, job: FigureJob) -> bool:
-        return is_finished(job.composed[0], self.root / job.folder, self._loaded)
+        config, _ = job.composed
+        return is_finished(config, self.root / job.folder, self._loaded)
 
     def runnable(self, job: FigureJob) -> Job:
         config, choices = job.composed
@@ -37,12 +46,12 @@ class FigureJobs:
         if "dataset" not in config:
             return None
         runnable = self.runnable(job)
-        whole_images = runnable.takes_images
-        key = repr([whole_images, config["dataset"]])
+        key = repr([runnable.takes_images, config["dataset"]])
         if key not in self._unavailable:
             self._unavailable[key] = None
+            load = runnable.images if runnable.takes_images else runnable.data
             try:
-                (runnable.images if whole_images else runnable.data)()
+                load()
             except UserError as error:
                 print(f"Skipping {choices['dataset']}: {error}", file=sys.stderr, flush=True)
                 self._unavailable[key] = (
@@ -57,22 +66,24 @@ class FigureJobs:
         """The records of the jobs that finished, and a sentence on each thing that is missing."""
         swept = _swept_keys(jobs)
         if self.launcher:
-            self._launch([j for j in jobs if not self.finished(j) and not self.unavailable(j)])
+            waiting = [job for job in jobs if not self.finished(job)]
+            self._launch([job for job in waiting if not self.unavailable(job)])
         records = []
-        missing: dict[str, None] = {}
+        missing = []
         with progress(name, len(jobs)) as advance:
             for job in jobs:
                 if reason := self.unavailable(job):
-                    missing[reason] = None
+                    missing.append(reason)
                 elif self.finished(job) or (not self.launcher and self._run_here(name, job, swept)):
                     records.append((job, read_record(self.root / job.folder)))
                 else:
-                    missing[f"the job [{job.name}] failed."] = None
+                    missing.append(f"the job [{job.name}] failed.")
                     self.failures += 1
                 advance()
-        return records, list(missing)
+        return records, list(dict.fromkeys(missing))
 
     def _run_here(self, figure: str, job: FigureJob, swept: Collection[str]) -> bool:
+        """Whether the job finished. If not, its error has been printed."""
         config, choices = job.composed
         folder = self.root / job.folder
         try:
@@ -86,16 +97,18 @@ class FigureJobs:
 
     def _launch(self, jobs: Sequence[FigureJob]) -> None:
         """A Hydra sweep is a product of values, so cover the jobs with a few products."""
-        for values in _products([job.overrides for job in jobs]):
-            swept = [f"{key}={','.join(options)}" for key, options in values]
+        for product in _products([job.overrides for job in jobs]):
+            swept = [f"{key}={','.join(options)}" for key, options in product]
             where = f"hydra.sweep.dir={quoted(self.root)}"
             command = [sys.executable, "-m", "vfl_repro", "-m", *swept, *self.launcher, where]
             subprocess.run(command, check=False, env=os.environ | {"HYDRA_FULL_ERROR": "0"})
 
 
 def _swept_keys(jobs: Sequence[FigureJob]) -> set[str]:
+    """The keys whose values differ among the jobs."""
     overrides = [set(job.overrides) for job in jobs] or [set()]
-    return {item.partition("=")[0] for item in set.union(*overrides) - set.intersection(*overrides)}
+    varying = set.union(*overrides) - set.intersection(*overrides)
+    return {override.partition("=")[0] for override in varying}
 
 
 def quoted(path: object) -> str:
@@ -103,20 +116,28 @@ def quoted(path: object) -> str:
     return "'" + str(path).replace("'", "\\'").replace("${", "\\${") + "'"
 
 
-Product = tuple[tuple[str, tuple[str, ...]], ...]
-
-
 def _products(jobs: Sequence[Sequence[str]]) -> list[Product]:
-    """Merge, key by key, the products that agree on every other key."""
-    pairs = ([item.partition("=")[::2] for item in job] for job in dict.fromkeys(map(tuple, jobs)))
-    products: list[Product] = [tuple((key, (value,)) for key, value in job) for job in pairs]
-    for key in dict.fromkeys(name for product in products for name, _ in product):
-        merged: dict[Product, list[str]] = {}
-        for product in products:
-            rest = tuple((name, () if name == key else options) for name, options in product)
-            merged.setdefault(rest, []).extend(dict(product).get(key, ()))
-        products = [
-            tuple((name, tuple(values) if name == key else options) for name, options in rest)
-            for rest, values in merged.items()
-        ]
+    """Sweeps that together run exactly these jobs. Each job starts as a sweep of its own."""
+    products = list(dict.fromkeys(map(_as_product, jobs)))
+    keys = dict.fromkeys(key for product in products for key, _ in product)
+    for key in keys:
+        products = _merged_along(key, products)
     return products
+
+
+def _as_product(overrides: Sequence[str]) -> Product:
+    parts = [override.partition("=") for override in overrides]
+    return tuple((key, (value,)) for key, _, value in parts)
+
+
+def _merged_along(key: str, products: Sequence[Product]) -> list[Product]:
+    """Join the products that agree on every key but `key`."""
+    merged: dict[Product, list[str]] = {}
+    for product in products:
+        rest = _with_values(product, key, ())
+        merged.setdefault(rest, []).extend(dict(product).get(key, ()))
+    return [_with_values(rest, key, values) for rest, values in merged.items()]
+
+
+def _with_values(product: Product, key: str, values: Sequence[str]) -> Product:
+    return tuple((name, tuple(values) if name == key else old) for name, old in product)
