@@ -22,8 +22,8 @@ def _measure(beta: float) -> Row:
     right = attacker.attackable
     standing, crown_seconds = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))
     by_crown = standing.certified.mean()
-    _, attack_seconds = timed(lambda: standing.attack(["white_box"]))
-    _, tightening_seconds = timed(standing.tighten)
+    _, attack_seconds = timed(lambda: standing.attack("white_box", witnessed=False))
+    _, tightening_seconds = timed(lambda: standing.prove(branch=True))
     robust = (right & ~standing.fallen).mean()
     certified = standing.certified.mean()
     shares = {"accuracy": right.mean(), "robust": robust, "certified": certified}

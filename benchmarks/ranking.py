@@ -40,12 +40,12 @@ def _ranking(weight: float, seed: int) -> dict[str, bool]:
     weights[planted] = weight
     labels = (weights @ shares.sum(2) + rng.normal(size=ROWS) > 0).astype(np.int64)
     splits = gather(list(shares), labels, split_rows(labels, seed))
-    clients = map(Client, NAMES)
-    data = VerticalData("made up", *splits, tuple(clients), ("no", "yes"), "")
+    clients = tuple(Client(name) for name in NAMES)
+    data = VerticalData("made up", *splits, clients=clients, class_names=("no", "yes"), checksum="")
     model = SmallModel(epochs=EPOCHS, seed=seed).federation(data, CPU)
     parts = list(model.bottoms), Top(model.top), data.test, data.train.features, data.clients
     target = Target(make_victim(*parts, CPU), Steps(None), seed)
-    table = rank(target, Scope({"trusted": ["trusted"]}, NAMES))
+    table = rank(target, Scope({"trusted": ["trusted"]}, NAMES, built_in=True))
     names = table["party"].tolist()
     tied = table["tied"]
     return {

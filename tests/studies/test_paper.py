@@ -142,10 +142,15 @@ def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_pat
 
 def test_a_launcher_runs_a_figures_jobs(run, tmp_path):
     tiny = ["study=paper", "figure=ets_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
-    run(*tiny, "launcher='hydra/launcher=joblib hydra.launcher.n_jobs=1'", folder=tmp_path)
+    run(
+        *tiny,
+        "overrides='seed=0'",
+        "launcher='hydra/launcher=joblib hydra.launcher.n_jobs=1'",
+        folder=tmp_path,
+    )
     assert "JoblibLauncher" in (tmp_path / "jobs/multirun.yaml").read_text()
     assert not result.load(tmp_path / "ets_fig8").missing
-    assert len(list(tmp_path.glob("jobs/*/.hydra"))) == 8
+    assert len(list(tmp_path.glob("jobs/*/.hydra"))) == 4
 
 
 def test_launched_sweeps_cover_exactly_the_waiting_jobs():
