@@ -17,7 +17,9 @@ LABELS = f"study=inference {TRAINING} secret=labels"
 FEATURES = f"study=inference {TRAINING} secret=features scored_rows=8"
 # What keeps a study short, beyond a small table and one epoch.
 SHORT = {
-    "audit": "threat.trusted=[1] pool=10 threat.queries=4 betas=[] fixes=false",
+    # Its other checks run the studies of features and gradients, at a length that it sets itself.
+    "audit": "checks=[evasion,labels] threat.trusted=[1,2] pool=10 threat.queries=4 betas=[]"
+    " fixes=false",
     "evasion": "rounds=2 pool=4 threat.corrupt=1 threat.queries=22",
     "inference": "label_attack=[norm]",
 }
