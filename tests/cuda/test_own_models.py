@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from vfl_repro import Threat, audit, audit_federation, audit_inference, audit_leakage
+from vfl_repro import Threat, UserError, audit, audit_federation, audit_inference, audit_leakage
 from vfl_repro.evasion import WhiteBox
 from vfl_repro.inference import Inversion
 from vfl_repro.leakage.solve import Solve
@@ -87,13 +87,11 @@ def test_a_recurrent_bottom_runs_on_the_card(call, card):
 
 
 @pytest.mark.parametrize("call", [evasion, features, gradients, whole])
-@pytest.mark.xfail(strict=True, reason="device=auto does not try the model yet")
 def test_auto_takes_the_cpu_for_a_bottom_that_cannot_move(call, card):
     with card(raises=True):
         assert call(*federation(Centred)).device == "cpu"
 
 
-@pytest.mark.xfail(strict=True, reason="device=auto does not try the model yet")
 def test_auto_takes_the_cpu_for_a_top_that_cannot_move(card):
     bottoms, top, shares, labels = federation(plain)
     with card(raises=True):
@@ -107,3 +105,22 @@ def test_auto_takes_the_cpu_for_a_top_that_cannot_move(card):
             pool=4,
         )
     assert record.device == "cpu"
+
+
+class Stuck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bottoms = nn.ModuleList([nn.Sequential(nn.Flatten(), nn.Linear(32, 4), Centred())] * 2)
+        self.top = nn.Linear(8, 10)
+
+
+def test_the_command_takes_the_cpu_or_advises_it(run, card):
+    job = (
+        "study=inference dataset.clients=2 dataset.samples=200 label_attack=[clusters] plots=false"
+    )
+    model = f"model=architecture model.network._target_={__name__}.Stuck model.epochs=1"
+    overrides = f"{job} {model}".split()
+    with card(raises=True):
+        assert run(*overrides).device == "cpu"
+        with pytest.raises(UserError, match="Use device=cpu"):
+            run(*overrides, "device=cuda")
