@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
-from vfl_repro import evasion
+from vfl_repro import UserError, evasion
 from vfl_repro.evasion import Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
 from vfl_repro.evasion.top import Inputs, Queries, Top
 
@@ -37,14 +37,17 @@ def test_an_attack_reaches_the_known_optimum_of_a_linear_model(attack):
     columns = victim.columns(runner.arms.members(1))
     own = victim.embeddings[:, columns]
     reach = 0.1 * (own.amax(1) - own.amin(1)) * top.weight[0, columns].abs().sum()
-    possible, found = (margins.abs() < reach).numpy(), attack_all(runner).success
+    possible = (margins.abs() < reach).numpy()
+    found = attack_all(runner).success
     assert 10 < possible.sum() < 50
     assert not (found & ~possible).any()
     assert found.sum() >= possible.sum() - isinstance(attack, Nes)
 
 
 def test_the_corner_prior_carries_over_to_new_samples_but_not_to_a_new_run():
-    victim, attack, threat = toy_victim(samples=200), Corner(), toy_threat(queries=3)
+    victim = toy_victim(samples=200)
+    attack = Corner()
+    threat = toy_threat(queries=3)
     cold = attacker(victim, attack, threat=threat).outcomes(1, np.arange(190, 200))
     taught = attacker(victim, attack, threat=threat)
     for batch in np.split(np.arange(190), 19):
@@ -64,7 +67,8 @@ def test_label_search_reads_only_labels():
 @pytest.mark.parametrize("defense", DEFENSES)
 @pytest.mark.parametrize("kind", ATTACKS)
 def test_every_attack_runs_against_every_defence_and_repeats_itself(kind, defense):
-    victim, threat = toy_victim(), toy_threat(queries=45, beta=0.5)
+    victim = toy_victim()
+    threat = toy_threat(queries=45, beta=0.5)
     state = torch.get_rng_state()
     first, second = (attack_all(attacker(victim, kind(), defense(), threat)) for _ in range(2))
     assert same(first, second)
@@ -75,7 +79,8 @@ def test_every_attack_runs_against_every_defence_and_repeats_itself(kind, defens
 
 def test_a_randomised_server_is_judged_on_a_fresh_query():
     # With no room to perturb, some of 100 noisy replies are wrong, but few single ones are.
-    server, threat = evasion.ReplyNoise(sigma=1.0), toy_threat(beta=0.0)
+    server = evasion.ReplyNoise(sigma=1.0)
+    threat = toy_threat(beta=0.0)
     found = attack_all(attacker(toy_victim(samples=200), SignHunter(), server, threat))
     assert (found.queries == 100).all()
     assert 0 < found.success.mean() < 0.3
@@ -83,7 +88,8 @@ def test_a_randomised_server_is_judged_on_a_fresh_query():
 
 @pytest.mark.parametrize("refuse", [True, False])
 def test_the_repeat_guard_catches_near_queries_of_one_sample(refuse):
-    victim, server = toy_victim(samples=2), evasion.RepeatGuard(radius=0.1, refuse=refuse)
+    victim = toy_victim(samples=2)
+    server = evasion.RepeatGuard(radius=0.1, refuse=refuse)
     server.deploy(victim.top, victim.training, torch.Generator())
     inputs = Inputs(victim.top, victim.embeddings, torch.arange(3))
     server.begin(inputs)
@@ -103,3 +109,20 @@ def test_dropout_uses_the_tops_own_layers_and_leaves_the_model_alone():
     runner = attacker(victim, Nes(), evasion.InferenceDropout(0.5))
     assert (runner.predictions != victim.labels).any()
     assert (runner.undefended_predictions() == victim.labels).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        (Nes, {"population": 5}, "attack.population=5 must be even"),
+        (Nes, {"update": "sing"}, "attack.update=sing is not known.*Did you mean 'sign'"),
+        (Square, {"share": 0}, "attack.share=0 is not valid. Use a number above 0 and at most 1"),
+        (evasion.InferenceDropout, {"rate": 1}, "defense.rate=1 is not valid.*below 1"),
+        (evasion.CertifiedTraining, {"reach": "all"}, "defense.reach=all is not known"),
+        (evasion.Threat, {"corrupt": True}, "threat.corrupt=True is not valid"),
+        (evasion.Threat, {"trusted": ["bank", 0]}, "threat.trusted=0 is not valid"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_its_key(kind, given, message):
+    with pytest.raises(UserError, match=message):
+        kind(**given)

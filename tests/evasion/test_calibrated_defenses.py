@@ -26,7 +26,8 @@ def test_smoothing_votes_as_a_binomial_of_the_gaussian_tail(sigma, votes):
         training = 5 + 3 * torch.randn(4000, 1)
     server = deployed(Smoothing(sigma, votes), Top(nn.Identity()), training)
     one_deviation_inside = queries(server, torch.full((4000, 1), 3 * sigma))
-    shares, expected = server.reply(one_deviation_inside).exp()[:, 1], norm.cdf(1)
+    shares = server.reply(one_deviation_inside).exp()[:, 1]
+    expected = norm.cdf(1)
 
     assert float(shares.mean()) == pytest.approx(expected, abs=0.01)
     assert float(shares.var()) == pytest.approx(expected * (1 - expected) / votes, rel=0.15)
@@ -40,7 +41,8 @@ def test_manifold_projection_keeps_clean_embeddings_and_removes_what_leaves_thei
         basis = torch.linalg.qr(torch.randn(12, 12)).Q
         on_plane = 50 + 20 * torch.randn(1100, 2) @ basis[:2]
         away = 2 * torch.randn(100, 10) @ basis[2:]
-    training, clean = on_plane[:1000], on_plane[1000:]
+    training = on_plane[:1000]
+    clean = on_plane[1000:]
     server = deployed(ManifoldProjection(width=2, steps=300), Top(nn.Identity()), training)
 
     def error(rows):
@@ -62,8 +64,11 @@ class Damped(ManifoldProjection):
 
 
 def test_a_subclass_s_autoencoder_follows_its_own_settings(empty_home):
-    training, top = torch.eye(4), Top(nn.Identity())
+    training = torch.eye(4)
+    top = Top(nn.Identity())
     servers = [ManifoldProjection(steps=1), Damped(0), Damped(1)]
-    ours, zero, one = (deployed(s, top, training).reply(queries(s, training)) for s in servers)
-    assert torch.equal(ours, one)
-    assert not torch.equal(ours, zero)
+    ours, silenced, unchanged = (
+        deployed(s, top, training).reply(queries(s, training)) for s in servers
+    )
+    assert torch.equal(ours, unchanged)
+    assert not torch.equal(ours, silenced)

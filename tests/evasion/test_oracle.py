@@ -42,7 +42,8 @@ def test_what_the_top_model_receives_obeys_the_threat_model(
     outcomes = attack_all(runner, arm=2)
 
     assert max(len(call) for call in victim.top.model.calls) <= chunk
-    rows, columns = torch.cat(victim.top.model.calls), victim.columns(runner.arms.members(2))
+    rows = torch.cat(victim.top.model.calls)
+    columns = victim.columns(runner.arms.members(2))
     honest = [column for column in range(rows.shape[1]) if column not in columns]
     # Each row is recognised by its honest columns, which must be bit for bit a sample's own.
     matches = (rows[:, None, honest] == victim.embeddings[None, :, honest]).all(2)
@@ -111,17 +112,21 @@ def test_repeated_queries_all_count():
 @settings(max_examples=5)
 @given(seed=st.integers(0, 50))
 def test_nes_estimate_agrees_with_autograd(loss, seed):
-    victim, found = toy_victim(seed, samples=6, classes=2), {}
+    victim = toy_victim(seed, samples=6, classes=2)
+    found = {}
     nes = Nes(population=6000, sigma=0.01, loss=loss)
 
     def estimate(oracle):
         start = torch.zeros_like(oracle.embeddings)
         found["estimate"] = nes.estimate(oracle, oracle.active(), start, torch.Generator())
-        found["epsilon"], found["columns"] = oracle.epsilon, oracle.columns
+        found["epsilon"] = oracle.epsilon
+        found["columns"] = oracle.columns
 
     attack_all(attacker(victim, Scripted(estimate), threat=toy_threat(queries=6000)))
-    rows, labels = victim.embeddings.clone().requires_grad_(), torch.as_tensor(victim.labels)
-    scores, each = victim.top.model(rows).log_softmax(1), torch.arange(6)
+    rows = victim.embeddings.clone().requires_grad_()
+    labels = torch.as_tensor(victim.labels)
+    scores = victim.top.model(rows).log_softmax(1)
+    each = torch.arange(6)
     (scores[each, labels] - (loss == "margin") * scores[each, 1 - labels]).sum().backward()
     true = rows.grad[:, found["columns"]] * found["epsilon"][:, None]
     assert ((found["estimate"] - true).norm(dim=1) < 0.2 * true.norm(dim=1)).all()

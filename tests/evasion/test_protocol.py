@@ -13,7 +13,8 @@ from vfl_repro.evasion.attacks.nes import _own_signs
 from vfl_repro.studies.configs import compose
 
 AUTHORS = {"range": "pool", "bound_on": "offsets", "clamp": True, "success": "steps"}
-ARM, COLUMNS = 0, slice(0, 8)
+ARM = 0
+COLUMNS = slice(0, 8)
 
 
 class Scripted(Attack):
@@ -54,7 +55,8 @@ def test_a_shared_range_is_widened_to_zero():
 
 def test_the_clamp_reaches_honest_clients():
     clean, (call,) = sent(Scripted(push), samples=range(24), beta=5, clamp=True)
-    low, high = clean[:, COLUMNS].amin(1, keepdim=True), clean[:, COLUMNS].amax(1, keepdim=True)
+    low = clean[:, COLUMNS].amin(1, keepdim=True)
+    high = clean[:, COLUMNS].amax(1, keepdim=True)
     torch.testing.assert_close(call[:, COLUMNS], high.expand(-1, 8))
     assert call[:, 8:].equal(clean[:, 8:].clamp(low, high))
     assert not call[:, 8:].equal(clean[:, 8:])
@@ -114,7 +116,8 @@ def test_the_last_step_is_left_out():
 
 
 def test_one_target_is_drawn_from_the_first_nine():
-    threat, labels = Threat("targeted", one_target=True), np.arange(10)
+    threat = Threat("targeted", one_target=True)
+    labels = np.arange(10)
     drawn = {tuple(set(threat.goals(labels, 10, seed))) for seed in range(100)}
     assert drawn == {(number,) for number in range(9)}
 

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.usefixtures("empty_home")
 
 
 def stored(victim=None, attack=None, server=None, threat=None, **settings):
-    victim, attack = victim or toy_victim(), attack or Nes()
+    victim = victim or toy_victim()
+    attack = attack or Nes()
     return attacker(victim, attack, server, threat, store=True, **settings)
 
 
@@ -78,7 +79,8 @@ def fake(attacked):
 
 
 def test_two_jobs_fill_one_store_without_repeating_work():
-    attacked, results = [], []
+    attacked = []
+    results = []
 
     def job(seed):
         store = OutcomeStore("key", 64)
@@ -94,7 +96,9 @@ def test_two_jobs_fill_one_store_without_repeating_work():
 
 
 def test_a_small_miss_is_filled_up_with_samples_to_come():
-    store, attacked, ahead = OutcomeStore("key", 8), [], np.arange(1, 8)
+    store = OutcomeStore("key", 8)
+    attacked = []
+    ahead = np.arange(1, 8)
     for sample in (5, 1, 7):
         found = store.get(0, np.array([sample]), fake(attacked), ahead, batch=3)
         assert found.queries.tolist() == [sample + 1]
@@ -102,7 +106,8 @@ def test_a_small_miss_is_filled_up_with_samples_to_come():
 
 
 def test_a_kill_loses_only_the_work_in_flight_and_damage_is_repaired():
-    store, attacked = OutcomeStore("key", 8), []
+    store = OutcomeStore("key", 8)
+    attacked = []
 
     def killed(_):
         raise KeyboardInterrupt

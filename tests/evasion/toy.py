@@ -18,7 +18,8 @@ WIDTHS = (5, 3, 8, 4)
 class Recorder(nn.Module):
     def __init__(self, net):
         super().__init__()
-        self.net, self.calls = net, []
+        self.net = net
+        self.calls = []
 
     def forward(self, rows):
         self.calls.append(rows.detach().clone())
@@ -29,7 +30,8 @@ def toy_victim(seed=0, samples=24, classes=4, recorded=False):
     with seeded(seed):
         net = nn.Sequential(nn.Linear(sum(WIDTHS), 16), nn.Tanh(), nn.Linear(16, classes))
         net.requires_grad_(False)[2].weight.mul_(8)
-        embeddings, training = torch.randn(samples, sum(WIDTHS)), torch.randn(200, sum(WIDTHS))
+        embeddings = torch.randn(samples, sum(WIDTHS))
+        training = torch.randn(200, sum(WIDTHS))
     labels = net(embeddings).argmax(1).numpy()
     clients = tuple(Client(f"client {number}") for number in range(len(WIDTHS)))
     top = Top(Recorder(net) if recorded else net)

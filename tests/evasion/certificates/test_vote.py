@@ -11,7 +11,9 @@ from vfl_repro.evasion.certificates.provers import prover_for
 from vfl_repro.models.hardened import Vote
 from vfl_repro.support.runtime import seeded
 
-CLIENTS, CLASSES, SAMPLES = 5, 3, 60
+CLIENTS = 5
+CLASSES = 3
+SAMPLES = 60
 QUICK = settings(max_examples=6, phases=[Phase.generate])
 ENDLESS = torch.tensor(torch.inf)
 
@@ -31,7 +33,8 @@ def sent_as_logits(seed):
     """Heads that pass their embedding on, so that a client can cast any vote."""
     vote = Vote([CLASSES] * CLIENTS, [], CLASSES).requires_grad_(False)
     for head in vote.heads:
-        head[0].weight[:], head[0].bias[:] = torch.eye(CLASSES), 0
+        head[0].weight[:] = torch.eye(CLASSES)
+        head[0].bias[:] = 0
     with seeded(seed):
         clean = 3 * torch.randn(SAMPLES, 1, CLASSES) + torch.randn(SAMPLES, CLIENTS, CLASSES)
     return vote, clean.flatten(1)

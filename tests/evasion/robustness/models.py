@@ -17,7 +17,8 @@ QUICK = {"rounds": 2, "batch_size": 8, "bracket": 0, "store": False}
 def table(samples, seed):
     """Each client's columns: a number, a count from 0 to 9, and a category of three."""
     rng = np.random.default_rng(seed)
-    labels, shares = rng.integers(3, size=samples), []
+    labels = rng.integers(3, size=samples)
+    shares = []
     for _ in NAMES:
         number = labels + rng.normal(0, 0.4, samples)
         count = 3 * labels + rng.integers(4, size=samples)
@@ -51,7 +52,8 @@ def trained():
 
 
 def audited(threat, net=None, **settings):
-    net, (features, labels) = net or trained(), table(300, 0)
+    net = net or trained()
+    (features, labels) = table(300, 0)
     given = {"client_names": NAMES, "training_features": features, "training_labels": labels}
     threat = Threat(**{"corrupt": 1, "queries": 60, **threat})
     return audit(net.bottoms, net.top, *table(40, 1), threat=threat, **given | QUICK | settings)

@@ -55,7 +55,8 @@ def test_a_fresh_process_and_model_own_get_the_recorded_results(run, forked, tmp
 )
 def test_replayed_inputs_flip_the_samples_that_the_record_says(threat, attack, tmp_path):
     record = audited(threat | {"corrupt": 2}, attack=attack(), evidence=tmp_path)
-    found, net = broken(record), trained()
+    found = broken(record)
+    net = trained()
     replayed = replay(tmp_path, net.bottoms, net.top)
     assert len(found) > 3
     assert replayed["flipped"].all()
@@ -69,7 +70,8 @@ def test_edited_features_differ_only_at_the_corrupted_clients(tmp_path):
     record = audited(
         {"reach": "features", "trusted": [3]}, evidence=tmp_path, cross_check=["square"]
     )
-    saved, rows = load_file(tmp_path / "evidence.safetensors"), broken(record)["sample"].to_numpy()
+    saved = load_file(tmp_path / "evidence.safetensors")
+    rows = broken(record)["sample"].to_numpy()
     edited = [saved[f"features.{number}.1"] for number in (1, 2, 3)]
     changed = [
         (x.numpy() != clean[rows]).any(1) for x, clean in zip(edited, table(40, 1)[0], strict=True)
@@ -104,7 +106,8 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_loaded(tmp_path):
 
 
 def test_an_export_is_no_setting_but_must_be_there(run, tmp_path):
-    plain, kept = run(*JOB), run(*JOB, "export=true", folder=tmp_path)
+    plain = run(*JOB)
+    kept = run(*JOB, "export=true", folder=tmp_path)
     assert len(group_runs([plain, kept])) == 1
     config = read_record(tmp_path).config
     assert (

@@ -74,7 +74,8 @@ def rows_seen(threat, net, attack):
 def test_a_bottom_gets_only_valid_features(kind):
     net = copy.deepcopy(trained())
     net.bottoms[0].insert(0, Seen())
-    rows, known = rows_seen({"reach": "features"}, net, kind()), table(300, 0)[0][0]
+    rows = rows_seen({"reach": "features"}, net, kind())
+    known = table(300, 0)[0][0]
     own = table(40, 1)[0][0][:, 0]
     assert set(rows[:, 1]) <= set(range(10))
     assert set(map(tuple, rows[:, 2:])) == set(map(tuple, np.eye(3)))
@@ -89,10 +90,8 @@ def test_under_any_the_top_gets_only_what_the_clip_accepts():
         [b(torch.tensor(x)) for b, x in zip(net.bottoms, table(300, 0)[0], strict=True)], 1
     )
     net.top.insert(0, Seen())
-    rows, (low, high) = (
-        rows_seen({"reach": "any", "clip": True}, net, Square()),
-        known.aminmax(dim=0),
-    )
+    rows = rows_seen({"reach": "any", "clip": True}, net, Square())
+    (low, high) = known.aminmax(dim=0)
     assert (rows >= low.numpy() - 1e-5).all()
     assert (rows <= high.numpy() + 1e-5).all()
     assert rows[:, :6].max(0) == pytest.approx(high[:6].numpy(), abs=1e-5)
@@ -101,9 +100,11 @@ def test_under_any_the_top_gets_only_what_the_clip_accepts():
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
 def test_a_share_limits_numbers_and_zero_changes_nothing(form):
-    known, clean = table(300, 0)[0][0], torch.tensor(table(40, 1)[0][0])
+    known = table(300, 0)[0][0]
+    clean = torch.tensor(table(40, 1)[0][0])
     editor = Editor(read_columns(form(known), codes=False), clean, share=0.25)
-    everyone, ones = torch.arange(40), torch.ones(40, 6)
+    everyone = torch.arange(40)
+    ones = torch.ones(40, 6)
     assert torch.equal(editor.edit(everyone, 0 * ones), clean)
     for sign in (-1, 1):
         moved = (editor.edit(everyone, sign * ones) - clean).abs().amax(0)
@@ -112,7 +113,8 @@ def test_a_share_limits_numbers_and_zero_changes_nothing(form):
 
 def test_scaled_integers_and_missing_categories_stay_as_the_data_has_them():
     rng = np.random.default_rng(0)
-    ages, kinds = (rng.integers(18, 80, 500) - 41.3) / 7.7, np.eye(4)[rng.integers(4, size=500)]
+    ages = (rng.integers(18, 80, 500) - 41.3) / 7.7
+    kinds = np.eye(4)[rng.integers(4, size=500)]
     known = np.column_stack([ages, kinds[:, :3], np.eye(2)[rng.integers(2, size=500)]])
     clean = torch.tensor(known, dtype=torch.float32)
     editor = Editor(read_columns(clean.numpy(), codes=False), clean, share=1)
@@ -126,7 +128,8 @@ def test_scaled_integers_and_missing_categories_stay_as_the_data_has_them():
 def test_a_code_in_the_middle_of_a_table_is_found():
     bottoms = [nn.Embedding.from_pretrained(9 * torch.eye(7)[:, 3:4]) for _ in range(2)]
     top = nn.Linear(2, 2).requires_grad_(False)
-    top.weight[:], top.bias[:] = torch.tensor([[0.0, 0], [1, 1]]), torch.tensor([1.0, 0])
+    top.weight[:] = torch.tensor([[0.0, 0], [1, 1]])
+    top.bias[:] = torch.tensor([1.0, 0])
     codes = np.arange(28) % 7
     given = bottoms, top, [codes, codes], codes == 3
     threat = Threat(corrupt=1, reach="features", queries=200)

@@ -76,7 +76,9 @@ def test_weights_are_kept_by_the_threat_and_the_weights_they_started_from(empty_
 
 def test_a_training_that_is_stopped_resumes_to_the_same_weights(empty_home, monkeypatch):
     (path,) = weights_after(empty_home, {"reach": "any"})
-    whole, start, starts = load_arrays(path), training._Epochs.on_train_epoch_start, []
+    whole = load_arrays(path)
+    start = training._Epochs.on_train_epoch_start
+    starts = []
     path.unlink()
 
     def stop_once(self, *given):

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,10 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.evasion.robustness.models import QUICK, Net, audited, table, trained
+from tests.evasion.toy import attacker, toy_victim
 from vfl_repro import Threat, UserError, audit, evasion
 from vfl_repro.analysis.report import run_report
 from vfl_repro.evasion.certificates import bounds
-from vfl_repro.evasion.worst_case import UnsoundError
+from vfl_repro.evasion.top import Top
+from vfl_repro.evasion.worst_case import GLANCE, UnsoundError, worst_case
 from vfl_repro.support.runtime import seeded
 
 THREATS = [
@@ -32,7 +35,8 @@ def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat):
     seed = THREATS.index(threat)
     attack = (evasion.WhiteBox(10), evasion.Square())[seed % 2]
     record = audited(threat, attack=attack, attack_seed=seed, measure_arms=True, certify=True)
-    found, arms = record.metrics, record.tables["arms"]
+    found = record.metrics
+    arms = record.tables["arms"]
     assert 0 <= found["certified_accuracy"] <= found["robust_accuracy"] <= found["pool_accuracy"]
     assert found["certified_accuracy"] > 0 or "reach" in threat
     assert (arms["asr"] <= arms["asr_bound"]).all()
@@ -114,7 +118,8 @@ def masked():
 def test_masked_gradients_are_warned_of():
     both = {"cross_check": ["square", "white_box"]}
     assert "Masked" not in notes(audited({"beta": 0.6}, **both))
-    net, gradients = masked(), {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
+    net = masked()
+    gradients = {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
     assert "With threat.beta=100 the attack breaks only 0" in notes(audited({}, net, **gradients))
     assert "Black-box attacks broke" in notes(audited({"beta": 0.6}, net, **both))
     assert "Masked" not in notes(audited({}, **gradients))
@@ -160,6 +165,23 @@ def test_a_top_of_another_form_gets_the_same_certificates():
     net.top = Listed(net.top)
     plain, other = (audited({"beta": 0.25}, each, certify=True) for each in (None, net))
     assert plain.metrics["certified_accuracy"] == other.metrics["certified_accuracy"] > 0
+
+
+def test_a_cross_check_with_nothing_left_to_try_is_still_listed():
+    record = audited({"beta": 1e-4}, certify=True, cross_check=["square", "white_box"])
+    assert record.details["broken_by"] == {"attack": 0, "white_box": 0, "square": 0}
+
+
+@pytest.mark.parametrize(
+    ("as_function", "tried"),
+    [(False, ["white_box"]), (True, ["corner", "square"])],
+)
+def test_a_glance_falls_back_on_black_box_attacks_only_without_gradients(as_function, tried):
+    victim = toy_victim()
+    if as_function:
+        net = victim.top.model
+        victim = replace(victim, top=Top(lambda rows: net(torch.as_tensor(rows)).numpy()))
+    assert list(worst_case(attacker(victim, evasion.Square()), GLANCE).broken_by) == tried
 
 
 def test_an_unknown_cross_check_is_refused():
