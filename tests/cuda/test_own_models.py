@@ -80,7 +80,6 @@ def test_auto_takes_the_card(call, card):
 
 
 @pytest.mark.parametrize("call", [evasion, features, gradients])
-@pytest.mark.xfail(strict=True, reason="cuDNN still runs recurrent layers")
 def test_a_recurrent_bottom_runs_on_the_card(call, card):
     with card():
         assert call(*federation(Recurrent)).device.startswith("cuda")

@@ -35,6 +35,17 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 @contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN gives no gradient of a recurrent layer in evaluation mode, and no second derivative."""
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the layers that take no generator, and restore the global state afterwards."""
     # With a driver that is too old, torch counts cards whose generators it cannot read.

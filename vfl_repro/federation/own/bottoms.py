@@ -1,6 +1,7 @@
 """Adapting one client's bottom and features, by finding out how the bottom can be called."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice, product
@@ -14,7 +15,14 @@ from vfl_repro.data.types import Features
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import Share, embed, take
 from vfl_repro.federation.own.arrays import Input, rounding_matters, stored, types_to_try
-from vfl_repro.federation.own.copies import HALVES, Copy, copies, layer_names, require_callable
+from vfl_repro.federation.own.copies import (
+    HALVES,
+    Copy,
+    copies,
+    is_recurrent,
+    layer_names,
+    require_callable,
+)
 from vfl_repro.federation.own.findings import (
     Findings,
     check_batches,
@@ -25,7 +33,7 @@ from vfl_repro.federation.own.findings import (
     users_code,
 )
 from vfl_repro.federation.own.outputs import Key, pick, spoken, tensors_in
-from vfl_repro.support.runtime import seeded
+from vfl_repro.support.runtime import seeded, without_cudnn
 
 PROBE_ROWS = 13
 MAX_TYPE_CHOICES = 256
@@ -45,8 +53,13 @@ class OwnBottom(nn.Module):
         self.key: Key = None
         self.shape: tuple[int, ...] = ()  # of one sample's embedding, as the user's bottom gives it
         self.pads = False
+        self.recurrent = is_recurrent(copy.model)
 
     def call(self, inputs: Sequence[Tensor]) -> Any:
+        with without_cudnn() if self.recurrent else nullcontext():
+            return self._call(inputs)
+
+    def _call(self, inputs: Sequence[Tensor]) -> Any:
         if self.half_type:
             inputs = [x.to(self.half_type) if x.is_floating_point() else x for x in inputs]
         if self.names[0] is None:

@@ -63,6 +63,13 @@ def layer_names(model: Any) -> set[str]:
     return {getattr(layer, "original_name", type(layer).__name__) for layer in layers}
 
 
+def is_recurrent(model: Any) -> bool:
+    owner = getattr(model, "__self__", model)
+    layers = owner.modules() if isinstance(owner, nn.Module) else ()
+    scripted = not layer_names(owner).isdisjoint({"RNN", "GRU", "LSTM"})
+    return scripted or any(isinstance(layer, nn.RNNBase) for layer in layers)
+
+
 def precisions(model: Any) -> set[torch.dtype]:
     owner = getattr(model, "__self__", model)
     if not isinstance(owner, nn.Module):

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.own.copies import copies, require_callable
+from vfl_repro.federation.own.copies import copies, is_recurrent, require_callable
 from vfl_repro.federation.own.findings import (
     Findings,
     check_batches,
@@ -32,6 +32,7 @@ from vfl_repro.federation.own.outputs import (
     unsaturated,
     without_last_layer,
 )
+from vfl_repro.support.runtime import without_cudnn
 
 WHAT = "The top model"
 SCORE_NAMES = ("logits", "probabilities", "probs")
@@ -56,6 +57,7 @@ class OwnTop(nn.Module):
         self.dtype = dtype
         self.numpy = numpy
         self.key: Key = None
+        self.recurrent = is_recurrent(net)
         self.pads = self.unsaturates = False
 
     def call(self, joined: Tensor) -> Any:
@@ -70,7 +72,8 @@ class OwnTop(nn.Module):
             parts = [x.reshape(rows, *shape) for x, shape in zip(flat, self.shapes, strict=True)]
         parts = [x.to(dtype, copy=True, memory_format=torch.contiguous_format) for x in parts]
         given = [part.cpu().numpy() for part in parts] if self.numpy else parts
-        return self.net(given) if self.form == "list" else self.net(*given)
+        with without_cudnn() if self.recurrent else nullcontext():
+            return self.net(given) if self.form == "list" else self.net(*given)
 
     def forward(self, joined: Tensor) -> Tensor:
         if self.pads and len(joined) == 1:
@@ -92,7 +95,11 @@ class OwnTop(nn.Module):
         if self.numpy:
             return self.on_arrays
         plain = (self.form, self.dtype, self.key) == ("joined", "float32", None)
-        if plain and not (self.pads or self.unsaturates) and isinstance(self.net, nn.Module):
+        if (
+            plain
+            and not (self.pads or self.unsaturates or self.recurrent)
+            and isinstance(self.net, nn.Module)
+        ):
             given = rows.clone()
             output = self.net(given)
             other = self.net(rows.clone())
