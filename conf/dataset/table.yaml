@@ -8,6 +8,11 @@ clients: null  # share the columns evenly; null is 4, or as many as columns name
 columns: null  # each client's columns: {bank: [income, debt], shop: [orders]}
 drop: []  # columns to leave out
 categorical: []  # columns whose numbers are codes
+numeric: []  # columns to keep as measurements, though they look like IDs
+dates: null  # formats that the cells leave in doubt: {born: "%d/%m/%Y"}
+latest_year: null  # the latest year that a two-digit year can stand for
+missing: null  # the marks of a missing cell; null is the usual ones, such as NA
+schema: null  # the schema.yaml of an earlier run, edited or not
 scale: true  # false keeps the numbers as they are in the file
 decimal: null  # point or comma, where the file leaves 1,234 in doubt
 encoding: null  # of a text file; null detects it

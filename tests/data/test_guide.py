@@ -13,8 +13,9 @@ from sklearn.datasets import dump_svmlight_file
 
 GUIDE = (Path(__file__).parents[2] / "docs/own-data.md").read_text(encoding="utf-8")
 COMMANDS = [
-    shlex.split(block.replace("\\\n", ""))[1:]
+    shlex.split(line)[1:]
     for block in re.findall(r"```sh\n(.*?)```", GUIDE, re.S)
+    for line in block.replace("\\\n", "").splitlines()
 ]
 SHORT = ("rounds=2", "threat.queries=50", "model.epochs=2")
 # For each command in turn, a client that its report must name.
@@ -64,4 +65,4 @@ def test_named_columns_pass_through_the_real_command(cli, tmp_path):
 def test_the_python_example(capsys):
     (code,) = re.findall(r"```python\n(.*?)```", GUIDE, re.S)
     exec(code, {})
-    assert "city, member (24, 5)" in capsys.readouterr().out
+    assert "city, member (40, 5)" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from vfl_repro.support.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from vfl_repro.data.datasets.imdb import Imdb as Imdb
+    from vfl_repro.data.tables.schema import Schema as Schema
 
 __all__, __getattr__ = lazy_exports(
     __name__,
@@ -27,6 +28,7 @@ __all__, __getattr__ = lazy_exports(
         "datasets.multiview": ["Caltech7", "Multiview"],
         "datasets.parties": ["Parties"],
         "datasets.table": ["Table"],
+        "tables.schema": ["Schema"],
         "types": ["Client", "Dataset", "ImageDataset", "ImageSet", "Split", "VerticalData"],
     },
 )

@@ -24,6 +24,11 @@ def loosely(name: str) -> str:
     return re.sub(r"[\s_.\-]+", " ", folded).strip() or folded
 
 
+def words(name: str) -> str:
+    """The name's words, also where capitals set them apart: "customer id" for customerId."""
+    return loosely(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+
+
 def has_name(cells: Sequence[str], name: str) -> bool:
     """Whether a row's cells spell this name, however loosely."""
     wanted = loosely(name)
@@ -78,14 +83,18 @@ def number_classes(values: np.ndarray, source: str) -> tuple[np.ndarray, tuple[s
     if not np.isfinite(values).all():
         raise UserError(f"{source} has missing or infinite labels. Give every sample a class.")
     distinct, labels = np.unique(values, return_inverse=True)
+    require_few_fractions(distinct, source)
+    names = tuple(f"{value + 0.0:.15g}" for value in distinct)  # adding 0 turns -0 into 0
+    require_classes(names, len(labels), source)
+    return labels.astype(np.int64), names
+
+
+def require_few_fractions(distinct: np.ndarray, source: str) -> None:
     if len(distinct) > FEW_FRACTIONS and (distinct % 1).any():
         raise UserError(
             f"{source} has {len(distinct):,} different fractional labels, which look like "
             "measurements. Only classification is supported: group them into classes."
         )
-    names = tuple(f"{value + 0.0:.15g}" for value in distinct)  # adding 0 turns -0 into 0
-    require_classes(names, len(labels), source)
-    return labels.astype(np.int64), names
 
 
 def require_classes(names: Sequence[str], samples: int, source: str) -> None:

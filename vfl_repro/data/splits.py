@@ -20,6 +20,7 @@ FEW_DIFFERENT = 100
 MANY_COPIES = 10
 LARGEST_SHARE = 0.2  # of the rows: a larger group would unbalance the splits
 NO_ID = -1
+TRAIN, VALIDATION, TEST = range(3)
 
 
 class SplitRows(NamedTuple):
@@ -74,19 +75,29 @@ def split_rows(
 ) -> SplitRows:
     """Split 60/15/25. Or keep a given test set, and take the validation rows from the rest.
 
-    Rows with the same number in `groups` stay together, apart from those of a given test set.
+    Rows with the same number in `groups` stay together, apart from those of a given test set. Then
+    each class has training and test rows, if it has groups enough.
     """
+    is_grouped = groups is not None
     groups = np.arange(len(labels)) if groups is None else groups
     if is_train is None or is_train.all():
         ends = np.round(np.cumsum([TRAIN_SHARE, VALIDATION_SHARE]) * len(labels)).astype(int)
-        rows = SplitRows(*_cut(labels, groups, ends, seed))
+        parts = _cut(labels, groups, ends, seed)
+        if is_grouped:
+            _spread_classes(parts, labels, groups)
+        order = stratified_order(labels, seed)
+        rows = SplitRows(*(order[parts[order] == part] for part in (TRAIN, VALIDATION, TEST)))
     else:
         known = np.flatnonzero(is_train)
         test = np.flatnonzero(~is_train)
         ends = np.array([max(1, round(len(known) * validation_share))])
-        held, train = _cut(labels[known], groups[known], ends, seed)
-        test = test[stratified_order(labels[test], seed)]
-        rows = SplitRows(known[train], known[held], test)
+        is_held = _cut(labels[known], groups[known], ends, seed) == 0
+        order = stratified_order(labels[known], seed)
+        rows = SplitRows(
+            train=known[order[~is_held[order]]],
+            validation=known[order[is_held[order]]],
+            test=test[stratified_order(labels[test], seed)],
+        )
     if len(np.unique(labels[rows.train])) < 2 or not len(rows.validation) or not len(rows.test):
         raise UserError(
             f"{len(labels):,} samples are too few for a training, a validation and a test split. "
@@ -178,16 +189,50 @@ def _canonical(share: Features) -> Features:
     return matrix
 
 
-def _cut(labels: np.ndarray, groups: np.ndarray, ends: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Shuffle the groups, and cut them where the count of their rows is nearest to the `ends`."""
+def _cut(labels: np.ndarray, groups: np.ndarray, ends: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's part, when the shuffled groups are cut as near as can be to the `ends`."""
     _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     shuffled = stratified_order(_rarest_classes(labels, group_of), seed)
     middles = np.cumsum(sizes[shuffled]) - sizes[shuffled] / 2
     parts = np.empty(len(sizes), dtype=int)
     parts[shuffled] = np.searchsorted(ends, middles)
-    order = stratified_order(labels, seed)
-    part_of = parts[group_of[order]]
-    return [order[part_of == part] for part in range(len(ends) + 1)]
+    return parts[group_of]
+
+
+def _spread_classes(parts: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> None:
+    """Move groups until every class has training rows, and then test rows, where it can."""
+    for target in (TRAIN, TEST):
+        for label in np.setdiff1d(labels, labels[parts == target]):
+            if not (labels[parts == target] == label).any():  # an earlier move may have brought it
+                _move_a_group(parts, labels, groups, label=label, target=target)
+
+
+def _move_a_group(
+    parts: np.ndarray, labels: np.ndarray, groups: np.ndarray, *, label: int, target: int
+) -> None:
+    """Move the smallest group with this class that takes no other class out of training."""
+    candidates = np.unique(groups[labels == label])
+    sizes = np.bincount(groups)
+    trained = np.unique(labels[parts == TRAIN])
+    for group in candidates[np.argsort(sizes[candidates], kind="stable")]:
+        moved = np.where(groups == group, target, parts)
+        if not np.isin(trained, labels[moved == TRAIN]).all():
+            continue
+        for emptied in np.setdiff1d(parts, moved):
+            moved = _refill(moved, labels, groups, emptied)
+        if len(np.unique(moved)) >= len(np.unique(parts)):
+            parts[:] = moved
+            return
+
+
+def _refill(parts: np.ndarray, labels: np.ndarray, groups: np.ndarray, empty: int) -> np.ndarray:
+    """The parts, with a group in the `empty` one that its own part can spare."""
+    for group in np.unique(groups):
+        inside = groups == group
+        staying = (parts == parts[inside][0]) & ~inside
+        if np.isin(labels[inside], labels[staying]).all():
+            return np.where(inside, empty, parts)
+    return parts
 
 
 def _rarest_classes(labels: np.ndarray, group_of: np.ndarray) -> np.ndarray:

@@ -1,10 +1,13 @@
 """What a dataset hands to the rest of the package."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from scipy import sparse
+
+if TYPE_CHECKING:
+    from vfl_repro.data.tables.schema import Drift, Schema
 
 Features: TypeAlias = np.ndarray | sparse.csr_matrix
 
@@ -99,6 +102,8 @@ class VerticalData:
         label_holder: The name of the client whose file holds the label, if one does.
         largest_group: The most training rows that belong together, as one person's rows or as
             copies do.
+        schema: How a table's columns became these features. None for other data.
+        drift: What is unlike the training rows of a schema that was fitted on another file.
     """
 
     name: str
@@ -111,6 +116,8 @@ class VerticalData:
     notes: tuple[str, ...] = ()
     label_holder: str | None = None
     largest_group: int = 1
+    schema: "Schema | None" = None
+    drift: "tuple[Drift, ...]" = ()
 
 
 @dataclass(frozen=True)

@@ -216,3 +216,41 @@ def test_one_class_and_too_many_pixels_are_refused(folder, monkeypatch):
     monkeypatch.setattr(limits, "MAX_VALUES", 10_000)
     with pytest.raises(UserError, match=r"size limit.*dataset\.size"):
         ImageFolder(path=path).load_images()
+
+
+def photos(root, folders):
+    for shade, folder in enumerate(folders):
+        (root / folder).mkdir(parents=True)
+        for number in range(6):
+            Image.new("L", (4, 4), 20 * shade + number).save(root / folder / f"{number}.png")
+    return ImageFolder(path=root)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("data/TrainImages", "data/Testing"),
+        ("train2017", "val2017"),
+    ],
+)
+def test_split_folders_go_by_many_names(tmp_path, train, test):
+    folders = [f"{split}/{name}" for split in (train, test) for name in ("cat", "dog")]
+    images = photos(tmp_path, folders).load_images()
+    assert images.class_names == ("cat", "dog")
+    assert (images.is_train == (images.images.max(axis=(1, 2, 3)) < 40)).all()
+
+
+def test_images_without_a_class_beside_the_splits_are_left_out(tmp_path):
+    folders = ["train/cat", "train/dog", "test/cat", "test/dog", "seg_pred/seg_pred"]
+    images = photos(tmp_path, folders).load_images()
+    assert len(images.labels) == 24
+    assert "6 images in 'seg_pred'" in images.notes[0]
+
+
+def test_a_train_may_be_a_class_and_unknown_splits_are_refused(tmp_path):
+    vehicles = photos(tmp_path / "vehicles", ["bus", "test car", "train"])
+    assert vehicles.load_images().class_names == ("bus", "test car", "train")
+    with pytest.raises(UserError, match="either could be the classes"):
+        photos(tmp_path / "pets", ["a/cat", "a/dog", "b/cat", "b/dog"]).load_images()

@@ -152,7 +152,7 @@ def test_a_category_may_have_hundreds_of_levels(load, loans, monkeypatch):
     frame["city"] = [f"Town {number % 150}x" for number in range(1500)]
     assert load(frame, clients=6).train.features[4].shape[1] == 150
     monkeypatch.setattr(limits, "MAX_CATEGORIES", 149)
-    assert "past the limit of 149 categories: 'city'" in load(frame).notes[0]
+    assert "past the limit of 149 categories): 'city'" in load(frame).notes[0]
     with pytest.raises(UserError, match="150 categories, past the limit"):
         load(frame, columns={"a": "city"})
 

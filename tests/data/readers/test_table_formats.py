@@ -2,9 +2,13 @@
 
 import gzip
 import unicodedata
+import uuid
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from vfl_repro.data import Table
 from vfl_repro.errors import UserError
@@ -32,6 +36,8 @@ SAVED = {
     "trailing separator": lambda frame: csv(frame).replace("\n", ",\n"),
     "joined files": lambda frame: csv(frame[:9]) + csv(frame[9:]),
     "row numbers": lambda frame: frame.to_csv(),
+    "R's row names": lambda frame: frame.to_csv(index_label=False),
+    "R's spaces": lambda frame: frame.to_csv(index_label=False, sep=" ", quoting=2),
     "windows": lambda frame: csv(frame).replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": lambda frame: csv(frame).replace("\n", "\r"),
     "cp1252": lambda frame: csv(frame).encode("cp1252"),
@@ -122,6 +128,7 @@ def test_a_few_words_in_a_legacy_encoding_stay_as_written(loans, write, encoding
         (lambda text: text.replace(",good\n", ',"good\n', 1), r"line \d: a quote is never closed"),
         (lambda text: text.replace("age", "city", 1), "two columns called 'city'"),
         (lambda text: text.split("\n")[0], "a header but no rows"),
+        (lambda text: text.replace("age,", "", 1), "one name short"),
         (lambda text: "", "is empty"),
         (lambda text: gzip.compress(text.encode())[:-30], "truncated"),
         (lambda text: bytes(range(256)), "not a text file"),
@@ -130,3 +137,38 @@ def test_a_few_words_in_a_legacy_encoding_stay_as_written(loans, write, encoding
 def test_a_damaged_file_is_refused(loans, write, damage, message):
     with pytest.raises(UserError, match=message):
         load(write(damage(csv(loans))))
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(40), pd.Index(np.arange(40) ** 2)])
+def test_parquet_s_types_are_kept(loans, write, index):
+    frame = loans[["balance", "outcome"]].assign(
+        zip=["01234", "1234", "NA", None] * 10,
+        plan=pd.Categorical([10, 20] * 20),
+        band=pd.arrays.IntervalArray.from_tuples([(0, 5), (5, 10)] * 20),
+        waited=pd.to_timedelta(np.arange(40) * 90, "min"),
+        month=loans.joined.dt.to_period("M"),
+        code=pd.array([2**60, 2**60 + 1, None, 2**60] * 10, dtype="Int64"),
+        tags=[["a"]] * 40,
+    )
+    frame.index = index.rename("ref")
+    path = write(frame.to_parquet())
+    schema = load(path, clients=1, scale=False, categorical="code").schema
+    columns = {column.name: column for column in schema.columns}
+    assert (columns["ref"].role, columns["tags"].role) == ("id", "left out")
+    assert columns["zip"].categories == ("01234", "1234", "NA")
+    assert columns["plan"].categories == ("10", "20")
+    assert columns["band"].categories == ("(0, 5]", "(5, 10]")
+    assert columns["code"].categories == (str(2**60), str(2**60 + 1))
+    assert columns["month"].type == "date"
+    (features,) = schema.apply(path).features.values()
+    assert features[:, 8].tolist() == [1.5 * row for row in range(40)]
+    np.testing.assert_array_equal(features, *schema.apply(frame).features.values())
+
+
+@pytest.mark.skipif(not hasattr(pa, "uuid"), reason="needs pyarrow 18")
+def test_a_uuid_is_an_id_under_any_name(loans, tmp_path):
+    codes = pa.array([uuid.UUID(int=row // 2).bytes for row in range(40)], pa.uuid())
+    parquet.write_table(pa.table(loans).append_column("who", codes), tmp_path / "t.parquet")
+    data = load(tmp_path / "t.parquet")
+    assert "who" not in [column.name for column in data.schema.features]
+    assert data.largest_group == 2

@@ -156,3 +156,15 @@ def test_the_largest_group_counts_one_person_s_training_rows(load):
     # A group that is too large for one split still has many training rows.
     crowded = load(frame.assign(id=np.where(person < 75, 0, person)))
     assert crowded.largest_group == pytest.approx(0.6 * 300, abs=20)
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.integers(0, 99))
+def test_a_grouped_split_tests_every_class_that_has_two_groups(rare, seed):
+    classes = np.repeat(np.arange(len(rare) + 1), [20, *rare])
+    sizes = np.random.default_rng(seed).integers(1, 12, len(classes))
+    groups = np.repeat(np.arange(len(classes)), sizes)
+    labels = classes[groups]
+    rows = split_rows(labels, seed, groups=groups)
+    assert set(labels[rows.train]) == set(labels)
+    assert set(labels[rows.test]) == set(np.flatnonzero(np.bincount(classes) > 1))
+    assert sum(len(set(groups[part])) for part in rows) == len(classes)

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 
 from vfl_repro.data.datasets.base import PublishedTask
-from vfl_repro.data.datasets.table import TableTask, hold
+from vfl_repro.data.datasets.columns import SchemaSetting, load_schema, require_schema
+from vfl_repro.data.datasets.table import TableTask, follow_schema, hand_out
 from vfl_repro.data.downloads import Remote
 from vfl_repro.data.names import find_column
+from vfl_repro.data.tables.schema import ColumnSchema, Schema
 from vfl_repro.data.types import VerticalData
 from vfl_repro.records.notes import PARTIAL_DATA, Note
 
 ROWS = 30_000
 LABEL = "default payment next month"
+CLASS_TITLES = {"0": "no default", "1": "default"}
 # An even split of the 23 columns in the file's order, which happens to follow their meaning.
 SEVEN_CLIENTS = {
     "profile": ("LIMIT_BAL", "SEX", "EDUCATION", "MARRIAGE"),
@@ -35,7 +38,10 @@ class Credit(TableTask, PublishedTask):
         root: The folder to search when there is no `path`.
         clients: How many clients share the columns evenly. None is 7, or as many as `columns` has.
         columns: Each client's name and columns.
+        schema: A `Schema`, its plain data or its YAML file. What it has fitted is not fitted again.
     """
+
+    schema: SchemaSetting = None
 
     name = "credit"
     default_clients = len(SEVEN_CLIENTS)
@@ -59,30 +65,30 @@ class Credit(TableTask, PublishedTask):
         ),
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.schema = require_schema(self.schema)
+
     def load(self) -> VerticalData:
         from vfl_repro.data.readers.table import read_table
-        from vfl_repro.data.tables.columns import ColumnReader
-        from vfl_repro.data.tables.features import read_labels
+        from vfl_repro.data.tables.features import schema_reader
 
-        shares = self.named_shares(FEATURES, "Credit") or self.even_shares(FEATURES)
-        if not self.columns and self.clients == self.default_clients:
-            shares = SEVEN_CLIENTS
+        given = load_schema(self.schema)
+        schema = self._published_schema() if given is None else self.with_parties(given)
         grid = read_table(self.locate(), LABEL)
-        names = list(grid.cells.columns)
-        label, *found = (
-            find_column(name, names, "dataset=credit", grid.source) for name in (LABEL, *FEATURES)
-        )
-        reader = ColumnReader(grid)  # without the grid's notes, which are about the file's format
-        labels, class_names = read_labels(reader, label)
-        features = {name: reader.read(own) for name, own in zip(FEATURES, found, strict=True)}
-        if class_names == ("0", "1"):
-            class_names = ("no default", "default")
-        if len(labels) != ROWS:
-            reader.notes.append(
-                Note(
-                    f"Not the complete Credit data: a sample of {len(labels):,} of its "
-                    f"{ROWS:,} rows.",
-                    PARTIAL_DATA,
-                )
-            )
-        return self.share_columns(hold(features, shares), labels, class_names, reader.notes)
+        for name in (LABEL, *FEATURES):
+            find_column(name, list(grid.cells), "dataset=credit", grid.source)
+        grid.notes.clear()  # they are about the file's format, and every format gives one result
+        contents = follow_schema(schema_reader(grid, schema), schema)
+        if len(contents.labels) != ROWS:
+            sample = f"a sample of {len(contents.labels):,} of its {ROWS:,} rows"
+            grid.notes.append(Note(f"Not the complete Credit data: {sample}.", PARTIAL_DATA))
+        return self.share_columns(contents)
+
+    def _published_schema(self) -> Schema:
+        shares = self.named_shares(FEATURES, "Credit") or self.even_shares(FEATURES)
+        if not self.columns and len(shares) == len(SEVEN_CLIENTS):
+            shares = SEVEN_CLIENTS
+        label = ColumnSchema(LABEL, role="label", type="category", reason="as published")
+        features = [ColumnSchema(name, type="number", reason="as published") for name in FEATURES]
+        return Schema(hand_out([label, *features], shares), class_titles=CLASS_TITLES)

@@ -1,17 +1,21 @@
 """Image files sorted into a folder for each class."""
 
 import io
+import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from vfl_repro.data import limits
+from vfl_repro.data.names import listing, words
 from vfl_repro.data.readers.archives import members, reading
 from vfl_repro.data.readers.deep_images import Levels, deep_values, find_levels, to_image
 from vfl_repro.data.readers.images import Pictures
@@ -32,11 +36,25 @@ SUFFIXES = (
     ".ppm",
     ".pgm",
 )
-TRAIN = {"train", "training"}
-VALIDATION = {"val", "valid", "validation"}
-TEST = {"test", "testing"}
+# Among the words of a folder's name, as in training_set or seg_test.
+SPLIT_WORDS = {
+    "train": re.compile(r"(?<![a-z])train(ing)?(set|data|images)?(?![a-z])"),
+    "test": re.compile(r"(?<![a-z])test(ing)?(set|data|images)?(?![a-z])"),
+    "validation": re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(set|data)?(?![a-z])"),
+}
+LAYOUT = "Lay out two or more classes as <class>/*.png, or as {train,test}/<class>/*.png."
 LEAST_CONTRAST = 16
 SHRINK = "Use fewer images, or make them smaller with dataset.size=32."
+
+
+class Place(NamedTuple):
+    """What an image's folders say about it."""
+
+    label: str
+    is_train: bool = True
+
+
+Folders = dict[PurePosixPath, tuple[str, ...]]  # the folders that each image lies in
 
 
 def read_image_files(path: Path, size: int | None) -> Pictures:
@@ -73,9 +91,10 @@ def read_image_files(path: Path, size: int | None) -> Pictures:
     if not images:
         raise UserError(f"{path} holds no images. Use a folder of <class>/*.png or *.jpg files.")
 
-    names = sorted(images)
-    classes, is_train, notes = _places(names, path)
-    class_names, labels = np.unique(classes, return_inverse=True)
+    places, notes = _find_places(sorted(images), path)
+    names = sorted(places)
+    is_train = np.array([places[name].is_train for name in names])
+    class_names, labels = np.unique([places[name].label for name in names], return_inverse=True)
     if resized:
         notes.append(f"{resized:,} images were cropped to a square and resized to {size}×{size}.")
     if skipped:
@@ -143,32 +162,84 @@ def _decode(
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1), resize
 
 
-def _places(names: list[PurePosixPath], path: Path) -> tuple[list[str], np.ndarray, list[str]]:
-    """Each image's class, whether it is a training image, and notes."""
-    levels = zip(*(name.parts[:-1] for name in names), strict=False)
-    wrappers = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
-    places = [name.parts[wrappers:-1] for name in names]
-    tops = {place[0].lower() for place in places if place}
-    has_splits = bool(tops & TRAIN) and bool(tops & (TEST | VALIDATION))
-    class_level = 1 if has_splits else 0
-    for name, place in zip(names, places, strict=True):
-        has_class = len(place) > class_level
-        if not has_class or (has_splits and place[0].lower() not in TRAIN | VALIDATION | TEST):
-            raise UserError(
-                f"{name} in {path} is in no class's folder, or there is only one class. Lay out "
-                "two or more classes as <class>/*.png, or as {train,test}/<class>/*.png."
-            )
-    classes = [unicodedata.normalize("NFC", place[class_level]) for place in places]
-    held_out = (TEST if tops & TEST else VALIDATION) if has_splits else set()
-    is_train = np.array([place[0].lower() not in held_out for place in places])
-    trained = {label for label, train in zip(classes, is_train, strict=True) if train}
-    if unseen := sorted(set(classes) - trained):
+def _find_places(
+    names: list[PurePosixPath], path: Path
+) -> tuple[dict[PurePosixPath, Place], list[str]]:
+    """The place of each image that has a class, and notes."""
+    folders = _unwrapped({name: name.parts[:-1] for name in names})
+    _require_folders(folders, path)
+    by_top: dict[str, Folders] = {}
+    for name, place in folders.items():
+        by_top.setdefault(place[0], {})[name] = place[1:]
+    splits = {top: _split_of(top) for top in by_top}
+    roles = set(splits.values())
+    are_split_names = "train" in roles and bool(roles & {"test", "validation"})
+    is_nested = any(below for images in by_top.values() for below in images.values())
+    # Classes may be called "train" and "test tube".
+    if not are_split_names or (None in roles and not is_nested):
+        _require_no_other_splits(by_top, path)
+        return {name: Place(_class_name(place)) for name, place in folders.items()}, []
+
+    held_out = "test" if "test" in roles else "validation"
+    places = {}
+    notes = []
+    for top, images in by_top.items():
+        below = _unwrapped(images)
+        has_classes = any(below.values())
+        if splits[top] is None and not has_classes:
+            notes.append(f"Left out the {len(below):,} images in {top!r}, which have no class.")
+            continue
+        if splits[top] is None:
+            raise UserError(f"{top!r} in {path} lies beside the splits, but is none. {LAYOUT}")
+        if not has_classes:  # the folders that all share end in their one class
+            below = {name: place[-1:] for name, place in images.items()}
+        _require_folders(below, path)
+        for name, place in below.items():
+            places[name] = Place(_class_name(place), is_train=splits[top] != held_out)
+    trained = {place.label for place in places.values() if place.is_train}
+    if unseen := sorted({place.label for place in places.values()} - trained):
         raise UserError(
             f"The class {unseen[0]!r} in {path} has test images but no training images. "
             "Give its folder the same name in both splits."
         )
-    notes = []
-    if has_splits and tops & VALIDATION:
-        role = "training" if tops & TEST else "test"
+    if "validation" in roles:
+        role = "training" if held_out == "test" else "test"
         notes.append(f"The images of the validation folder count as {role} images.")
-    return classes, is_train, notes
+    return places, notes
+
+
+def _unwrapped(folders: Folders) -> Folders:
+    """Without the outer folders that all the images share."""
+    levels = zip(*folders.values(), strict=False)
+    shared = len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
+    return {name: place[shared:] for name, place in folders.items()}
+
+
+def _split_of(folder: str) -> str | None:
+    found = [split for split, pattern in SPLIT_WORDS.items() if pattern.search(words(folder))]
+    return found[0] if len(found) == 1 else None
+
+
+def _class_name(place: tuple[str, ...]) -> str:
+    return unicodedata.normalize("NFC", place[0])
+
+
+def _require_folders(folders: Folders, path: Path) -> None:
+    for name, place in folders.items():
+        if not place:
+            raise UserError(
+                f"{name} in {path} is in no class's folder, or there is only one class. {LAYOUT}"
+            )
+
+
+def _require_no_other_splits(by_top: dict[str, Folders], path: Path) -> None:
+    """Folders that hold the same subfolders may be splits under names that are not known here."""
+    holders: Counter[str] = Counter()
+    for images in by_top.values():
+        holders.update({place[0] for place in _unwrapped(images).values() if place})
+    everywhere = sorted(name for name, count in holders.items() if count == len(by_top))
+    if len(everywhere) > 1:
+        raise UserError(
+            f"Each of {listing(list(by_top))} in {path} holds the folders {listing(everywhere)}, "
+            f"so either could be the classes. {LAYOUT}"
+        )

@@ -47,7 +47,7 @@ def _from_table(path: Path) -> list[Review]:
     grid = read_table(path, "label")
     names = list(grid.cells.columns)
     split, label, text = (
-        grid.cells[find_column(name, names, "dataset=imdb", grid.source)].astype(str)
+        grid.text(find_column(name, names, "dataset=imdb", grid.source))
         for name in ("split", "label", "text")
     )
     meanings = []

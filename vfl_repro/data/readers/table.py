@@ -13,13 +13,12 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
-from pyarrow import parquet
 
 from vfl_repro.data import limits
 from vfl_repro.data.names import has_name, listing
 from vfl_repro.data.readers.archives import ZIP_MAGIC, read_document, reading
 from vfl_repro.data.readers.arff import is_arff, read_arff
+from vfl_repro.data.readers.frames import read_parquet
 from vfl_repro.data.readers.text import find_encoding, text_lines
 from vfl_repro.data.tables.grid import (
     TOP_ROWS,
@@ -27,8 +26,6 @@ from vfl_repro.data.tables.grid import (
     Row,
     build_grid,
     filled,
-    named_frame,
-    text_column,
 )
 from vfl_repro.errors import UserError, did_you_mean
 
@@ -61,7 +58,10 @@ def _find_separator(lines: Iterable[str], label: str | None) -> str:
         named = label is not None and any(has_name(row, label) for row in rows)
         return named, count, label is None and separator != ",", width
 
-    return max(SEPARATORS, key=fit)
+    best = max(SEPARATORS, key=fit)
+    # Spaces, which R writes by default, also occur inside cells. So they come last.
+    _, even_rows, *_ = fit(best)
+    return " " if even_rows < len(sample) / 2 and fit(" ")[:2] > fit(best)[:2] else best
 
 
 def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
@@ -90,49 +90,20 @@ def _rows(lines: Iterable[str], separator: str, path: Path) -> Iterator[Row]:
         ) from None
 
 
-def read_parquet(content: bytes, path: Path) -> Grid:
-    file = parquet.ParquetFile(io.BytesIO(content))
-    about = file.metadata
-    limits.require_values(about.num_rows * about.num_columns, path)
-    limits.require_bytes(
-        sum(about.row_group(n).total_byte_size for n in range(about.num_row_groups)), path
-    )
-    # A long text that repeats is stored once, so the declared sizes can still be too small.
-    batches = []
-    size = 0
-    for batch in file.iter_batches(batch_size=4096, use_threads=False):
-        size += batch.nbytes
-        limits.require_bytes(size, path)
-        batches.append(batch)
-    table = pa.Table.from_batches(batches, file.schema_arrow)
-    names = []
-    columns = []
-    notes = []
-    for name, cells in zip(table.column_names, table.columns, strict=True):
-        kind = cells.type
-        if pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()):
-            notes.append(f"Left out the column {name!r}, which holds lists or raw bytes.")
-            continue
-        names.append(name)
-        if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-            columns.append(pd.Series(cells.cast(pa.float64()).to_numpy()))
-        else:
-            columns.append(text_column(cells.cast(pa.large_string())))
-    frame = named_frame(names, columns, str(path))
-    frame.index = pd.RangeIndex(1, len(frame) + 1)
-    return Grid(frame, str(path), notes)
-
-
 def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | None) -> Grid:
     """The `chosen` sheet, or else the visible one that names the label."""
     is_xls = content.startswith(XLS_MAGIC)
     book = pd.ExcelFile(io.BytesIO(content), "calamine" if is_xls else "openpyxl")
     if is_xls:  # the format itself keeps a sheet within the limit
-        shown = [s for s in book.book.sheets_metadata if s.visible == type(s.visible).Visible]
-        sizes = {s.name: 0 for s in shown if s.name in book.sheet_names}
+        about = book.book.sheets_metadata
+        shown = [sheet.name for sheet in about if sheet.visible == type(sheet.visible).Visible]
+        sizes = {name: 0 for name in shown if name in book.sheet_names}
     else:
-        shown = [s for s in book.book.worksheets if s.sheet_state == "visible"]
-        sizes = {s.title: (s.max_row or 0) * (s.max_column or 0) for s in shown}
+        sizes = {
+            sheet.title: (sheet.max_row or 0) * (sheet.max_column or 0)
+            for sheet in book.book.worksheets
+            if sheet.sheet_state == "visible"
+        }
 
     def rows(sheet: str, count: int | None = None) -> Iterator[Row]:
         cells = pd.read_excel(book, sheet, header=None, nrows=count, dtype=object, na_filter=False)
@@ -141,7 +112,9 @@ def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | N
     if chosen is None:
         tops = {name: [cells for _, cells in rows(name, 2 * TOP_ROWS)] for name in sizes}
         fitting = [
-            name for name, top in tops.items() if any(not label or has_name(r, label) for r in top)
+            name
+            for name, top in tops.items()
+            if any(not label or has_name(row, label) for row in top)
         ]
         if len(fitting) > 1:
             what = f"a column {label!r}" if label else "cells"
@@ -157,7 +130,9 @@ def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | N
         )
     source = f"{path}, sheet {chosen!r}"
     limits.require_values(sizes[chosen], source, "Delete the rows and columns beside the table.")
-    return build_grid(rows(chosen), label, source, is_text=False)
+    grid = build_grid(rows(chosen), label, source, is_text=False)
+    grid.is_retyped = True
+    return grid
 
 
 def _text(value: object) -> str:
@@ -188,10 +163,11 @@ def read_table(
         _require_header(label, path)
         with reading(path, "a Parquet file"):
             return read_parquet(content, path)
-    found = encoding or find_encoding(content, path, known_word=label or "")
+    found = encoding or find_encoding(content, path)
     lines = partial(text_lines, content, found, path)
     if is_arff(lines()):
-        grid = read_arff(lines, path, _require_header(label, path))
+        _require_header(label, path)
+        grid = read_arff(lines, path)
     else:
         grid = read_delimited(lines, path, label)
     if not encoding and not found.startswith(("utf", "ascii")):
@@ -202,7 +178,6 @@ def read_table(
     return grid
 
 
-def _require_header(label: str | None, path: Path) -> str:
+def _require_header(label: str | None, path: Path) -> None:
     if label is None:
         raise UserError(f"{path} has names for its columns. Leave dataset.header out.")
-    return label

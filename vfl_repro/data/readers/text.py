@@ -35,8 +35,8 @@ ENCODINGS = (
     "euc_jp",
     "cp949",
 )
+
 SAMPLE_LINES = 2_000
-WESTERN_ODDS = 2  # a table has few words to go by, and a lone £ or ñ fits many encodings alike
 
 
 def require_encoding(name: object) -> str:
@@ -49,25 +49,20 @@ def require_encoding(name: object) -> str:
     return str(name)
 
 
-def find_encoding(content: bytes, source: object, known_word: str = "") -> str:
-    """Python's name for the likeliest encoding, of those that spell `known_word` if any does."""
+def find_encoding(content: bytes, source: object) -> str:
+    """Python's name for the likeliest encoding."""
     import chardet
 
-    sample = content if b"\0" in content else _telling_cells(content)
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=ENCODINGS)
-    odds = {codecs.lookup(g["encoding"]).name: g["confidence"] for g in guesses if g["encoding"]}
-    if not odds:
+    guess = chardet.detect(_telling_bytes(content), include_encodings=ENCODINGS)
+    if guess["encoding"] is None:
         raise UserError(f"{source} is not a text file. Check dataset and dataset.path.")
-
-    def rank(name: str) -> tuple[bool, float]:
-        spells = known_word in sample[:100_000].decode(name, "ignore")
-        return spells, odds[name] * (WESTERN_ODDS if name == "cp1252" else 1)
-
-    return max(odds, key=rank)
+    return codecs.lookup(guess["encoding"]).name
 
 
-def _telling_cells(content: bytes) -> bytes:
+def _telling_bytes(content: bytes) -> bytes:
     """The cells beyond ASCII. Among a table's numbers and codes they would count for nothing."""
+    if b"\0" in content:  # UTF-16 and UTF-32 cannot be cut at single bytes
+        return content
     lines = islice((line for line in io.BytesIO(content) if not line.isascii()), SAMPLE_LINES)
     cells = (cell for line in lines for cell in re.split(rb"[,;\t\r\n]", line))
     return b" ".join(cell for cell in cells if not cell.isascii())
@@ -79,6 +74,7 @@ def text_lines(content: bytes, encoding: str, source: object) -> Iterator[str]:
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise UserError(
-            f"{source}, line {line}: this is not valid {encoding} text. Save the file as UTF-8."
+            f"{source}, line {line}: this is not valid {encoding} text. Set dataset.encoding, or "
+            "save the file as UTF-8."
         ) from None
     return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")

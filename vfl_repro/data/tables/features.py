@@ -1,161 +1,211 @@
-"""From a table's cells to labels and numeric features."""
+"""From a column's values to features: fitting a schema on training rows, and applying it."""
 
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from vfl_repro.data import limits
-from vfl_repro.data.names import listing, loosely, number_classes, require_classes
-from vfl_repro.data.shares import moments, standardise
-from vfl_repro.data.tables import ids
+from vfl_repro.data.names import listing, match_column
+from vfl_repro.data.readers.frames import read_frame
+from vfl_repro.data.readers.table import read_table
+from vfl_repro.data.shares import LARGEST_SCORE, moments
 from vfl_repro.data.tables.columns import ColumnReader, ParsedColumn
-from vfl_repro.data.tables.grid import NO_HEADER, UNNAMED, Grid
-from vfl_repro.data.types import Coding
-from vfl_repro.errors import UserError
+from vfl_repro.data.tables.grid import Grid
+from vfl_repro.data.tables.join import align
+from vfl_repro.data.tables.schema import Applied, ColumnSchema, Drift, DriftKind, Schema
+from vfl_repro.errors import UserError, did_you_mean
+
+TableSource: TypeAlias = "pd.DataFrame | str | Path"
+
+FAR = 0.5  # of the training range's width: a value so far beyond either end is counted
 
 
-class TableFeatures(NamedTuple):
-    """`ids` has a number for each row, of each column that says who the row is about."""
-
-    columns: dict[str, ParsedColumn]
-    ids: dict[str, np.ndarray]
-
-
-def read_labels(reader: ColumnReader, label: str) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Class numbers and names. Rows without a label are taken out of the grid."""
-    grid = reader.grid
-    source = f"The column {label!r} of {grid.source}"
-    if grid.cells.empty:
-        raise UserError(f"{grid.source} has a header but no rows. Check that it is complete.")
-    column = reader.read(label, as_categories=True)
-    if grid.has_header and _is_a_value(label, column, grid):
-        raise UserError(
-            f"dataset.label={label} is a value in {grid.source}, not a column's name. "
-            f"Give the name.{NO_HEADER}"
-        )
-    known = ~np.isnan(column.values)
-    if not known.all():
-        first = grid.cells.index[~known][0]
-        reader.notes.append(
-            f"Left out {(~known).sum():,} rows without a label, the first in {grid.unit} {first}."
-        )
-        grid.cells = grid.cells[known]
-    if column.categories is None:
-        return number_classes(column.values[known], source)
-    require_classes(column.categories, known.sum(), source)
-    labels = column.values[known].astype(np.int64)
-    if len(lone := np.flatnonzero(np.bincount(labels) == 1)):
-        names = listing([column.categories[place] for place in lone])
-        reader.notes.append(
-            f"These classes have one sample each and may be typing errors: {names}."
-        )
-    return labels, column.categories
+def fit(column: ParsedColumn, train: np.ndarray, scale: bool) -> ColumnSchema:
+    """The column's schema with its categories or its scaling. A fitted one stays as it is."""
+    if column.schema.is_fitted:
+        return column.schema
+    schema = replace(column.schema, has_gaps=bool(np.isnan(column.values).any()))
+    trained = column.values[train]
+    known = trained[~np.isnan(trained)]
+    if schema.type == "category":
+        seen = tuple(column.categories[int(place)] for place in np.unique(known))
+        return replace(schema, categories=seen or ("",))  # every column has a feature
+    means, spreads = moments(trained[:, None])
+    mean = float(means[0])
+    spread = float(spreads[0]) if len(known) else 0.0
+    return replace(
+        schema,
+        categories=None,
+        mean=mean if scale else 0.0,
+        spread=spread if scale else 1.0,
+        fill=mean,
+        low=float(known.min()) if len(known) else None,
+        high=float(known.max()) if len(known) else None,
+        whole=bool((np.nan_to_num(column.values) % 1 == 0).all()),
+    )
 
 
-def _is_a_value(label: str, column: ParsedColumn, grid: Grid) -> bool:
-    """Whether a row of data was taken for the header. Pandas's own header 0, 1, 2 … is one."""
-    if column.categories is not None:
-        return loosely(label) in map(loosely, column.categories)
-    named = [name for name in grid.cells.columns if not name.startswith(UNNAMED)]
-    if named == [str(number) for number in range(len(named))]:
-        return False
-    if not re.fullmatch(r"[+-]?[0-9]+(\.0)?", label):
-        return False
-    return float(label) in column.values or any((grid.cells[n] == n).any() for n in named)
+def encode(column: ParsedColumn, schema: ColumnSchema) -> np.ndarray:
+    """(rows, features): one for a number, or a 0 or 1 for each of the fitted categories."""
+    if schema.type == "category":
+        places = _fitted_places(column, schema)
+        return (places[:, None] == np.arange(schema.coding.width)).astype(np.float32)
+    mean = schema.coding.mean
+    fill = mean if schema.fill is None else schema.fill
+    values = np.where(np.isnan(column.values), fill, column.values)
+    if schema.spread == 0:
+        values = np.zeros_like(values)
+    elif schema.is_scaled:
+        values = ((values - mean) / schema.coding.spread).clip(-LARGEST_SCORE, LARGEST_SCORE)
+    return values[:, None].astype(np.float32)
 
 
-def read_features(
-    reader: ColumnReader,
-    names: Sequence[str],
-    labels: np.ndarray,
-    categorical: Collection[str] = (),
-    asked: Collection[str] = (),
-    unused: Collection[str] = (),
-    rows: np.ndarray | slice = slice(None),
-) -> TableFeatures:
-    """The `names` that are features, in the `rows` that the labels belong to.
-
-    One that the user `asked` for is never left out. An `unused` column can still be an ID.
-    """
-    grid = reader.grid
-    found = TableFeatures({}, {})
-    left_out: dict[str, list[str]] = {}
-    for name in (*names, *sorted(unused)):
-        cells = grid.cells[name].iloc[rows]
-        wanted = name in asked or name in categorical
-        if name not in categorical and ids.is_named_as_id(name, cells, labels):
-            found.ids[name] = ids.number_ids(cells)
-        if name in unused:
+def find_drift(columns: Iterable[ParsedColumn]) -> tuple[Drift, ...]:
+    """What is unlike the training rows, in those columns that were fitted on another file."""
+    found = []
+    for column in columns:
+        schema = column.schema
+        if not schema.is_fitted:
             continue
-        if name in found.ids and not wanted:
-            left_out.setdefault("an ID", []).append(name)
-            continue
-        are_codes = name in categorical or name in grid.categorical
-        whole = reader.read(name, as_categories=are_codes)
-        named_id = not wanted and ids.ID_NAME.search(ids.words(name))
-        whole = _as_categories(whole) if are_codes or named_id else whole
-        column = ParsedColumn(whole.values[rows], whole.categories)
-        if name not in categorical and column.categories and ids.looks_like_id(column, labels):
-            found.ids[name] = np.nan_to_num(column.values, nan=-1).astype(np.int64)
-        if not wanted and (reason := _useless(name, whole, name in found.ids)):
-            left_out.setdefault(reason, []).append(name)
-            continue
-        if len(column.categories or ()) > limits.MAX_CATEGORIES:
+        missing = np.isnan(column.values)
+        unlike: dict[DriftKind, np.ndarray] = {}
+        if schema.type == "category":
+            unlike["new category"] = (_fitted_places(column, schema) < 0) & ~missing
+        elif schema.low is not None and schema.high is not None:
+            margin = FAR * (schema.high - schema.low) + 1e-6 * abs(schema.high)  # and rounding
+            too_low = column.values < schema.low - margin
+            unlike["far outside"] = too_low | (column.values > schema.high + margin)
+        if not schema.has_gaps:
+            unlike["missing"] = missing
+        for kind, cells in unlike.items():
+            if count := int(cells.sum()):
+                found.append(
+                    Drift(str(schema.party), schema.name, kind, count=count, rows=len(cells))
+                )
+    return tuple(found)
+
+
+def require_size(columns: Sequence[ParsedColumn]) -> None:
+    """Refuse columns whose features would not fit into memory."""
+    width = 0
+    for column in columns:
+        is_fitted = column.schema.is_fitted
+        count = column.schema.coding.width if is_fitted else len(column.categories)
+        if count > limits.MAX_CATEGORIES:
             raise UserError(
-                f"The column {name!r} has {len(column.categories or ()):,} categories, past the "
-                f"limit of {limits.MAX_CATEGORIES:,}. Group them, or leave the column out."
+                f"The column {column.schema.name!r} has {count:,} categories, past the limit of "
+                f"{limits.MAX_CATEGORIES:,}. Group them, or leave the column out."
             )
-        found.columns[name] = column
-        if named_id:
-            reader.notes.append(
-                f"{name!r} is read as a category. If the rows of each value are about one person, "
-                "keep them in one split with dataset.id."
+        width += max(count, 1)
+    fix = "Use a sample of the data, or leave out the columns with the most categories."
+    limits.require_values(
+        len(columns[0].values) * width, "The table, with a feature for each category,", fix
+    )
+
+
+def adopt_names(grid: Grid, columns: Sequence[ColumnSchema], needed: Iterable[str]) -> None:
+    """Spell the grid's columns as the schema does, and refuse it if a `needed` one is missing."""
+    names = [column.name for column in columns]
+    spare = [name for name in grid.cells.columns if name not in names]
+    renamed = {}
+    for name in names:
+        if name not in grid.cells and (found := match_column(name, spare)):
+            renamed[found] = name
+            spare.remove(found)
+    grid.rename(renamed)
+    if absent := [name for name in needed if name not in grid.cells]:
+        raise UserError(
+            f"{grid.source} has no column {listing(absent)}, which the schema needs."
+            f"{did_you_mean(absent[0], spare)} Its columns are {listing(list(grid.cells), 30)}."
+        )
+
+
+def schema_reader(grid: Grid, schema: Schema) -> ColumnReader:
+    """A reader that takes missing cells and decimal marks as the schema's own file had them."""
+    marks = frozenset(column.decimal for column in schema.columns if column.decimal)
+    return ColumnReader(grid, missing=schema.missing, trained_marks=marks)
+
+
+def apply_schema(
+    schema: Schema,
+    tables: "TableSource | Mapping[str, TableSource]",
+    parties: Sequence[str] | None,
+    *,
+    encoding: str | None,
+    sheet: str | None,
+) -> Applied:
+    """See `Schema.apply`."""
+    held = _wanted_columns(schema, parties)
+
+    def open_table(table: TableSource, owners: Sequence[str], title: str) -> ColumnReader:
+        needed = [column.name for party in owners for column in held[party]]
+        if isinstance(table, pd.DataFrame):
+            grid = read_frame(table, title, has_header=schema.header)
+        elif isinstance(table, str | Path):
+            marker = needed[0] if schema.header else None
+            grid = read_table(Path(table).expanduser(), marker, encoding, sheet)
+        else:
+            raise UserError(f"{title} is a {type(table).__name__}. Give a pandas frame or a path.")
+        own = [column for column in schema.columns if column.party in (None, *owners)]
+        adopt_names(grid, own, needed)
+        return schema_reader(grid, schema)
+
+    if isinstance(tables, Mapping):
+        if absent := [party for party in held if party not in tables]:
+            raise UserError(
+                f"There is no table for {listing(absent)}. Give one for each of "
+                f"{listing(list(held), 30)}."
             )
-    reader.notes += [f"Left out as {why}: {listing(names)}." for why, names in left_out.items()]
-    return found
+        readers = {
+            party: open_table(table, [party], f"The table of {party!r}")
+            for party, table in tables.items()
+            if party in held
+        }
+        keys = {column.party: column.name for column in schema.columns if column.joins}
+        align(readers, keys)
+    else:
+        require_own_names([column for columns in held.values() for column in columns])
+        readers = dict.fromkeys(held, open_table(tables, list(held), "The table"))
+
+    features = {}
+    drift: tuple[Drift, ...] = ()
+    for party, columns in held.items():
+        parsed = [readers[party].read(column) for column in columns]
+        require_size(parsed)
+        features[party] = np.hstack([encode(column, column.schema) for column in parsed])
+        drift += find_drift(parsed)
+    return Applied(features, drift)
 
 
-def _useless(name: str, column: ParsedColumn, is_id: bool) -> str | None:
-    if np.isnan(column.values).all():
-        return "empty"
-    if column.categories is None:
-        return "an ID" if ids.counts_rows(name, column.values) else None
-    if is_id:
-        return "an ID or free text, with too many different values"
-    too_many = len(column.categories) > limits.MAX_CATEGORIES
-    return f"past the limit of {limits.MAX_CATEGORIES:,} categories" if too_many else None
+def require_own_names(features: Sequence[ColumnSchema]) -> None:
+    """One table cannot stand for parties that have a column's name in common."""
+    owners: dict[str, str | None] = {}
+    for column in features:
+        if owners.setdefault(column.name, column.party) != column.party:
+            raise UserError(
+                f"In the schema, {owners[column.name]!r} and {column.party!r} each have a column "
+                f"{column.name!r}. Give each party its own table."
+            )
 
 
-def _as_categories(column: ParsedColumn) -> ParsedColumn:
-    if column.categories is not None:
-        return column
-    distinct = np.unique(column.values[~np.isnan(column.values)])
-    places = np.where(np.isnan(column.values), np.nan, np.searchsorted(distinct, column.values))
-    return ParsedColumn(places, tuple(f"{value:.15g}" for value in distinct))
+def _wanted_columns(schema: Schema, parties: Sequence[str] | None) -> dict[str, list[ColumnSchema]]:
+    held = schema.parties
+    if unknown := [party for party in parties or () if party not in held]:
+        raise UserError(f"The schema has no client {unknown[0]!r}, only {listing(list(held), 30)}.")
+    if unfitted := [column.name for column in schema.features if not column.is_fitted]:
+        raise UserError(
+            f"The schema has no scaling or categories for {listing(unfitted)}. Train with it as "
+            "dataset.schema, and use the schema of that run."
+        )
+    return {party: columns for party, columns in held.items() if not parties or party in parties}
 
 
-def encode(values: np.ndarray, is_category: bool, train: np.ndarray, scale: bool) -> np.ndarray:
-    """One feature for a number. For categories, a 0 or 1 for each that the training rows have."""
-    if not is_category:
-        return standardise(values[:, None], train, scale)
-    return (values[:, None] == _seen(values[train])).astype(np.float32)
-
-
-def coding(column: ParsedColumn, train: np.ndarray, scale: bool) -> Coding:
-    """What `encode` does to the column."""
-    values = column.values
-    if column.categories is not None:
-        places = _seen(values[train])
-        return Coding(tuple("" if np.isnan(n) else column.categories[int(n)] for n in places))
-    whole = bool((np.nan_to_num(values) % 1 == 0).all())
-    if not scale:
-        return Coding(whole=whole)
-    mean, spread = moments(values[train, None])
-    return Coding((), float(mean[0]), float(spread[0]), whole)
-
-
-def _seen(places: np.ndarray) -> np.ndarray:
-    seen = np.unique(places)  # NaN equals nothing, so a missing cell is all zeros
-    return seen[~np.isnan(seen)] if len(seen) > 1 else seen
+def _fitted_places(column: ParsedColumn, schema: ColumnSchema) -> np.ndarray:
+    """Each row's place among the schema's categories, or -1."""
+    places = {name: place for place, name in enumerate(schema.categories or ())}
+    place_of = np.array([*(places.get(name, -1) for name in column.categories), -1])
+    return place_of[np.nan_to_num(column.values, nan=-1).astype(np.int64)]

@@ -1,11 +1,8 @@
-"""Finding the table among a file's rows: below titles, above totals, without empty rows.
-
-Regular expressions over a column of text.
-"""
+"""A table's cells, found among a file's rows: below titles, above totals, without gaps."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 import numpy as np
@@ -14,19 +11,9 @@ import pyarrow as pa
 from pyarrow import compute
 
 from vfl_repro.data import limits
-from vfl_repro.data.names import has_name, listing, tidy
+from vfl_repro.data.names import has_name, listing, tidy, words
+from vfl_repro.data.tables.schema import ColumnSchema, DecimalMark
 from vfl_repro.errors import UserError
-
-
-def matching(cells: pd.Series, pattern: str) -> np.ndarray:
-    """Which cells match as a whole.
-
-    Always by Arrow's engine, which takes linear time and knows only ASCII digits. Pandas would
-    switch to Python's for some patterns.
-    """
-    found = compute.match_substring_regex(pa.array(cells.array), f"^(?:{pattern})$")
-    return found.to_numpy(zero_copy_only=False)
-
 
 TOP_ROWS = 50
 CHUNK_CELLS = 200_000
@@ -43,18 +30,61 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 @dataclass
 class Grid:
-    """`cells` is indexed by line number. A column is tidy text, or floats if stored as such."""
+    """The cells of one table, and what its file says about them.
+
+    Args:
+        cells: Indexed by line number. A column is tidy text, or floats if it is stored as such.
+        source: How messages name the table.
+        notes: What was skipped or assumed.
+        unit: What messages call a line of the table.
+        decimal: What 1.234 means if nothing else in the file tells.
+        has_header: False if the columns are numbered.
+        declared: The type that the file gives a column, and its role if the file implies one.
+        is_exact: Whether the format marks missing cells itself, so that any text is a value.
+        is_retyped: Whether a program has made numbers of what looked like them, such as 007.
+        has_nan: The columns of a frame in which pandas may have taken a text for a missing cell.
+    """
 
     cells: pd.DataFrame
     source: str
     notes: list[str] = field(default_factory=list)
     unit: str = "row"
-    decimal: str | None = "point"  # what 1.234 means if nothing else in the file tells
-    categorical: set[str] = field(default_factory=set)  # as the file itself declares
+    decimal: DecimalMark | None = "point"
     has_header: bool = True
+    declared: dict[str, ColumnSchema] = field(default_factory=dict)
+    is_exact: bool = False
+    is_retyped: bool = False
+    has_nan: set[str] = field(default_factory=set)
 
     def where(self, line: object, column: object) -> str:
         return f"{self.source}, {self.unit} {line}, column {column!r}"
+
+    def text(self, name: str) -> pd.Series:
+        """A column's cells as text, also if it is stored as numbers. A missing one is empty."""
+        cells = self.cells[name]
+        if cells.dtype == TEXT:
+            return cells
+        codes, distinct = pd.factorize(cells + 0.0)  # adding 0 turns -0 into 0
+        texts = [repr(number).removesuffix(".0") for number in distinct.tolist()]
+        return pd.Series(pd.array([*texts, ""], dtype=TEXT)[codes], cells.index, name=name)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self.cells = self.cells.rename(columns=names)
+        for old, new in names.items():
+            if old in self.declared:
+                self.declared[new] = replace(self.declared.pop(old), name=new)
+            if old in self.has_nan:
+                self.has_nan.add(new)
+
+
+def matching(cells: pd.Series, pattern: str) -> np.ndarray:
+    """Which cells match as a whole.
+
+    Always by Arrow's engine, which takes linear time and knows only ASCII digits. Pandas would
+    switch to Python's for some patterns.
+    """
+    found = compute.match_substring_regex(pa.array(cells.array), f"^(?:{pattern})$")
+    return found.to_numpy(zero_copy_only=False)
 
 
 def filled(rows: Iterator[Row]) -> Iterator[Row]:
@@ -104,21 +134,36 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
         elif label.isdecimal() and place > 1 and _count(top[place - 2][1]) >= _count(header):
             raise UserError(f"{label} is a value in {source}, not a column's name.{NO_HEADER}")
     notes = [f"Skipped what stands above {above}."] if place else []
-    body = _even_rows(chain(below, rows), header, source, is_text, notes)
-    lines: list[np.ndarray] = []
+    has_row_names = is_text and label is not None and _is_one_name_short(header, below)
+    names = ["", *header] if has_row_names else header
+    body = _even_rows(chain(below, rows), names, source, is_text, notes)
+    frame = text_frame(names, body, source)
+    if has_row_names:
+        _require_row_names(frame, source)
+        notes.append("The header is one name short, so the first column is taken for row names.")
+    return Grid(
+        cells=_without_total(frame, unit, notes),
+        source=source,
+        notes=notes,
+        unit=unit,
+        has_header=label is not None,
+    )
+
+
+def text_frame(header: Sequence[str], rows: Iterator[Row], source: str) -> pd.DataFrame:
+    """Rows that are as wide as the header, as columns of text. The index is their line numbers."""
+    lines: list[int] = []
     chunks: list[list[pa.Array]] = [[] for _ in header]
-    while chunk := list(islice(body, max(100, CHUNK_CELLS // len(header)))):
+    while chunk := list(islice(rows, max(100, CHUNK_CELLS // len(header)))):
         numbers, cells = zip(*chunk, strict=True)
-        lines.append(np.array(numbers))
-        limits.require_values(sum(map(len, lines)) * len(header), source)
+        lines += numbers
+        limits.require_values(len(lines) * len(header), source)
         for parts, column in zip(chunks, zip(*cells, strict=True), strict=True):
             parts.append(pa.array(column, pa.large_string()))
     columns = [text_column(pa.chunked_array(parts, pa.large_string())) for parts in chunks]
     frame = named_frame(header, columns, source)
-    frame.index = np.concatenate(lines) if lines else []
-    return Grid(
-        _without_total(frame, unit, notes), source, notes, unit, has_header=label is not None
-    )
+    frame.index = np.array(lines, dtype=np.int64)
+    return frame
 
 
 def text_column(cells: pa.ChunkedArray) -> pd.Series:
@@ -140,6 +185,25 @@ def named_frame(header: Sequence[str], columns: Sequence[pd.Series], source: str
             )
         named[name or f"{UNNAMED} {number}"] = column
     return pd.DataFrame(named)
+
+
+def _is_one_name_short(header: Sequence[str], rows: Sequence[Row]) -> bool:
+    """As R writes a table: each row starts with its name, for which the header has no cell."""
+    wide = [cells for _, cells in rows if len(cells) > 1]
+    one_more = all(len(cells) == len(header) + 1 for cells in wide)
+    return one_more and any(cells[-1].strip() for cells in wide)
+
+
+def _require_row_names(frame: pd.DataFrame, source: str) -> None:
+    """Otherwise the name may be lacking anywhere, and every column would be misnamed."""
+    first = frame.iloc[:, 0]
+    are_names = first.is_unique and not matching(first, r"[+-]?\d*[.,]\d+").any()
+    has_own_name = words(frame.columns[1]).endswith("id") and not frame.iloc[:, 1].is_unique
+    if not are_names or has_own_name:
+        raise UserError(
+            f"The header of {source} is one name short, and the first column does not look like "
+            "row names. Add the name that is lacking, and quote cells that hold the separator."
+        )
 
 
 def _even_rows(
@@ -176,7 +240,9 @@ def _wrong_width(source: str, unit: str, line: int, cells: list[str], width: int
 
 def _without_total(frame: pd.DataFrame, unit: str, notes: list[str]) -> pd.DataFrame:
     while len(frame):
-        name, text = next(((name, text) for name, text in frame.iloc[-1].items() if text), ("", ""))
+        last = frame.iloc[-1]
+        name = (last != "").idxmax()  # of its first cell that is not empty
+        text = last[name]
         if not TOTAL.fullmatch(text.casefold().rstrip(":")) or (frame[name] == text).sum() > 1:
             break
         notes.append(f"Skipped the row {text!r} below the table, in {unit} {frame.index[-1]}.")
