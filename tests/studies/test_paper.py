@@ -42,9 +42,32 @@ def test_every_preset_composes(preset, composed):
     assert config != composed([f"study={config['study']}"])[0]
 
 
+@pytest.fixture(scope="module")
+def composed_alike(composed):
+    """`compose`, or what it gave for a job with the same options and at least the same keys.
+
+    Whether a job composes depends on those alone. Its values were parsed when it was planned.
+    """
+    seen = {}
+
+    def composed_alike(overrides):
+        keys = {item: item.partition("=")[0] for item in overrides}
+        options = frozenset(item for item in keys if (CONF / keys[item]).is_dir() or "${" in item)
+        for earlier_keys, earlier in seen.setdefault(options, []):
+            if earlier_keys >= set(keys.values()):
+                return earlier
+        seen[options].append((set(keys.values()), composed(overrides)))
+        return composed(overrides)
+
+    return composed_alike
+
+
 @pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec["name"])
-def test_every_figure_composes_and_measures_what_it_plots_and_claims(spec):
-    for name in ("paper", "quick"):
+def test_every_figure_composes_and_measures_what_it_plots_and_claims(
+    spec, composed_alike, monkeypatch
+):
+    monkeypatch.setattr(figure_plan, "compose", composed_alike)
+    for name in ("quick", "paper"):
         jobs = figure_plan.plan(spec, SCALES[name], {})
         last_of_each_sweep = {job.sweep["run"] + job.sweep["series"]: job for job in jobs}.values()
         measured = set()

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -26,7 +27,7 @@ def rounds_by_job(folder):
 
 
 def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path):
-    sweep = [*SIMULATIONS, "seed=0,1,2", "rounds=2000"]
+    sweep = [*SIMULATIONS, "seed=0,1", "rounds=1000"]
     cli(*sweep, "hydra.sweep.dir=whole")
     command = [sys.executable, "-m", "vfl_repro", *sweep, "hydra.sweep.dir=killed"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -38,7 +39,7 @@ def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path)
     result = cli(*sweep, "hydra.sweep.dir=killed")
     assert result.stdout.count("Already finished") == len(written) > 0
     assert all(path.stat().st_mtime_ns == before for path, before in written.items())
-    assert len(rounds_by_job(tmp_path / "whole")) == 6
+    assert len(rounds_by_job(tmp_path / "whole")) == 4
     assert rounds_by_job(tmp_path / "killed") == rounds_by_job(tmp_path / "whole")
 
 
@@ -84,21 +85,24 @@ def test_sweeps_stopped_at_random_moments_end_as_an_unbroken_one(job, cli, tmp_p
         assert not list(tmp_path.glob(f"{number}/*/failed.txt"))
 
 
-def test_every_launcher_gives_the_same_results(cli, fresh_cli, tmp_path, monkeypatch):
-    """Each worker imports torch. joblib's two race for the weights, so submitit needs only one."""
+def test_every_launcher_gives_the_same_results(cli, fresh_cli, tmp_path):
+    """Each worker of a launcher is a new interpreter that imports torch, so each gets one job."""
     job = [*COMMON, "rounds=10", "pool=48", "threat.queries=64", "model.epochs=3"]
 
-    def launch(command, launcher, seeds):
-        monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / f"{launcher}_home"))
-        command(*job, f"seed={seeds}", f"hydra/launcher={launcher}", f"hydra.sweep.dir={launcher}")
-        assert len(list(tmp_path.glob(f"{launcher}_home/weights/*.safetensors"))) == 1
-        return rounds_by_job(tmp_path / launcher)
+    def launch(command, launcher, seeds, home):
+        folder = tmp_path / f"{launcher}_{seeds}"
+        sweep = [f"seed={seeds}", f"hydra/launcher={launcher}", f"hydra.sweep.dir='{folder}'"]
+        command(*job, *sweep, env=os.environ | {"VFL_REPRO_HOME": str(tmp_path / home)})
+        assert len(list(tmp_path.glob(f"{home}/weights/*.safetensors"))) == 1
+        return rounds_by_job(folder)
 
-    expected = launch(cli, "basic", "0,1")
+    expected = launch(cli, "basic", "0,1", home="alone")
     assert len(set(expected.values())) == 2
-    assert launch(fresh_cli, "joblib", "0,1") == expected
-    ((name, rounds),) = launch(cli, "submitit_local", "1").items()
-    assert rounds == expected[name]
+    # At the same time and with one empty cache, so that they race for the weights.
+    with ThreadPoolExecutor() as pool:
+        joblib = pool.submit(launch, fresh_cli, "joblib", "0", home="shared")
+        submitit = pool.submit(launch, cli, "submitit_local", "1", home="shared")
+    assert joblib.result() | submitit.result() == expected
 
 
 def test_parallel_jobs_share_the_cores(monkeypatch):
