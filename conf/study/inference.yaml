@@ -2,7 +2,7 @@
 defaults:
   - /dataset: digits
   - /model: small
-  - /label_attack: [norm, direction, clusters, across_epochs, sign, embeddings, completion]
+  - /label_attack: [norm, direction, clusters, across_epochs, pursuit, sign, embeddings, completion]
   - /feature_attack: [decoder, inversion, unsplit]
   - /defense: none
   - _self_

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from vfl_repro import audit_inference
 from vfl_repro.data.types import Client
 from vfl_repro.inference import (
     Decoder,
@@ -59,6 +60,44 @@ def test_unsplit_sees_images_through_a_convolution_whose_weights_it_does_not_kno
     rebuilt = UnSplit().rebuild(view, SideKnowledge(architecture=clone))
     # A clone cannot tell an image from its negative.
     assert abs(np.corrcoef(rebuilt.flatten(), images.flatten())[0, 1]) > 0.7
+
+
+class Shop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(40, 4)
+        self.mix = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU())
+
+    def forward(self, numbers, codes):
+        return self.mix(torch.cat([numbers, self.table(codes[:, 0])], dim=1))
+
+
+@pytest.mark.parametrize("form", ["one code", "three codes", "numbers and a code"])
+def test_codes_that_a_bottom_looks_up_are_inverted(form):
+    generator = np.random.default_rng(0)
+    bank, numbers = generator.normal(size=(2, 400, 2))
+    codes = generator.integers(40, size=(400, 3))
+    with seeded(0):
+        bottom, shop = {
+            "one code": (nn.Embedding(40, 16), codes[:, 0]),
+            "three codes": (
+                nn.Sequential(nn.Embedding(40, 4), nn.Flatten(), nn.Linear(12, 16)),
+                codes,
+            ),
+            "numbers and a code": (Shop(), (numbers, codes[:, :1])),
+        }[form]
+    record = audit_inference(
+        [nn.Linear(2, 4), bottom],
+        nn.Linear(20, 2),
+        [bank, shop],
+        (bank[:, 0] > 0).astype(int),
+        secret="features",
+        party=2,
+        attacks={"decoder": Decoder(0), "inversion": Inversion(200), "unsplit": UnSplit()},
+        epochs=1,
+    )
+    assert record.tables["columns"]["inversion_r2"].min() > 0.9
+    assert record.details["not_applicable"] == ["unsplit"]
 
 
 def test_scores_by_column():

@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import optimize, stats
 from scipy.spatial.distance import cdist
+from torch import nn
 
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.inference import (
@@ -16,12 +19,14 @@ from vfl_repro.inference import (
     DistanceCorrelation,
     EmbeddingNoise,
     InferenceDefense,
+    Inversion,
     IsotropicNoise,
     LabelDP,
     Marvell,
     MaxNorm,
     NarrowEmbedding,
     NoGradients,
+    OwnArchitecture,
 )
 from vfl_repro.inference.defenses.labels import solve
 from vfl_repro.inference.defenses.penalties import distance_correlation
@@ -181,6 +186,47 @@ def test_clients_lower_their_distance_correlation_with_their_features(make_data)
 
     data = make_data()
     assert correlation(DistanceCorrelation(10, "features")) < correlation(InferenceDefense()) - 0.1
+
+
+@pytest.mark.parametrize(
+    "defense",
+    [
+        IsotropicNoise(),
+        MaxNorm(),
+        Marvell(),
+        LabelDP(),
+        NoGradients(),
+        DistanceCorrelation(),
+        Bottleneck(),
+        EmbeddingNoise(frozen=True),
+        NarrowEmbedding(),
+        ClientVotes(),
+        DistanceCorrelation(protects="features"),
+        Bottleneck(protects="features"),
+    ],
+    ids=lambda defense: f"{type(defense).__name__}-{defense.protects}",
+)
+def test_a_defended_bottom_may_look_up_codes(defense, measure, make_data):
+    def coded(split):
+        codes = [np.digitize(share, [-0.7, 0, 0.7]) for share in split.features]
+        return replace(split, features=tuple(codes))
+
+    data = make_data(rows=600)
+    data = replace(
+        data, train=coded(data.train), validation=coded(data.validation), test=coded(data.test)
+    )
+    bottoms = [nn.Sequential(nn.Embedding(4, 4), nn.Flatten()) for _ in range(2)]
+    network = SimpleNamespace(bottoms=bottoms, top=nn.Linear(32, 2))
+    model = OwnArchitecture(network, epochs=2, batch_size=16, learning_rate=0.03)
+    # The second client's codes tell of the labels, and no defence here hides all of that.
+    if defense.protects == "labels":
+        record = measure("labels", defense, ["pursuit", "completion"], data, model, party=2)
+        assert record.metrics["completion_auc"] > 0.7
+    else:
+        attacks = {"decoder": Decoder(0), "inversion": Inversion(20)}
+        record = measure("features", defense, attacks, data, model, party=2)
+        assert record.details["not_applicable"] == []
+        assert record.metrics["leak_r2"] > record.metrics["labels_r2"]
 
 
 def test_compression_acts_on_the_secrets_message():

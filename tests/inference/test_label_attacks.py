@@ -1,4 +1,6 @@
+import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,20 +11,25 @@ from hypothesis import strategies as st
 from vfl_repro import UserError
 from vfl_repro.data import Digits
 from vfl_repro.inference import (
+    Bottleneck,
     ClientView,
     Direction,
+    DistanceCorrelation,
     Guess,
     InferenceDefense,
     IsotropicNoise,
+    KnownLabels,
     LabelAttack,
     MaxNorm,
     SummedModel,
 )
 from vfl_repro.inference.labels import leak
+from vfl_repro.inference.labels.attacks import Mixture, Pursuit
 from vfl_repro.inference.labels.leak import score_guess
 from vfl_repro.inference.run import default_attacks
 from vfl_repro.inference.trial import Trial
 from vfl_repro.models import SmallModel
+from vfl_repro.support import progress
 
 
 def by_attack(record, column):
@@ -56,6 +63,83 @@ def test_ten_classes(defense, attack, least, measure):
     metrics = measure("labels", defense, [attack], data, model, party=2).metrics
     assert metrics["leak_accuracy"] > least
     assert "leak_auc" not in metrics
+
+
+@pytest.mark.parametrize(
+    ("defense", "classes"),
+    [(Bottleneck(1), 2), (Bottleneck(0.1), 4), (DistanceCorrelation(3), 4)],
+    ids=["bottleneck", "bottleneck-4", "distance-correlation-4"],
+)
+def test_a_penalty_does_not_hide_the_labels(defense, classes, measure, make_data):
+    attacks = ["clusters_across", "weighted_clusters_across", "pursuit"]
+    record = measure("labels", defense, attacks, make_data(classes), SmallModel(epochs=6))
+    kind = "auc" if classes == 2 else "accuracy"
+    found = by_attack(record, kind)
+    assert found["pursuit"] > 0.95
+    assert found["pursuit"] > found.drop("pursuit").max() + 0.1
+    assert record.metrics[f"probe_{kind}"] > 0.9
+    assert record.rounds[f"leak_{kind}"].iloc[-1] == found["pursuit"]
+
+
+def made_up_view(gradients, labels, features):
+    rounds = np.zeros(gradients.shape[:2], int)
+    frequencies = np.bincount(labels) / len(labels)
+    return ClientView(
+        gradients.astype(np.float32), rounds, features, features, frequencies, False, 0
+    )
+
+
+@pytest.mark.parametrize("epochs", [1, 4])
+@pytest.mark.parametrize("shares", [(0.5, 0.5), (0.95, 0.05), (0.1, 0.2, 0.3, 0.4)])
+def test_pursuit_finds_faint_groups_beside_louder_noise_and_a_two_valued_feature(shares, epochs):
+    generator = np.random.default_rng(0)
+    labels = generator.choice(len(shares), 800, p=shares)
+    features = generator.normal(size=(800, 3))
+    features[:, 0] = generator.permutation(labels)  # as cleanly grouped as the labels
+    gradients = 0.01 * generator.normal(size=(epochs, 800, 8))
+    for epoch in gradients:
+        epoch += 0.2 * generator.normal(size=(len(shares), 8))[labels]
+        epoch += 3 * features @ generator.normal(size=(3, 8))
+        epoch += np.outer(generator.normal(size=800), generator.normal(size=8))
+    view = made_up_view(gradients, labels, features)
+    assert score_guess("", Pursuit().guess(view, None), labels, view)["accuracy"] > 0.98
+
+
+def test_the_mixture_adds_what_the_features_tell_to_noisy_gradients():
+    generator = np.random.default_rng(0)
+    labels = generator.integers(4, size=2000)
+    gradients = 2 * np.eye(4, 8)[labels] + generator.normal(size=(1, 2000, 8))
+    noise = generator.normal(size=(2000, 4))
+
+    def accuracy(features):
+        view = made_up_view(gradients, labels, features)
+        return score_guess("", Mixture().guess(view, None), labels, view)["accuracy"]
+
+    # The nearest true mean is right for 82% of the rows.
+    assert accuracy(noise) == pytest.approx(0.82, abs=0.04)
+    assert accuracy(noise + 2 * np.eye(4)[labels]) > 0.9
+
+
+@pytest.mark.parametrize("classes", [2, 3, 40])
+def test_every_attack_bears_blank_messages_and_classes_without_rows(classes):
+    labels = np.arange(30) % (classes - 1 if classes > 2 else 2)
+    view = made_up_view(np.zeros((2, 30, 4)), labels, np.zeros((30, 2)))
+    view = replace(view, frequencies=np.bincount(labels, minlength=classes) / 30)
+    for name, attack in default_attacks("labels").items():
+        if not attack.labels_needed(view) and (guess := attack.guess(view, None)):
+            assert score_guess(name, guess, labels, view)["accuracy"] <= 0.5
+
+
+@pytest.mark.parametrize("name", ["clusters", "axes", "pursuit", "mixture", "completion"])
+def test_a_time_limit_stops_an_attack_midway(name, monkeypatch):
+    generator = np.random.default_rng(0)
+    labels = np.arange(300) % 50
+    view = made_up_view(generator.normal(size=(1, 300, 8)), labels, generator.normal(size=(300, 4)))
+    known = KnownLabels(np.arange(150), labels[:150])
+    # A clock that ticks when it is read: the limit passes at the attack's second look.
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    with progress.until(1.5), pytest.raises(progress.OutOfTimeError):
+        default_attacks("labels")[name].guess(view, known)
 
 
 def test_summed_logits_show_every_label_by_its_sign(measure, make_data):

@@ -27,7 +27,9 @@ from vfl_repro.inference.labels.attacks import (
     Direction,
     EmbeddingClusters,
     Embeddings,
+    Mixture,
     Norm,
+    Pursuit,
     Sign,
 )
 from vfl_repro.inference.labels.leak import score
@@ -77,6 +79,8 @@ def default_attacks(secret: str) -> dict[str, Any]:
         "clusters_across": Clusters(),
         "weighted_clusters_across": Clusters(scale="batch"),
         "axes_across": Axes(),
+        "pursuit": Pursuit(),
+        "mixture": Mixture(),
         "sign": Sign(scale="batch"),
         "embeddings": Embeddings(),
         "embedding_clusters": EmbeddingClusters(),

@@ -49,6 +49,16 @@ class AxesSettings(GradientAttackSettings):
 
 
 @dataclass(eq=False)
+class PursuitSettings(LabelAttackSettings):
+    epoch: Count | None = None
+
+
+@dataclass(eq=False)
+class MixtureSettings(LabelAttackSettings):
+    epoch: Count | None = None
+
+
+@dataclass(eq=False)
 class SignSettings(GradientAttackSettings):
     pass
 

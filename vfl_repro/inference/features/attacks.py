@@ -1,15 +1,24 @@
 """The feature attacks: learn a decoder from known rows, or search for the input of an embedding."""
 
 import copy
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from vfl_repro.inference.features.search import (
+    Lookups,
+    Send,
+    affordable,
+    features_with_slope,
+    searchable,
+    taking_flat_rows,
+    with_best_codes,
+)
 from vfl_repro.inference.features.view import FeatureAttack, ServerView, SideKnowledge
 from vfl_repro.inference.settings import DecoderSettings, InversionSettings, UnSplitSettings
-from vfl_repro.support.progress import progress
+from vfl_repro.support.progress import check_time, progress
 from vfl_repro.support.runtime import seeded
 
 HELD_OUT = 0.2  # of the known rows, which choose the inputs, the penalty and when to stop
@@ -18,7 +27,7 @@ BATCH_SIZE = 128
 STEPS_BETWEEN_CHECKS = 25
 PATIENCE = 12  # checks without a gain
 MAX_LINEAR_FEATURES = 4096
-DEAD_SLOPE = 0.3
+SWEEPS = 3  # through all codes
 
 
 class _LinearFit(NamedTuple):
@@ -81,6 +90,7 @@ class Decoder(DecoderSettings, FeatureAttack):
         checks_since_best = 0
         for step in range(self.steps + 1):
             if step % STEPS_BETWEEN_CHECKS == 0:
+                check_time()
                 with torch.no_grad():
                     error = float((network(inputs[:held]) - targets[:held]).square().mean())
                 checks_since_best += 1
@@ -119,6 +129,7 @@ def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def _linear_fit(known: Tensor, wanted: Tensor, targets: Tensor, held: int) -> _LinearFit:
     """Ridge regression, with the penalty that does best on the first `held` rows."""
+    check_time()
     mean, spread = _moments(known)
     known = (known - mean) / spread
     wanted = (wanted - mean) / spread
@@ -136,6 +147,9 @@ def _linear_fit(known: Tensor, wanted: Tensor, targets: Tensor, held: int) -> _L
 class Inversion(InversionSettings, FeatureAttack):
     """With the trained bottom: the likeliest input under a Gaussian prior (He et al. 2019).
 
+    Numbers are found by descent. So are the vectors of codes that the bottom looks up, and each
+    code is then tried in turn.
+
     Args:
         steps: Of the search. A linear bottom needs none, and is solved exactly.
         smoothness: For images, the weight of the prior that neighbouring pixels are alike.
@@ -147,32 +161,94 @@ class Inversion(InversionSettings, FeatureAttack):
     def rebuild(self, view: ServerView, side: SideKnowledge) -> Tensor | None:
         assert side.bottom is not None
         assert side.statistics is not None
-        bottom = _searchable(side.bottom)
+        send = taking_flat_rows(searchable(side.bottom), view)
         centre, spread = side.statistics
         target = view.embeddings[-1]
-
-        def inputs(z_scores: Tensor) -> Tensor:
-            return (centre + spread * z_scores).unflatten(1, view.shape)
-
-        def send(z_scores: Tensor) -> Tensor:
-            return bottom(inputs(z_scores))
-
-        start = target.new_zeros(len(target), len(centre))
-        if not _has_slopes(bottom, inputs(start)):
+        has_slope = features_with_slope(send, centre, view)
+        if has_slope is None:
             return None
-        found = _least_squares(send, target, len(centre))
-        if found is None:
-            found = self._search(send, start, view)
-        return inputs(found).flatten(1)
+        codes = {
+            feature: values
+            for feature, values in view.whole_numbers.items()
+            if not has_slope[feature]
+        }
+        if codes:
+            return self._with_codes(side.bottom, (centre, spread.where(has_slope, 0)), codes, view)
+        if not has_slope.any():
+            return None
 
-    def _search(self, send: Callable[[Tensor], Tensor], start: Tensor, view: ServerView) -> Tensor:
+        def send_scaled(z_scores: Tensor) -> Tensor:
+            return send(centre + spread * z_scores)
+
+        found = _least_squares(send_scaled, target, len(centre))
+        if found is None:
+            start = target.new_zeros(len(target), len(centre))
+            found = self._descend(send_scaled, start, view, self.steps)
+        return centre + spread * found
+
+    def _with_codes(
+        self,
+        bottom: nn.Module,
+        statistics: tuple[Tensor, Tensor],
+        codes: dict[int, range],
+        view: ServerView,
+    ) -> Tensor | None:
+        """Try the codes, and descend in the numbers, in turn. A code's spread is given as 0."""
+        centre, spread = statistics
+        tried = affordable(codes)
+        if not tried and not spread.any():
+            return None
+        send = taking_flat_rows(bottom, view)
         target = view.embeddings[-1]
-        z_scores = start.requires_grad_()
+        columns = list(codes)
+        offsets = centre.repeat(len(target), 1)
+        offsets[:, columns] = offsets[:, columns].round()
+
+        def send_scaled(z_scores: Tensor) -> Tensor:
+            return send(offsets + spread * z_scores)
+
+        # From a blind start, wrong codes and wrong numbers would make up for each other.
+        lookups = Lookups(bottom, send)
+        z_scores, vectors = self._descend_in_vectors(lookups, offsets, spread, view)
+        offsets = with_best_codes(lookups.vectors, offsets, tried, vectors)
+        for _ in range(SWEEPS):
+            if spread.any():
+                steps = math.ceil(self.steps / SWEEPS)
+                z_scores = self._descend(send_scaled, z_scores, view, steps)
+            before = offsets + spread * z_scores
+            after = with_best_codes(send, before, tried, target)
+            if after.equal(before):
+                break
+            offsets[:, columns] = after[:, columns]
+        return offsets + spread * z_scores
+
+    def _descend_in_vectors(
+        self, lookups: Lookups, typical: Tensor, spread: Tensor, view: ServerView
+    ) -> tuple[Tensor, Tensor]:
+        """The numbers' z-scores, and the looked-up vectors, if a table could give any vector."""
+        vectors = lookups.vectors(typical).detach()
+        if not vectors.shape[1]:
+            return torch.zeros_like(typical), vectors
+        size = vectors.square().mean().sqrt().clamp(min=1e-3)
+        widths = [typical.shape[1], vectors.shape[1]]
+
+        def send_scaled(z_scores: Tensor) -> Tensor:
+            of_numbers, of_vectors = z_scores.split(widths, dim=1)
+            return lookups.send_with(typical + spread * of_numbers, size * of_vectors)
+
+        start = typical.new_zeros(len(typical), sum(widths))
+        found = self._descend(send_scaled, start, view, self.steps)
+        of_numbers, of_vectors = found.split(widths, dim=1)
+        return of_numbers, size * of_vectors
+
+    def _descend(self, send: Send, start: Tensor, view: ServerView, steps: int) -> Tensor:
+        target = view.embeddings[-1]
+        z_scores = start.clone().requires_grad_()
         optimizer = torch.optim.Adam([z_scores], 0.3, betas=(0.9, 0.99), fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         least_noise = 1e-4 * float(target.var(0).mean()) + 1e-20
-        with progress("Inversion", self.steps) as advance:
-            for _ in range(self.steps):
+        with progress("Inversion", steps) as advance:
+            for _ in range(steps):
                 errors = (send(z_scores) - target).square()
                 # What cannot be fitted is taken for noise, which sets the prior's weight.
                 noise = errors.detach().mean(1).median() + least_noise
@@ -189,9 +265,7 @@ class Inversion(InversionSettings, FeatureAttack):
 
 
 @torch.no_grad()
-def _least_squares(
-    send: Callable[[Tensor], Tensor], target: Tensor, features: int
-) -> Tensor | None:
+def _least_squares(send: Send, target: Tensor, features: int) -> Tensor | None:
     """The inputs, if `send` is affine and explains the embeddings in full."""
     if features > min(target.shape[1], MAX_LINEAR_FEATURES):
         return None
@@ -219,12 +293,15 @@ class UnSplit(UnSplitSettings, FeatureAttack):
     @torch.enable_grad()
     def rebuild(self, view: ServerView, side: SideKnowledge) -> Tensor | None:
         assert side.architecture is not None
-        clone = _searchable(side.architecture)
+        clone = searchable(side.architecture)
         target = view.embeddings[-1]
         start = sum(view.pixel_range) / 2 if view.pixel_range else 0.0
         inputs = target.new_full((len(target), *view.shape), start)
-        if not _has_slopes(clone, inputs):
+        has_slope = features_with_slope(taking_flat_rows(clone, view), inputs[0].flatten(), view)
+        if has_slope is None or not has_slope.any():
             return None
+        if not has_slope[list(view.whole_numbers)].all():
+            return None  # codes have no meaning without the true table
         optimizers = [torch.optim.Adam([inputs.requires_grad_()], 0.05, fused=True)]
         if weights := list(clone.requires_grad_().parameters()):
             optimizers.append(torch.optim.Adam(weights, 1e-3, fused=True))
@@ -246,30 +323,7 @@ class UnSplit(UnSplitSettings, FeatureAttack):
                     for _ in range(self.steps):
                         step(optimizer)
                         advance()
-        return inputs.detach().flatten(1)
-
-
-class _NeverDead(nn.Module):
-    """A ReLU that keeps a slope below zero, so that a search can wake a unit that should be on."""
-
-    def forward(self, values: Tensor) -> Tensor:
-        leaky = nn.functional.leaky_relu(values, DEAD_SLOPE)
-        return leaky + (values.relu() - leaky).detach()
-
-
-def _searchable(module: nn.Module) -> nn.Module:
-    """`module`, changed in place so that it gives the same values and more useful slopes."""
-    for name, child in module.named_children():
-        setattr(module, name, _NeverDead() if type(child) is nn.ReLU else _searchable(child))
-    return module
-
-
-def _has_slopes(bottom: nn.Module, inputs: Tensor) -> bool:
-    """False for a bottom that looks its inputs up, as an embedding table does."""
-    try:
-        return bottom(inputs[:2].detach().requires_grad_()).requires_grad
-    except (RuntimeError, ValueError):
-        return False
+        return inputs.detach().reshape(len(inputs), -1)
 
 
 def _roughness(images: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ from vfl_repro.inference.features.view import (
     SideKnowledge,
 )
 from vfl_repro.inference.trial import Leak, Trial
+from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import seeded
 from vfl_repro.support.settings import checked, whole_number
 
@@ -119,6 +121,7 @@ def views_of(trial: Trial, rows: RowCounts) -> tuple[ServerView, SideKnowledge, 
     shape = tuple(true.shape[1:])
     true = true.reshape(count, -1).float()
     pixel_range = _pixel_range(share)
+    whole_numbers = _whole_numbers(share)
 
     last_sent = trial.sent(chosen)
     in_training = trial.tape.values[:, :count].to(trial.device)
@@ -136,6 +139,7 @@ def views_of(trial: Trial, rows: RowCounts) -> tuple[ServerView, SideKnowledge, 
             shape=shape,
             pixel_range=pixel_range,
             seed=trial.attackers_seed,
+            whole_numbers=whole_numbers,
         )
 
     known = true[: rows.known].clone()
@@ -162,11 +166,24 @@ def _pixel_range(share: Features) -> tuple[float, float] | None:
     return (low, high) if low < high else None
 
 
+def _whole_numbers(share: Features) -> dict[int, range]:
+    """The range of each feature of a table or sequence that only takes whole values."""
+    if not isinstance(share, np.ndarray) or share.ndim == 4:
+        return {}
+    columns = share.reshape(len(share), -1).T
+    return {
+        feature: range(int(values.min()), int(values.max()) + 1)
+        for feature, values in enumerate(columns)
+        if np.isfinite(values).all() and (values % 1 == 0).all()
+    }
+
+
 def _run(name: str, attack: FeatureAttack, view: ServerView, side: SideKnowledge) -> Tensor | None:
     """What the attack rebuilds, from copies of the view and of what it declares that it knows."""
     for field in attack.knows:
         checked(f"feature_attack.{name}.knows", field, Knowledge)
     given = SideKnowledge(**{field: getattr(side, field) for field in attack.knows})
+    check_time()
     values = attack.rebuild(copy.deepcopy(view), copy.deepcopy(given))
     if values is None:
         return None

@@ -1,7 +1,7 @@
 """All that a curious server knows. A feature attack receives these types, and nothing else."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -26,6 +26,8 @@ class ServerView:
         shape: That of one row's features.
         pixel_range: The lowest and highest value if the features are an image, and else None.
         seed: For the attack's own random draws.
+        whole_numbers: For each flat feature that is always a whole number, such as a category's
+            code, the range in which it lies.
     """
 
     embeddings: Tensor
@@ -34,6 +36,7 @@ class ServerView:
     shape: tuple[int, ...]
     pixel_range: tuple[float, float] | None
     seed: int
+    whole_numbers: dict[int, range] = field(default_factory=dict)
 
     def without_client(self) -> "ServerView":
         """What the server would hold if this client sent nothing."""

@@ -5,11 +5,12 @@ client's trained bottom, and so also reach rows that were never trained on.
 """
 
 import copy
+import math
 import warnings
 from abc import abstractmethod
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
+from scipy import fft
 from sklearn.linear_model import LogisticRegression
 
 from vfl_repro.inference import settings
@@ -23,11 +24,24 @@ from vfl_repro.inference.labels.grouping import (
     sided,
     unit,
 )
+from vfl_repro.inference.labels.mixture import (
+    MOST_STEPS,
+    ROWS_PER_DIRECTION,
+    GaussianMixture,
+    explained,
+    own_knowledge,
+    whitened,
+)
 from vfl_repro.inference.labels.view import ClientView, Guess, KnownLabels, LabelAttack
+from vfl_repro.support.progress import check_time
 
+PURSUED_EPOCHS = 10
+SPARE_DIRECTIONS = 24  # that are searched, beyond the K − 1 in which K classes' means lie
 LABELS_FOR_IMAGES = 4
 LABELS_FOR_TABLES = 20
 HEAD_INPUTS = 64
+HEAD_STEPS = 300
+SCORES_BETWEEN_CHECKS = 10**8  # that a head computes, in about a second or two
 
 
 def joined(gradients: np.ndarray, rounds: np.ndarray, scale: settings.Scale) -> np.ndarray:
@@ -38,6 +52,7 @@ def joined(gradients: np.ndarray, rounds: np.ndarray, scale: settings.Scale) -> 
     epochs, rows, width = gradients.shape
     result = np.empty((rows, epochs, width), dtype=np.float32)
     for epoch, values in enumerate(gradients):
+        check_time()
         if scale == "sample":
             result[:, epoch] = unit(values)
         else:
@@ -51,6 +66,33 @@ def _typical_norms(gradients: np.ndarray, rounds: np.ndarray) -> np.ndarray:
     batches = rounds - rounds.min()
     means = np.bincount(batches, squares)[batches] / np.bincount(batches)[batches]
     return np.sqrt(means + 1e-300)
+
+
+def beyond_own_knowledge(rows: np.ndarray, own: np.ndarray, view: ClientView) -> np.ndarray:
+    """The directions on which the epochs of the joined gradients agree, apart from the basis `own`.
+
+    Each epoch is whitened first, so that a faint direction counts as much as a loud one. This is a
+    canonical correlation analysis of the epochs.
+    """
+    by_epoch = rows.reshape(len(rows), -1, view.gradients.shape[2]).swapaxes(0, 1)
+    stride = math.ceil(len(by_epoch) / PURSUED_EPOCHS)
+    unexplained = (gradients - explained(gradients, own) for gradients in by_epoch[::-stride])
+    parts = [whitened(gradients, view.seed) for gradients in unexplained]
+    spare = min(SPARE_DIRECTIONS, len(rows) // ROWS_PER_DIRECTION)
+    return components(np.hstack(parts), view.classes - 1 + spare, view.seed)
+
+
+def pooled(rows: np.ndarray, view: ClientView) -> np.ndarray:
+    """The top K − 1 directions of the joined gradients' mean and trend over the epochs.
+
+    A class's direction turns slowly. Pooling keeps it, and leaves far fewer directions of noise to
+    tell it from.
+    """
+    by_row = rows.reshape(len(rows), -1, view.gradients.shape[2])
+    epochs = by_row.shape[1]
+    waves = fft.dct(np.eye(epochs, dtype=np.float32), axis=0, norm="ortho")[:2]
+    sums = (waves @ by_row).reshape(len(rows), -1)
+    return components(sums - sums.mean(0), view.classes - 1, view.seed)
 
 
 class GradientAttack(LabelAttack):
@@ -146,6 +188,45 @@ class Axes(settings.AxesSettings, GradientAttack):
         return clustered_by_axis(points, view.classes, view.seed)
 
 
+class Pursuit(settings.PursuitSettings, GradientAttack):
+    """Projection pursuit: the directions in which whitened gradients fall into the classes.
+
+    A penalty on the embeddings, such as a bottleneck, buries the label under a far larger term
+    that follows from the client's own features. The client takes out what those explain.
+
+    Args:
+        epoch: The epoch that is read, counted from 1. None joins up to 10, evenly spaced.
+    """
+
+    scale = "batch"
+    is_slow = True
+
+    def read(self, rows: np.ndarray, view: ClientView) -> Guess:
+        own = own_knowledge(view)
+        points = beyond_own_knowledge(rows, own, view)
+        return GaussianMixture(points, view.frequencies, nuisance=own).search(view.seed).guess()
+
+
+class Mixture(settings.MixtureSettings, GradientAttack):
+    """For noisy gradients: a Gaussian mixture with the classes' sizes, in the pooled epochs.
+
+    The groups that it finds then teach a linear reader of the client's own features, which serves
+    as each row's prior.
+
+    Args:
+        epoch: The epoch that is read, counted from 1. None pools them all.
+    """
+
+    scale = "batch"
+
+    def read(self, rows: np.ndarray, view: ClientView) -> Guess:
+        mixture = GaussianMixture(pooled(rows, view), view.frequencies)
+        found = mixture.search(view.seed)
+        # Given many steps, two groups drift towards any split that the features predict well.
+        steps = 1 if view.classes == 2 else MOST_STEPS
+        return mixture.refined(found.chances, steps, hints=own_knowledge(view)).guess()
+
+
 class Sign(settings.SignSettings, GradientAttack):
     """Where the server only sums logits, the one negative entry is the label (Fu et al. 2022).
 
@@ -200,10 +281,22 @@ class Completion(settings.CompletionSettings, LabelAttack):
     def guess(self, view: ClientView, known: KnownLabels | None) -> Guess:
         assert known is not None
         points = principal_components(view.embeddings, HEAD_INPUTS, view.seed)
-        head = LogisticRegression(C=10.0, class_weight="balanced", max_iter=300)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            head.fit(points[known.rows], known.labels)
+        head = _fitted_head(points[known.rows], known.labels, view.classes)
         # The known labels are balanced, and the classes need not be.
         scores = np.zeros((len(points), view.classes))
         scores[:, head.classes_] = head.predict_proba(points) * view.frequencies[head.classes_]
         return Guess(scores / scores.sum(1, keepdims=True))
+
+
+def _fitted_head(points: np.ndarray, labels: np.ndarray, classes: int) -> LogisticRegression:
+    """A large one is fitted in stages, so that a time limit can stop it."""
+    stage = min(HEAD_STEPS, max(10, SCORES_BETWEEN_CHECKS // (len(points) * classes)))
+    head = LogisticRegression(C=10.0, class_weight="balanced", max_iter=stage, warm_start=True)
+    for _ in range(math.ceil(HEAD_STEPS / stage)):
+        check_time()
+        # It warns if a stage does not converge, and if there are few rows for each class.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            head.fit(points, labels)
+        if head.n_iter_.max() < stage:
+            break
+    return head

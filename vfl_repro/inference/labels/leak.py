@@ -5,6 +5,7 @@ could have had without the federation.
 """
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,19 +14,21 @@ import pandas as pd
 import torch
 from scipy import sparse
 from scipy.optimize import linear_sum_assignment
+from scipy.stats import rankdata
 from sklearn.linear_model import RidgeClassifier
-from sklearn.metrics import roc_auc_score
 
 from vfl_repro.errors import UserError
-from vfl_repro.inference.labels.attacks import joined
+from vfl_repro.federation.check import NOTABLE
+from vfl_repro.inference.labels.attacks import GradientAttack, beyond_own_knowledge, joined, pooled
 from vfl_repro.inference.labels.grouping import components
+from vfl_repro.inference.labels.mixture import own_knowledge
 from vfl_repro.inference.labels.view import ClientView, Guess, KnownLabels, LabelAttack
 from vfl_repro.inference.trial import Leak, Trial
-from vfl_repro.support.progress import progress
+from vfl_repro.support.progress import check_time, progress
 from vfl_repro.support.randomness import numpy_stream
 
 KNOWN_DRAWS = 5  # a few labels make a noisy result, so it is the mean over several draws of them
-NOTABLE = 0.03  # a difference in AUC or accuracy
+MANY_KNOWN = 1000  # labels, which need only one draw
 PROBE_INPUTS = 24
 
 
@@ -34,8 +37,6 @@ def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
     view, labels = view_of(trial)
     kinds = ["auc", "accuracy"] if view.classes == 2 else ["accuracy"]
     main_kind = kinds[0]
-    epochs = trial.curve_epochs()
-    curves = pd.DataFrame({"epoch": epochs})
     results = []
     skipped = []
     with progress("Label attacks", len(attacks)) as advance:
@@ -45,8 +46,6 @@ def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
                 if alone := judge.run(view.alone()):
                     found |= {f"baseline_{kind}": alone[kind] for kind in kinds}
                 results.append({"attack": name, **found})
-                if attack.reads_gradients and not found["labels_known"]:
-                    curves[name] = [judge.at_epoch(epoch, view, main_kind) for epoch in epochs]
             else:
                 skipped.append(name)
             advance()
@@ -59,6 +58,15 @@ def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
     table = pd.DataFrame(results, columns=["attack", "labels_known", "matched", *columns])
     metrics = _metrics(table, kinds, majority=float(view.frequencies.max()))
     metrics |= {f"probe_{kind}": value for kind, value in probe(view, labels).items()}
+    epochs = trial.curve_epochs()
+    curves = pd.DataFrame({"epoch": epochs})
+    for result in results:
+        name = result["attack"]
+        attack = attacks[name]
+        is_worth_it = not attack.is_slow or name == metrics.get("strongest_attack")
+        if attack.reads_gradients and not result["labels_known"] and is_worth_it:
+            judge = _Judge(name, attack, labels, trial.seed)
+            curves[name] = judge.curve(view, epochs, main_kind, final=result[main_kind])
     curves[f"leak_{main_kind}"] = curves.drop(columns="epoch").max(axis=1)
     notes = _notes(table, curves, metrics, main_kind)
     return Leak(metrics, curves, {"attacks": table}, notes, details={"not_applicable": skipped})
@@ -116,7 +124,9 @@ class _Judge:
             return {}
         needed = self.attack.labels_needed(view)
         scores = []
-        for draw in range(KNOWN_DRAWS if needed else 1):
+        draws = KNOWN_DRAWS if 0 < needed * view.classes < MANY_KNOWN else 1
+        for draw in range(draws):
+            check_time()
             known = self._known(view, needed, draw) if needed else None
             left_out = None if known is None else known.rows.copy()
             guess = self.attack.guess(view, known)
@@ -129,7 +139,18 @@ class _Judge:
             }
         return about | pd.DataFrame(scores).mean().to_dict()
 
-    def at_epoch(self, epoch: int, view: ClientView, kind: str) -> float:
+    def curve(self, view: ClientView, epochs: list[int], kind: str, final: float) -> list[float]:
+        """The score after each of the `epochs`. `final` is that of `run`."""
+        joins_epochs = isinstance(self.attack, GradientAttack) and self.attack.epoch is None
+        return [
+            final
+            if joins_epochs and epoch == len(view.gradients)
+            else self._at_epoch(epoch, view, kind)
+            for epoch in epochs
+        ]
+
+    def _at_epoch(self, epoch: int, view: ClientView, kind: str) -> float:
+        check_time()
         guess = self.attack.guess_at(epoch, view, None)
         return np.nan if guess is None else score_guess(self.name, guess, self.labels, view)[kind]
 
@@ -150,9 +171,16 @@ def score(scores: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """The accuracy of (rows, classes) `scores`, and for two classes their AUC."""
     found = {"accuracy": float((scores.argmax(1) == labels).mean()) if len(labels) else math.nan}
     if scores.shape[1] == 2:
-        has_both = len(np.unique(labels)) == 2
-        found["auc"] = roc_auc_score(labels, scores[:, 1] - scores[:, 0]) if has_both else math.nan
+        found["auc"] = _auc(scores[:, 1] - scores[:, 0], labels == 1)
     return found
+
+
+def _auc(margins: np.ndarray, is_positive: np.ndarray) -> float:
+    """By Mann and Whitney's U. Scikit-learn's takes as long as the attacks that it would score."""
+    positives = int(is_positive.sum())
+    pairs = positives * (len(margins) - positives)
+    wins = rankdata(margins)[is_positive].sum() - positives * (positives + 1) / 2
+    return float(wins / pairs) if pairs else math.nan
 
 
 def score_guess(
@@ -196,20 +224,30 @@ def _clusters_of_classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def probe(view: ClientView, labels: np.ndarray) -> dict[str, float]:
     """What a linear reader of the gradients gets on half of the rows, taught the others' labels.
 
-    No client could do this. It tells a defence that works from attacks that failed.
+    No client could do this. It tells a defence that works from attacks that failed. It is the
+    better of two readers: of the loudest directions, and of those that `Pursuit` searches.
     """
     half = view.training_rows // 2
-    taught = labels[:half]
-    tested = labels[half : view.training_rows]
-    if not len(view.gradients) or len(np.unique(taught)) < 2:
+    if not len(view.gradients) or len(np.unique(labels[:half])) < 2:
         return {}
     count = PROBE_INPUTS + view.classes
     by_sample = components(joined(view.gradients, view.rounds, "sample"), count, view.seed)
-    by_batch = components(joined(view.gradients, view.rounds, "batch"), count, view.seed)
-    points = np.hstack([by_sample, by_batch])
-    reader = RidgeClassifier(alpha=10.0).fit(points[:half], taught)
+    rows = joined(view.gradients, view.rounds, "batch")
+    loud = np.hstack([by_sample, components(rows, count, view.seed), pooled(rows, view)])
+    faint = beyond_own_knowledge(rows, own_knowledge(view), view)
+    readings = [_taught(points, labels, view.classes) for points in (loud, faint)]
+    return pd.DataFrame(readings).max().to_dict()
+
+
+def _taught(points: np.ndarray, labels: np.ndarray, classes: int) -> dict[str, float]:
+    """The score on the second half of the points, of a reader that is fitted to the first."""
+    check_time()
+    half = len(points) // 2
+    tested = labels[half : len(points)]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # few rows for each class
+        reader = RidgeClassifier(alpha=10.0).fit(points[:half], labels[:half])
     margins = reader.decision_function(points[half:])
-    scores = np.full((len(tested), view.classes), -1e9)
+    scores = np.full((len(tested), classes), -1e9)
     scores[:, reader.classes_] = margins if margins.ndim == 2 else np.outer(margins, [-1, 1])
     return score(scores, tested)
 

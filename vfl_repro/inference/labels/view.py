@@ -81,9 +81,11 @@ class LabelAttack(ABC):
     Attributes:
         reads_gradients: If so, it is skipped where none were sent, and also run on each shorter
             training, for the curve by epoch.
+        is_slow: If so, it gets a curve only where it is the strongest attack.
     """
 
     reads_gradients = True
+    is_slow = False
 
     def labels_needed(self, view: ClientView) -> int:
         """For each class. An attack that needs any does not count towards `leak_auc`."""
