@@ -16,7 +16,7 @@ from vfl_repro.auditing.survey import FIRST_LOOK, STANDING, Survey, Surveys
 from vfl_repro.auditing.target import Target
 from vfl_repro.data.types import Features, Split, VerticalData
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.study import EVASION
+from vfl_repro.evasion.study import CLIP, EVASION
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.check import Finding, balanced_accuracy
 from vfl_repro.federation.defense import TrainingDefense
@@ -87,11 +87,11 @@ class Fixer:
         self.steps = steps
         self._models: dict[str, _Surveyed] = {}
 
-    def _choose(self, check: Check, measure: Callable[[Fix | None], Measured]) -> Remedy:
+    def _choose(self, fixes: Sequence[Fix], measure: Callable[[Fix | None], Measured]) -> Remedy:
         remedy = Remedy()
         chance = 1 / len(self.subject.class_names)
         before = measure(None)
-        for fix in check.fixes:
+        for fix in fixes:
             tried = Tried(fix)
             remedy.tried.append(tried)
             try:
@@ -117,7 +117,11 @@ class Fixer:
             skill = balanced_accuracy(surveys.target.right(threat), surveys.target.labels)
             return Measured(skill, lambda: _sampled(surveys[threat], 1).balanced(*STANDING))
 
-        remedy = self._choose(EVASION, measure)
+        # Of equal fixes the first is chosen, and a clip needs no training.
+        fixes = sorted(EVASION.fixes, key=lambda fix: fix is not CLIP)
+        if threat.reach != "any" or found.target.attacker(threat).space.clips:
+            fixes = [fix for fix in fixes if fix is not CLIP]
+        remedy = self._choose(fixes, measure)
         if remedy.chosen:
             surveys = self._surveyed(remedy.chosen, found).testing
             remedy.survey = _sampled(surveys[threat], self.study.precision)
@@ -163,7 +167,7 @@ class Fixer:
             finding = examined(fix, choosing, [party])
             return Measured(finding.balanced_accuracy or 0.0, lambda: -finding.severity)
 
-        remedy = self._choose(check, measure)
+        remedy = self._choose(check.fixes, measure)
         if remedy.chosen:
             after = examined(remedy.chosen, self.subject, self.scope.untrusted)
             remedy.finding = after

@@ -31,7 +31,12 @@ __all__, __getattr__ = lazy_exports(
             "ReplyNoise",
             "Smoothing",
         ],
-        "defenses.training": ["AdversarialTraining", "BoundedVote", "CertifiedTraining"],
+        "defenses.training": [
+            "AdversarialTraining",
+            "BoundedVote",
+            "CertifiedTraining",
+            "Clipping",
+        ],
         "oracle": ["Oracle"],
         "server": ["Server"],
         "threat": ["Threat"],

@@ -12,13 +12,19 @@ from vfl_repro.evasion.certificates.provers import VoteProver, prover_for
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.batches import in_order
-from vfl_repro.federation.own.top import OwnTop
+from vfl_repro.federation.own.bottoms import OwnBottom
+from vfl_repro.federation.own.top import OwnTop, Smoothed
+from vfl_repro.models.hardened import without_clip
 from vfl_repro.support.runtime import full_precision
 
 EXAMPLES = 16  # on which the traced layers must agree with the model
 ENDLESS = torch.tensor(torch.inf)
-NO_CLIP = "a server that accepts any value (threat.clip=true states that yours clips)"
+NO_CLIP = (
+    "a server that accepts any value (defense=clip adds a clip, and threat.clip=true states that "
+    "yours has one)"
+)
 
 
 class Certifier:
@@ -37,15 +43,19 @@ class Certifier:
             raise NoBoundError("threat.clamp=true")
         if not top.differentiable:
             raise NoBoundError("a top that is not a torch module")
+        if reasons := _inexact_parts(attacker.victim):
+            raise NoBoundError(reasons[0])
         self.attacker = attacker
         self.clean = attacker.victim.embeddings[attacker.pool]
         examples = attacker.victim.embeddings[np.arange(EXAMPLES) % len(attacker.victim.labels)]
         model = server.certified_model()
         outputs = top.outputs
-        if model is None and isinstance(top.model, OwnTop) and top.model.unsaturates:
-            model = copy.copy(top.model)
+        clip, rest = without_clip(top.model)
+        if model is None and isinstance(rest, OwnTop) and rest.unsaturates:
+            plain = copy.copy(rest)
+            plain.unsaturates = False  # which keeps the order of the classes
+            model = plain if clip is None else torch.nn.Sequential(clip, plain)
             outputs = "probabilities"
-            model.unsaturates = False  # which keeps the order of the classes
         with full_precision():
             self.prover = prover_for(top.model if model is None else model, examples, outputs)
         self.arms = [attacker.arms.members(arm) for arm in range(attacker.arms.count)]
@@ -100,6 +110,10 @@ class Certifier:
         step = torch.full_like(low, torch.inf if threat.share else 0)
         if threat.share < 1:
             step[columns.numbers] = threat.share * (high - low)[columns.numbers]
+        categories = [
+            (own.new_tensor(category.columns).long(), own.new_tensor(category.patterns))
+            for category in (columns.categories if threat.share else ())
+        ]
         try:
             if others or not isinstance(bottom, torch.nn.Module) or source.looks_up(client):
                 raise NoBoundError("a bottom with codes or several inputs")
@@ -109,10 +123,24 @@ class Certifier:
                 if not features.is_floating_point() or not features.isfinite().all():
                     raise NoBoundError("features that are not finite floats")
                 with full_precision():
-                    found.append(embedding_ends(bottom, features, low=low, high=high, step=step))
+                    ends = embedding_ends(
+                        bottom, features, low=low, high=high, step=step, categories=categories
+                    )
+                found.append(ends)
         except NoBoundError as error:
             if self.votes:
                 return own - torch.inf, own + torch.inf
             raise NoBoundError(f"{error} of client {client + 1}") from error
         lows, highs = zip(*found, strict=True)
         return torch.cat(lows), torch.cat(highs)
+
+
+def _inexact_parts(victim: Victim) -> list[str]:
+    """Those that can stray by more than the rounding of float32, which the bounds allow for."""
+    parts = list(victim.unsteady)
+    if isinstance(without_clip(victim.top.model)[1], Smoothed):
+        parts.append("a top in half precision")
+    for bottom in victim.source.bottoms if victim.source else ():
+        if isinstance(bottom, OwnBottom) and bottom.half_type:
+            parts.append("a bottom in half precision")
+    return parts

@@ -134,7 +134,7 @@ class Deliverables:
             about = {"architecture": architecture, "clients": record.details["client_names"]}
             if space.clips:
                 top = with_clip(top, *space.ranges)
-            save_model(self.paths["export"], bottoms, top, victim.top.outputs, about)
+            save_model(self.paths["export"], bottoms, top, victim.top.outputs, about=about)
         if self.witnesses is not None:
             self.witnesses.save(self.paths["evidence"], space, record.tables["samples"])
         record.details["outputs"] = {kind: sha256(path) for kind, path in self.paths.items()}

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
-from vfl_repro.data.types import Features
+from vfl_repro.data.types import Coding, Features
 from vfl_repro.evasion.threat import Box
 from vfl_repro.federation.batches import Bottom
+from vfl_repro.federation.own.categories import OneHot, one_hot_groups
 
 BLOCK_VALUES = 2**24  # made dense at once
 MAX_LEVELS = 2**24  # kept for one input, over all its columns
@@ -47,10 +47,11 @@ class Columns:
     levels: np.ndarray
 
 
-def read_columns(features: Features, codes: bool) -> Columns:
+def read_columns(features: Features, codes: bool, codings: Sequence[Coding] = ()) -> Columns:
     """What each column of some training rows can be.
 
-    With `codes`, whole numbers name categories and have no order.
+    With `codes`, whole numbers name categories and have no order. `codings` are those of a table
+    that was read from a file.
     """
     is_table = features.ndim <= 2
     shape = features.shape[0], math.prod(features.shape[1:])
@@ -59,18 +60,27 @@ def read_columns(features: Features, codes: bool) -> Columns:
     low = np.zeros(shape[1], kind)
     high = np.zeros(shape[1], kind)
     seen: dict[int, np.ndarray] = {}  # the values of each column that is not continuous
+    flags: dict[int, np.ndarray] = {}  # where each column of at most two values has the higher
     most = max(256, MAX_LEVELS // shape[1])
     for place, column in enumerate(_columns(flat)):
         finite = column[np.isfinite(column)].astype(kind)
         values = np.unique(finite) if len(finite) else np.zeros(1, kind)
         low[place] = values[0]
         high[place] = values[-1]
+        if is_table and len(values) <= 2 and len(finite) == len(column):
+            flags[place] = np.flatnonzero(column > values[0])
         if len(values) < (1 - REPEATED_SHARE) * len(finite) or _whole(values):
             kept = np.linspace(0, len(values) - 1, min(len(values), most)).round().astype(int)
             seen[place] = values[kept]
 
-    flags = [place for place, values in seen.items() if values.tolist() == [0, 1]]
-    categories = list(_one_hot(flat, flags)) if is_table else []
+    groups = list(_declared(flat, codings)) if is_table else []
+    for group in groups:
+        low[group.places] = 0  # also for a value that no training row has
+        high[group.places] = 1
+        for place in group.places:
+            flags.pop(place, None)
+    groups += one_hot_groups(flags, shape[0])
+    categories = [_category(group, low, high) for group in groups]
     taken = {place for category in categories for place in category.columns.tolist()}
     for place, values in seen.items():
         if codes and place not in taken and _whole(values) and len(values) <= MAX_CATEGORIES:
@@ -102,25 +112,21 @@ def _columns(flat: Features) -> Iterator[np.ndarray]:
         yield from np.ascontiguousarray(_dense(flat[:, start : start + step]).T)
 
 
-def _one_hot(flat: Features, flags: list[int]) -> Iterator[Category]:
-    """Runs of neighbouring 0-or-1 columns of which no row has two set."""
-    runs: list[tuple[list[int], np.ndarray]] = []  # the columns, and the rows that have one set
-    for place, column in zip(flags, _columns(flat[:, flags]), strict=True):
-        is_set = column == 1
-        if runs:
-            places, covered = runs[-1]
-            if places[-1] == place - 1 and not (covered & is_set).any():
-                places.append(place)
-                covered[is_set] = True
-                continue
-        runs.append(([place], is_set))
-    for places, covered in runs:
-        # Sparse flags, such as words, exclude each other by chance.
-        if len(places) > 1 and covered.mean() > (0.5 if sparse.issparse(flat) else 0):
-            # A missing cell sets none, so that is one more value where the data has it.
-            count = len(places) if covered.all() else len(places) + 1
-            patterns = np.eye(count, len(places), dtype=np.float32)
-            yield Category(np.array(places), patterns)
+def _declared(flat: Features, codings: Sequence[Coding]) -> Iterator[OneHot]:
+    start = 0
+    for coding in codings:
+        places = list(range(start, start + coding.width))
+        if coding.categories:
+            yield OneHot(places, complete=bool(flat[:, places].sum(1).all()))
+        start += coding.width
+
+
+def _category(group: OneHot, low: np.ndarray, high: np.ndarray) -> Category:
+    """A missing cell sets no flag, so that is one more value where the data has it."""
+    places = np.array([place for place in group.places if low[place] < high[place]])
+    count = len(places) if group.complete else len(places) + 1
+    is_set = np.eye(count, len(places), dtype=bool)
+    return Category(places, np.where(is_set, high[places], low[places]))
 
 
 def coordinates(columns: Columns) -> list[int]:

@@ -12,6 +12,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Box, Threat
 from vfl_repro.evasion.top import Inputs, Queries
+from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import Alarms
 
 
@@ -128,6 +129,7 @@ class Oracle:
 
     def active(self, cost: int = 1) -> Tensor:
         """The samples that have not succeeded and can still afford `cost` rows."""
+        check_time()
         return self.__ledger.active(cost)
 
     def project(self, samples: Tensor, points: Tensor) -> Tensor:

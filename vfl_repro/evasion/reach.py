@@ -13,7 +13,8 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.edits import Columns, Editor, Edits, coordinates
 from vfl_repro.evasion.threat import Box, Span, Threat
 from vfl_repro.evasion.victim import Source, Victim
-from vfl_repro.models.hardened import without_clip
+from vfl_repro.federation.own.top import OwnTop, Smoothed
+from vfl_repro.models.hardened import Clip, without_clip
 
 # How far, in ranges, the attacks search beyond the range of a server that does not clip.
 UNCLIPPED = 1000
@@ -43,7 +44,7 @@ class Space:
         self.threat = threat
         self.betas = betas
         # An export or a defence puts a clip into the top, where it needs no assuming.
-        self._own_clip = without_clip(victim.top.model)[0] if threat.reach == "any" else None
+        self._own_clip = _clip_in(victim.top.model) if threat.reach == "any" else None
         self.clips = threat.reach == "any" and bool(threat.clip or self._own_clip)
         if self.clips:
             self.victim = replace(victim, embeddings=victim.embeddings.clamp(*self.ranges))
@@ -129,3 +130,12 @@ class Space:
     def _editors(self, client: int, rows: np.ndarray, gradients: bool) -> list[Editor]:
         pairs = zip(self._columns[client], self.source.inputs(client, rows), strict=True)
         return [Editor(columns, clean, self.threat.share, gradients) for columns, clean in pairs]
+
+
+def _clip_in(top: object) -> Clip | None:
+    """Also behind the adapters of a user's top, which an export in another precision gets."""
+    if isinstance(top, Smoothed):
+        top = top.exact
+    if isinstance(top, OwnTop) and top.form == "joined":
+        top = top.net
+    return without_clip(top)[0]

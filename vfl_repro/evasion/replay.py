@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.deliverables import OUTCOMES
 from vfl_repro.evasion.rounds.metrics import client_numbers
-from vfl_repro.federation.batches import EVALUATION_BATCH
 from vfl_repro.federation.own.arrays import read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient
 from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.federation.own.findings import Findings
-from vfl_repro.federation.own.labels import predictions
-from vfl_repro.federation.own.top import adapt_top, read_outputs
+from vfl_repro.federation.own.top import adapt_top, as_deployed, read_outputs
+from vfl_repro.federation.own.validator import Deployed
 from vfl_repro.support.runtime import full_precision, seeded
 from vfl_repro.support.tensor_files import load_tensors
 
@@ -80,7 +79,7 @@ def _embed(
         arrays = [tensors[key][rows].numpy() for key in keys]
         share = tuple(arrays) if names[0] is None else dict(zip(names, arrays, strict=True))
         read = read_inputs(share, f"Client {number}'s features", len(rows), True)
-        client = OwnClient(unwrapped(net), read, f"Client {number}", CPU, Findings())
+        client = OwnClient(unwrapped(net), read, f"Client {number}", device=CPU, found=Findings())
         parts.append(client.embeddings())
     return torch.cat(parts, dim=1).float()
 
@@ -90,8 +89,8 @@ def _predict(
 ) -> np.ndarray:
     found = Findings()
     top = unwrapped(top) if callable(top) else getattr(top, "predict_proba", top)
-    adapted = adapt_top(top, shapes, joined[:FEWEST_ROWS], None, found)
+    probed = joined[:FEWEST_ROWS]
+    adapted = adapt_top(top, shapes, probed, labels=None, found=found)
     stated = outputs or ("logits" if isinstance(top, nn.Module) else "probabilities")
-    meaning = read_outputs(adapted, joined[:FEWEST_ROWS], stated, found)
-    scores = torch.cat([adapted(batch) for batch in joined.split(EVALUATION_BATCH)])
-    return predictions(scores.numpy(), meaning)
+    meaning = read_outputs(adapted, probed, stated, found)
+    return Deployed(as_deployed(top, adapted, probed), meaning).decisions(joined)

@@ -62,7 +62,7 @@ def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) ->
         record.metrics["undefended_accuracy"] = plain_accuracy(plain)
     if study.regression:
         record.metrics["regression_accuracy"] = regression_accuracy(subject.data)
-    deliverables.write(record, victim, threat, server, architecture(subject))
+    deliverables.write(record, victim, threat, server, architecture=architecture(subject))
     record.notes = [*notes, *record.notes, *_notes_on_splits(study, subject)]
     return record
 

@@ -174,6 +174,11 @@ class ManifoldProjectionSettings(BaseSettings):
 
 
 @dataclass(eq=False)
+class ClippingSettings(BaseSettings):
+    group = "defense"
+
+
+@dataclass(eq=False)
 class AdversarialTrainingSettings(BaseSettings):
     group = "defense"
 

@@ -69,6 +69,7 @@ BY_BUDGET = Curve(
     "asr", "Attack success rate", x="budget", xlabel="Query budget", table="budget", log_x=True
 )
 
+CLIP = Fix("clip", "vfl_repro.evasion.Clipping", "Clip each value to its range in training")
 # The audit measures this check by itself, since it has a finding for each threat and not party.
 EVASION = Check(
     name="evasion",
@@ -99,6 +100,7 @@ EVASION = Check(
             "vfl_repro.evasion.AdversarialTraining",
             "Train against attacks",
         ),
+        CLIP,
     ),
 )
 

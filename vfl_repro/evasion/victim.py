@@ -34,8 +34,11 @@ class Source:
         bottoms: Sequence[Bottom],
         test: Sequence[Share],
         training: Sequence[Share] | None,
+        *,
+        clients: Sequence[Client],
         device: torch.device,
     ) -> None:
+        self.clients = clients
         self.bottoms = bottoms
         self.test = test
         self.training = training
@@ -66,7 +69,11 @@ class Source:
         codes = whole_range and self.looks_up(client)
         if (client, codes) not in self._columns:
             self._columns[client, codes] = [
-                read_columns(array, codes or (array.dtype.kind != "f" and self.looks_up(client)))
+                read_columns(
+                    array,
+                    codes=codes or (array.dtype.kind != "f" and self.looks_up(client)),
+                    codings=self.clients[client].codings,
+                )
                 for array in arrays_of(self._known[client])
             ]
         return self._columns[client, codes]
@@ -74,7 +81,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Victim:
-    """`embeddings` is (samples, sum of `widths`). `training()` embeds training samples."""
+    """`embeddings` is (samples, sum of `widths`). `training()` embeds training samples.
+
+    `deployed` and `unsteady` are those of a user's `Frozen` model.
+    """
 
     top: Top
     embeddings: Tensor
@@ -85,6 +95,7 @@ class Victim:
     training: Callable[[], Tensor]
     source: Source | None = None
     deployed: Deployed | None = None
+    unsteady: Sequence[str] = ()
 
     def columns(self, members: Sequence[int]) -> Tensor:
         """Where these clients' values lie in a joined embedding."""
@@ -115,7 +126,7 @@ def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
         training=frozen.training,
         clients=clients,
     )
-    return replace(victim, deployed=frozen.deployed)
+    return replace(victim, deployed=frozen.deployed, unsteady=frozen.unsteady)
 
 
 @torch.no_grad()
@@ -140,7 +151,7 @@ def _victim(
 
     widths = tuple(part.shape[1] for part in parts)
     classes = top(embeddings[:2].clone()).shape[1]
-    source = Source(bottoms, test.features, training, embeddings.device)
+    source = Source(bottoms, test.features, training, clients=clients, device=embeddings.device)
     return Victim(
         top,
         embeddings,

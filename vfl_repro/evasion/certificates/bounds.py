@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vfl_repro.evasion.certificates.layers import Affine, Dense, Lines, Scale
 from vfl_repro.evasion.certificates.tracing import Chain
+from vfl_repro.support.progress import check_time
 
 # A hidden layer keeps its intervals if CROWN would hold more weights than this for one sample.
 MAX_WEIGHTS = 2**20
@@ -212,6 +213,7 @@ def _tune(
     rows = torch.arange(len(low), device=low.device)
     gaps = []
     for step in range(STEPS):
+        check_time()
         with torch.enable_grad():
             found = _Pass(chain, low[rows], high[rows], tighten=True, slopes=slopes)
             bound = found.backward(weights[rows], len(chain.layers))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vfl_repro.evasion.certificates import bounds
-from vfl_repro.evasion.certificates.layers import ROUNDING
+from vfl_repro.evasion.certificates.layers import ROUNDING, Dense
 from vfl_repro.evasion.certificates.provers import (
     SLACK,
     Intervals,
@@ -19,6 +19,7 @@ from vfl_repro.evasion.certificates.provers import (
     VoteProver,
     checked_chain,
 )
+from vfl_repro.support.progress import check_time
 
 BATCH_VALUES = 2**20
 
@@ -70,15 +71,44 @@ class SharedRange(Region):
 
 
 def embedding_ends(
-    bottom: torch.nn.Module, features: Tensor, low: Tensor, high: Tensor, step: Tensor
+    bottom: torch.nn.Module,
+    features: Tensor,
+    *,
+    low: Tensor,
+    high: Tensor,
+    step: Tensor,
+    categories: Sequence[tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor]:
-    """Of a bottom's output, when each feature moves by up to `step` within `low` and `high`."""
+    """Of a bottom's output, when each feature moves by up to `step` within `low` and `high`.
+
+    Each of the `categories` is some columns, and the rows of values that they can take together.
+    """
     chain = checked_chain(bottom, features[:8], last=False)
     flat = features.flatten(1).double()
     pad = 4 * ROUNDING * (low.abs() + high.abs() + flat.abs())
     lowest = (flat - step).maximum(low).minimum(flat) - pad
     highest = (flat + step).minimum(high).maximum(flat) + pad
-    return bounds.output_box(chain, lowest, highest)
+    first = chain.layers[0] if chain.layers and chain.clip is None else None
+    if not categories or not isinstance(first, Dense):
+        return bounds.output_box(chain, lowest, highest)
+
+    # In a first linear layer a category adds the effect of one value, and not of several.
+    radius = (highest - lowest) / 2
+    centre = (highest + lowest) / 2
+    error = first.error(centre.abs() + radius)
+    floor = first.bias - error
+    ceiling = first.bias + error
+    for columns, patterns in categories:
+        weight = first.weight[:, columns].T
+        least, most = (patterns @ weight).aminmax(dim=0)
+        own = flat[:, columns] @ weight
+        floor = floor + own.minimum(least)
+        ceiling = ceiling + own.maximum(most)
+        centre[:, columns] = 0
+        radius[:, columns] = 0
+    floor = floor + first.apply(centre) - first.spread(radius)
+    ceiling = ceiling + first.apply(centre) + first.spread(radius)
+    return bounds.output_box(chain._replace(layers=chain.layers[1:]), floor, ceiling)
 
 
 class Proofs:
@@ -132,6 +162,7 @@ class Proofs:
     def _try_all_arms(self, samples: np.ndarray, method: str) -> None:
         clients = sorted({client for arm in self.arms for client in arm})
         for batch in self._batches(samples[~self.proved[0, samples]]):
+            check_time()
             box = self.region.box(batch, clients)
             leads = self.prover.leads_for_any(
                 box, self.classes[batch], method, clients=clients, corrupt=len(self.arms[0])
@@ -140,6 +171,7 @@ class Proofs:
 
     def _try(self, arm: int, samples: np.ndarray, method: str) -> None:
         for batch in self._batches(samples[~self.proved[arm, samples]]):
+            check_time()
             box = self.region.box(batch, self.arms[arm])
             leads = self.prover.leads(box, self.classes[batch], method, self.rivals[batch])
             self.proved[arm, self._safe(batch, leads)] = True

@@ -123,6 +123,8 @@ class _Tracer:
         name = name.strip("_")
         if name in QUESTIONS:
             return func(*args, **kwargs)
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise NoBoundError("autocast to half precision")
         if name in SHUFFLES:
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             filled = name == "pad" and (kwargs.get("value") or any(args[3:]))

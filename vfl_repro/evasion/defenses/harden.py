@@ -2,22 +2,26 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.hardening import Hardening
+from vfl_repro.evasion.defenses.training import Clipping
 from vfl_repro.evasion.top import Top
-from vfl_repro.evasion.victim import Victim, make_victim
+from vfl_repro.evasion.victim import Victim, make_victim, victim_of
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
+from vfl_repro.federation.own.subject import Unpacking, packed
 from vfl_repro.federation.own.top import Smoothed
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.models.hardened import with_clip
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
@@ -38,6 +42,8 @@ class Retrained(TrainedModel):
         for module in federation.modules():  # a training needs more than half precision
             if isinstance(module, OwnBottom):
                 module.half_type = None
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False  # which Adam refuses
         if precisions(federation).intersection(HALVES):
             federation.float()
         federation.train().requires_grad_()
@@ -55,29 +61,50 @@ def hardened(
 
     A model with weights goes on from `start`, by default the frozen one, on its training rows.
     """
+    if isinstance(defense, Clipping):
+        return _clipped(victim_of(start or subject.frozen(split), subject.clients))
     if subject.has_weights:
         start = start or subject.frozen(split)
         model: TrainedModel = _retrained(start, defense)
         data = _training_data(start, subject)
         test = start.test
+        training = start.training
     else:
         model = subject.fresh()
         data = subject.data
         test = getattr(data, split)
+        training = list(data.train.features)
     model = defense.scheduled(model, data)
     trained = model.federation(data, subject.device, Exchange([defense], seed=model.seed))
     trained.top.net = defense.deployed(trained.top.net)
-    # A user's bottoms keep their adapters, which know how to call them.
-    bottoms = [unwrapped(bottom) if subject.has_weights else bottom for bottom in trained.bottoms]
+    bottoms = list(trained.bottoms)
+    if subject.has_weights:  # a user's keep only the adapters that know how to call them
+        nets = map(unwrapped, bottoms)
+        bottoms = [net.net if isinstance(net, Unpacking) else net for net in nets]
     with full_precision():
-        return make_victim(
+        victim = make_victim(
             bottoms,
             Top(trained.top),
             test=test,
-            training=data.train.features,
+            training=training,
             clients=data.clients,
             device=subject.device,
         )
+    return replace(victim, unsteady=start.unsteady) if start else victim
+
+
+def _clipped(victim: Victim) -> Victim:
+    assert victim.source is not None
+    if victim.source.training is None:
+        raise UserError("defense=clip takes its ranges from training data. Pass training_features.")
+    if not isinstance(victim.top.model, nn.Module):
+        raise UserError(
+            "defense=clip needs a top that is a torch module. Clip in your own function, and say "
+            "so with threat.clip=true."
+        )
+    model = with_clip(victim.top.model, *victim.source.ranges)
+    deployed = victim.deployed and replace(victim.deployed, clip=model[0])
+    return replace(victim, top=Top(model, victim.top.outputs), deployed=deployed)
 
 
 def _retrained(start: Frozen, defense: Hardening) -> Retrained:
@@ -89,11 +116,15 @@ def _retrained(start: Frozen, defense: Hardening) -> Retrained:
     if defense.replaces_top:
         top = nn.Identity()
     elif not isinstance(top, nn.Module) or outputs != "logits":
+        vote = ", or use defense=bounded_vote, which replaces it" if defense.can_vote else ""
         raise UserError(
             "This defence trains the top, which must be a torch module that returns logits. "
-            "Change it, or use defense=bounded_vote, which replaces it."
+            f"Change it{vote}."
         )
-    bottoms = [bottom for bottom in start.bottoms if isinstance(bottom, nn.Module)]
+    bottoms = [
+        Unpacking(bottom, share) if isinstance(share, tuple) else bottom
+        for bottom, share in zip(start.bottoms, start.test.features, strict=True)
+    ]
     return Retrained(bottoms, top)
 
 
@@ -102,12 +133,7 @@ def _training_data(start: Frozen, subject: Subject) -> VerticalData:
         raise UserError(
             "This defence trains the model. Pass training_features and training_labels."
         )
-    shares = tuple(share for share in start.training if not isinstance(share, tuple))
-    if len(shares) < len(start.training):
-        raise UserError(
-            "A defence in training needs bottoms with one input each. Join a client's inputs in "
-            "one array, and split it in the bottom."
-        )
+    shares = tuple(map(packed, start.training, subject.names))
     labels = start.training_labels
     if len(labels) < 2:
         raise UserError("This defence trains the model, so it needs at least 2 training samples.")
@@ -117,7 +143,7 @@ def _training_data(start: Frozen, subject: Subject) -> VerticalData:
         name="own",
         train=Split(shares, labels),
         validation=few,
-        test=start.test,
+        test=few,
         clients=subject.clients,
         class_names=subject.class_names,
         checksum="",
@@ -125,6 +151,8 @@ def _training_data(start: Frozen, subject: Subject) -> VerticalData:
 
 
 def note_on(defense: Hardening, subject: Subject) -> str:
+    if isinstance(defense, Clipping):
+        return "A clip was added to the top. It keeps each value within its range in training."
     clients = (
         "1 corrupted client" if defense.corrupt == 1 else f"{defense.corrupt} corrupted clients"
     )

@@ -31,6 +31,7 @@ class Hardening(TrainingDefense):
         batch_size: Of the training.
         learning_rate: At the start. It falls to 0.
         clients: Those that may be corrupted, numbered from 0. `against` sets them.
+        can_vote: Whether the honest clients are a majority. `against` sets it.
     """
 
     corrupt: int | None
@@ -43,6 +44,7 @@ class Hardening(TrainingDefense):
     replaces_top = False
     keeps_last_epoch = True  # the most accurate epoch is often the least robust
     clients: tuple[int, ...] = ()
+    can_vote = False
 
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         """A copy that holds just what training needs of the threat, since that keys its weights."""
@@ -50,6 +52,7 @@ class Hardening(TrainingDefense):
         bound.corrupt = self.corrupt or threat.corrupt
         bound.clients = threat.corruptible(names)
         whole_number("defense.corrupt", bound.corrupt, 1, len(bound.clients))
+        bound.can_vote = 2 * threat.corrupt < len(names)
         return bound
 
     def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:

@@ -1,4 +1,4 @@
-"""Defences that train the model: on attacks, on bounds, or as a vote of the clients."""
+"""Defences that change the model: a clip, or a training on attacks, on bounds or as a vote."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Generator, Tensor, nn
 
+from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
@@ -14,10 +15,31 @@ from vfl_repro.evasion.settings import (
     AdversarialTrainingSettings,
     BoundedVoteSettings,
     CertifiedTrainingSettings,
+    ClippingSettings,
 )
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.defense import Plan, Received
+from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Vote
+
+
+class Clipping(ClippingSettings, Hardening):
+    """Puts a clip into the top, which keeps each value within its range on training data.
+
+    The weights stay as they are. It takes no arguments.
+    """
+
+    keeps_last_epoch = False
+
+    def against(self, threat: Threat, names: Sequence[str]) -> Self:
+        return self
+
+    def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
+        return model
+
+    def adapt(self, federation: Federation, plan: Plan) -> Federation:
+        return federation
 
 
 class AdversarialTraining(AdversarialTrainingSettings, BoxTraining):
@@ -81,9 +103,10 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
         try:
             chain = trace(net, (low.shape[1],), low)
         except NoBoundError as error:
+            vote = " or bounded_vote" if self.can_vote else ""
             raise UserError(
                 f"defense=certified_training needs a bound, and there is none for {error}. Use "
-                "defense=adversarial_training or bounded_vote."
+                f"defense=adversarial_training{vote}."
             ) from error
         weights = bounds.leads(labels, chain.layers[-1].size, low)
         crown = 1 - grown * (1 - self.crown)

@@ -19,6 +19,7 @@ from vfl_repro.federation.own.copies import (
     HALVES,
     Copy,
     copies,
+    is_quantised,
     is_recurrent,
     layer_names,
     require_callable,
@@ -144,6 +145,8 @@ class OwnClient:
     def embeddings(self) -> Tensor:
         """Of every test sample, once the bottom has been probed."""
         self._note_casts()
+        if is_quantised(self.bottom.net):
+            self.found.unsteady.append("a quantised bottom")
         with self.found.collecting():
             self._probe()
         with seeded(0):
@@ -177,6 +180,7 @@ class OwnClient:
             self.bottom.pads = not takes_one_row(answer, PROBE_ROWS)
         elif repeats_itself(with_one_seed, PROBE_ROWS):
             self.random = self.bottom.pads = True
+            self.found.unsteady.append("a random bottom")
             self.found.notes.append(
                 f"{self.what} is random even in evaluation mode. The results hold for one draw of "
                 "its embeddings."

@@ -70,6 +70,11 @@ def is_recurrent(model: Any) -> bool:
     return scripted or any(isinstance(layer, nn.RNNBase) for layer in layers)
 
 
+def is_quantised(model: Any) -> bool:
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    return any("quantiz" in type(layer).__module__ for layer in layers)
+
+
 def precisions(model: Any) -> set[torch.dtype]:
     owner = getattr(model, "__self__", model)
     if not isinstance(owner, nn.Module):

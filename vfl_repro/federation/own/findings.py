@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.privacy import Answer, batch_effect, gap
+from vfl_repro.federation.privacy import UNCHANGED, Answer, batch_effect, gap
 from vfl_repro.records.notes import Note
 
 Candidate = TypeVar("Candidate")
@@ -24,11 +24,15 @@ WRONG = 5e-2
 
 
 class Findings:
-    """A problem would make a number wrong, and stops the run. A note goes into the record."""
+    """A problem would make a number wrong, and stops the run. A note goes into the record.
+
+    `unsteady` names the parts whose answer for a sample is not fixed, which rules out a proof.
+    """
 
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.notes: list[str] = []
+        self.unsteady: list[str] = []
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -110,6 +114,10 @@ def check_batches(answer: Answer, count: int, what: str, found: Findings) -> Non
             "Look for batch norm without running statistics, a mean or softmax over axis 0, or a "
             "sequence layer without batch_first=True."
         )
+    # In a batch of the same size the sums keep their order, so a far smaller effect shows.
+    company = batch_effect(answer, count, kept=range(2), others=[0] * (count - 2))
+    if difference > SAME_SAMPLE or company > UNCHANGED:
+        found.unsteady.append("answers that depend on the batch")
     if difference > SAME_SAMPLE:
         found.notes.append(
             f"{what} answers a little differently in another batch, as quantised models do. That "

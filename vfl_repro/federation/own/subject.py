@@ -20,6 +20,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import Share, arrays_of
 from vfl_repro.federation.own.architecture import OwnArchitecture, require_modules, thaw
 from vfl_repro.federation.own.arrays import as_array
+from vfl_repro.federation.own.categories import one_hot_groups
 from vfl_repro.federation.own.findings import spread_out
 from vfl_repro.federation.own.validator import Frozen, validate
 from vfl_repro.federation.subject import Subject
@@ -155,7 +156,7 @@ class OwnSubject(Subject):
         """The training rows, with one array for each client."""
         checked = self._checked_for_training
         assert self._training is not None
-        shares = list(map(_packed, checked.test.features, self.names))
+        shares = list(map(packed, checked.test.features, self.names))
         labels = checked.test.labels
         groups = self._groups(shares, labels)
         if self._keeps_all_rows:
@@ -210,7 +211,7 @@ class OwnSubject(Subject):
             if isinstance(share, tuple):
                 adapted = checked.bottoms[client]
                 thaw(adapted, bottoms[client])
-                bottoms[client] = _Unpacking(adapted, share)
+                bottoms[client] = Unpacking(adapted, share)
         network = SimpleNamespace(bottoms=bottoms, top=self._top)
         outputs: Any = self._outputs or "logits"
         return OwnArchitecture(network, outputs, **self._training_settings)
@@ -306,18 +307,19 @@ def _client(name: str, given: Any, share: Share) -> Client:
 
 
 def _codings(table: np.ndarray, headers: Sequence[str]) -> list[tuple[str, Coding]]:
-    """Neighbouring columns of 0 and 1 with a single 1 in every row are taken for one category."""
-    binary = [np.isin(column, (0, 1)).all() for column in table.T]
+    """A `Coding` describes features of 0 and 1, so scaled one-hot columns stay numbers here."""
+    flags = {
+        place: np.flatnonzero(column)
+        for place, column in enumerate(table.T)
+        if np.isin(column, (0, 1)).all() and not column.all()
+    }
+    groups = one_hot_groups(flags, len(table))
+    stops = {group.places[0]: group.places[-1] + 1 for group in groups if group.complete}
     columns: list[tuple[str, Coding]] = []
     start = 0
     while start < table.shape[1]:
-        stop = start
-        ones = np.zeros(len(table))
-        while stop < table.shape[1] and binary[stop] and (ones + table[:, stop]).max() <= 1:
-            ones = ones + table[:, stop]
-            stop += 1
-        if stop - start > 1 and ones.min() == 1:
-            columns.append(_category(headers[start:stop]))
+        if start in stops:
+            columns.append(_category(headers[start : stops[start]]))
         else:
             with np.errstate(invalid="ignore"):
                 whole = not (table[:, start] % 1).any()
@@ -335,7 +337,7 @@ def _category(headers: Sequence[str]) -> tuple[str, Coding]:
     return prefix or f"{headers[0]} to {headers[-1]}", Coding(values)
 
 
-def _packed(share: Share, name: str) -> Features:
+def packed(share: Share, name: str) -> Features:
     """A client's inputs side by side in one array, since a training takes one for each client."""
     if not isinstance(share, tuple):
         return share
@@ -350,8 +352,8 @@ def _packed(share: Share, name: str) -> Features:
     return np.concatenate(flat, axis=1, dtype=np.float64 if wide else np.float32, casting="unsafe")
 
 
-class _Unpacking(nn.Module):
-    """Hands a bottom its several inputs, from the one array that `_packed` made."""
+class Unpacking(nn.Module):
+    """Hands a bottom its several inputs, from the one array that `packed` made."""
 
     def __init__(self, bottom: nn.Module, inputs: tuple[Any, ...]) -> None:
         super().__init__()
@@ -359,7 +361,7 @@ class _Unpacking(nn.Module):
         self.shapes = [array.shape[1:] for array in inputs]
         self.types = [torch.from_numpy(np.zeros(0, array.dtype)).dtype for array in inputs]
 
-    def forward(self, packed: Tensor) -> Tensor:
-        parts = packed.split([math.prod(shape) for shape in self.shapes], dim=1)
+    def forward(self, joined: Tensor) -> Tensor:
+        parts = joined.split([math.prod(shape) for shape in self.shapes], dim=1)
         forms = zip(parts, self.shapes, self.types, strict=True)
         return self.net(*(part.reshape(len(part), *shape).to(kind) for part, shape, kind in forms))

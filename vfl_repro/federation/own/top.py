@@ -58,7 +58,8 @@ class OwnTop(nn.Module):
         self.numpy = numpy
         self.key: Key = None
         self.recurrent = is_recurrent(net)
-        self.pads = self.unsaturates = False
+        self.pads = False
+        self.unsaturates = False
 
     def call(self, joined: Tensor) -> Any:
         # Always a copy, since `net` may work in place.
@@ -124,11 +125,16 @@ class Smoothed(nn.Module):
         self.outputs = outputs
 
     def forward(self, joined: Tensor) -> Tensor:
-        exact = log_probabilities(self.exact(joined), self.exact_outputs)
+        # Half precision overflows on values that a party can well send.
+        exact = log_probabilities(self.exact(joined).nan_to_num(), self.exact_outputs)
         smooth = self.smooth(joined.clone()).reshape(len(joined), -1)
-        smooth = log_probabilities(smooth, self.outputs)
-        alike = exact.argmax(1, keepdim=True) == smooth.argmax(1, keepdim=True)
-        return torch.where(alike, smooth, exact)
+        return steered(exact, log_probabilities(smooth, self.outputs))
+
+
+def steered(exact: Tensor, smooth: Tensor) -> Tensor:
+    """Scores with the decisions of `exact`, and the slopes of `smooth`."""
+    alike = exact.argmax(1, keepdim=True) == smooth.argmax(1, keepdim=True)
+    return torch.where(alike, smooth, exact.detach() + (smooth - smooth.detach()))
 
 
 def as_deployed(model: Any, adapted: OwnTop, rows: Tensor) -> OwnTop:

@@ -41,14 +41,20 @@ MAX_SCORED_ROWS = 1024
 
 @dataclass(frozen=True)
 class Deployed:
-    """The user's top with nothing changed but its mode, on which results are checked once more."""
+    """The user's top with nothing changed but its mode, on which results are checked once more.
+
+    `clip` is what a fix puts before it.
+    """
 
     top: OwnTop
     outputs: str
+    clip: nn.Module | None = None
 
     @torch.no_grad()
     def decisions(self, joined: Tensor) -> np.ndarray:
         """The class for each row of joined embeddings."""
+        if self.clip is not None:
+            joined = self.clip(joined)
         with users_code(partial(failure, self.top.shapes)):
             answers = torch.cat([self.top(batch) for batch in joined.split(EVALUATION_BATCH)])
         return predictions(answers.cpu().numpy(), self.outputs)
@@ -68,6 +74,7 @@ class Frozen:
         class_names: Empty where the labels are the classes' numbers.
         notes: What a record should say of the model.
         deployed: The user's own top. None for a model that was trained here.
+        unsteady: The parts whose answer for a sample is not fixed, such as a random bottom.
     """
 
     bottoms: Sequence[Any]
@@ -80,6 +87,7 @@ class Frozen:
     class_names: Sequence[str] = ()
     notes: Sequence[str] = ()
     deployed: Deployed | None = None
+    unsteady: Sequence[str] = ()
 
     def answers(self, joined: Tensor) -> Tensor:
         """The top's (samples, outputs) for joined embeddings."""
@@ -278,6 +286,7 @@ class _Validator:
             top=top,
             outputs=outputs,
             deployed=self.deployed,
+            unsteady=self.found.unsteady,
             test=test,
             embeddings=[part.float() for part in self.embeddings],
             training=self.training,
