@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
+
+import numpy as np
 
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.errors import UserError
@@ -15,7 +18,16 @@ from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.declaration import Check
 from vfl_repro.records.doubts import FEW_SAMPLES, Doubt
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.fingerprint import (
+    behaving_as,
+    hashable,
+    holds_users_code,
+    identify,
+    responses,
+)
+from vfl_repro.support.probes import checked
+
+PROBED_ROWS = 128
 
 
 def auditable(defense: object) -> TrainingDefense | None:
@@ -56,6 +68,27 @@ def defended(
     return victim_of(frozen, subject.data.clients), subject.fresh().notes()
 
 
+def probe_victim(victim: Victim) -> list[object]:
+    """All its embeddings, and the outputs and gradients of each module on a batch."""
+    source = victim.source
+    assert source is not None
+    count = len(victim.labels)
+    rows = np.arange(0, count, -(-count // PROBED_ROWS))
+    found = [hashable(victim.embeddings), responses(victim.top, [victim.embeddings[rows]])]
+    for client, bottom in enumerate(source.bottoms):
+        found.append(responses(bottom, source.inputs(client, rows)))
+    return list(found)
+
+
+def behaviour_of(victim: Victim) -> str | None:
+    """What the steps on this model are kept under, beside its identity."""
+    assert victim.source is not None
+    modules = victim.top.model, list(victim.source.bottoms)
+    if not victim.top.differentiable or not holds_users_code(modules):
+        return ""  # no step on a function is kept, and our own code needs no probe
+    return checked(identify(modules, victim.source.test), partial(probe_victim, victim))
+
+
 class Examiner:
     """One check of one model under one defence. What it finds is kept, for a resumed audit."""
 
@@ -73,8 +106,14 @@ class Examiner:
         self.steps = steps
         defense = defense or TrainingDefense()
         # A model that comes with weights is examined by its architecture alone.
-        examined = [subject.fresh(), subject.data, subject.device.type]
-        key = steps.key(identify(check.name, check.measure, examined, defense, seed))
+        model = subject.fresh()
+        examined = [model, subject.data, subject.device.type]
+        key = identify(check.name, check.measure, examined, defense, seed)
+        if holds_users_code(check.measure):
+            key = None  # no small part of a user's check can be done again
+        elif holds_users_code(model, defense):
+            key = checked(key, partial(model.probe, subject.data, subject.device, [defense]))
+        key = steps.key(key)
         self.examination = Examination(subject, defense, list(parties), seed, key)
 
     def finding(self, party: int) -> Finding:
@@ -85,7 +124,8 @@ class Examiner:
 
     def _measure(self, party: int) -> Finding:
         measure = self.check.measure
-        found = measure and measure(self.examination, party)
+        with behaving_as(self.examination.key):
+            found = measure and measure(self.examination, party)
         if not isinstance(found, Finding):
             raise UserError(f"The `measure` of the check {self.check.name} must return a Finding.")
         if not found.low <= found.high or math.isnan(found.value):

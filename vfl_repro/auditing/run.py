@@ -1,5 +1,6 @@
 """The order of an audit's work: what matters most comes first, in case the time runs out."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
-from vfl_repro.auditing.examiner import Examiner, auditable, defended, reason_for
+from vfl_repro.auditing.examiner import Examiner, auditable, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
 from vfl_repro.auditing.plan import Scope
@@ -21,19 +22,24 @@ from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.check import Finding
 from vfl_repro.federation.subject import Subject
 from vfl_repro.models.exported import architecture
 from vfl_repro.records.declaration import Check, Context
 from vfl_repro.records.record import Record
+from vfl_repro.support import cache
 from vfl_repro.support.files import destination
-from vfl_repro.support.progress import OutOfTimeError
+from vfl_repro.support.fingerprint import holds_users_code
+from vfl_repro.support.keys import identifies_job
+from vfl_repro.support.progress import OutOfTimeError, until
 
 if TYPE_CHECKING:
     from vfl_repro.auditing.study import AuditStudy
 
 Task = tuple[str, Callable[[], None]]
 FIRST_LOOK_ONLY = 1.0  # as a precision, which any sample meets
+SECONDS_TO_PREPARE = 20  # at the least, whatever the budget: without a model there is no record
 
 
 class Audit:
@@ -46,14 +52,15 @@ class Audit:
         self.study = study
         self.subject = subject
         self.context = context
-        self.steps = Steps(study.minutes, context.started)
+        self.steps = Steps(study.minutes, context.started, self._gate_folder())
         self.scope = Scope(study.threat, subject.names, subject.is_built_in, subject.label_holder)
         defense = auditable(study.defense)
         self.defense = defense and defense.against(self.scope.threat, self.scope.names)
         self._deliverables = Deliverables(self._export_path(), None)
 
         self.steps.announce("Preparing and checking the model")
-        victim, model_notes = defended(subject, self.defense, study.seed)
+        victim, model_notes = self._prepared()
+        self.steps.behaviour = behaviour_of(victim)
         self.notes = [*subject.notes, *model_notes, *self.scope.notes]
         self._deliverables.check(victim)
         self.target = Target(victim, self.steps, study.seed)
@@ -65,6 +72,28 @@ class Audit:
         self.failures: dict[str, str] = {}
         self.finished: set[str] = set()
         self.out_of_time = False
+        self._can_judge = False  # whether the required metrics have been measured
+
+    def _gate_folder(self) -> str:
+        """A gate on a user's code works in a cache of its own, which lasts until its verdict."""
+        measures = [check.measure for check in self.party_checks]
+        is_users = not self.subject.is_built_in or holds_users_code(self.study.defense, measures)
+        if not (self.study.requirements and is_users):
+            return ""
+        config = self.context.config
+        settings = {key: config[key] for key in config if identifies_job(key) and key != "minutes"}
+        return f"gates/{cache.digest(repr(settings), self.subject.checksum)}"
+
+    def _prepared(self) -> tuple[Victim, list[str]]:
+        deadline = max(self.steps.deadline, time.monotonic() + SECONDS_TO_PREPARE)
+        try:
+            with until(deadline), cache.within(self.steps.subfolder):
+                return defended(self.subject, self.defense, self.study.seed)
+        except OutOfTimeError:
+            raise UserError(
+                f"minutes={self.study.minutes:g} ran out while the model was training, so nothing "
+                "was audited. Raise minutes, or run it again to go on from the last epoch."
+            ) from None
 
     def _export_path(self) -> Any:
         path = destination("export", self.study.export, self.context.folder, self.context.in_sweep)
@@ -80,9 +109,12 @@ class Audit:
         try:
             for description, work in self._tasks():
                 self.steps.announce(description)
-                work()
+                with cache.within(self.steps.subfolder):
+                    work()
         except OutOfTimeError:
             self.out_of_time = True
+        if self._can_judge:
+            self.steps.forget()
 
     def export(self, record: Record) -> None:
         layers = architecture(self.subject)
@@ -125,6 +157,7 @@ class Audit:
         if "evasion" in required:
             yield from self._sample([self.scope.threat], precision)
         yield from (self._examination(check) for check in chosen if check.name in required)
+        self._can_judge = True
         if self.checks_evasion:
             yield from self._sample([self.scope.threat], FIRST_LOOK_ONLY)
             yield "Ranking the parties", partial(self._attempt, "ranking", self._rank)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -18,11 +19,24 @@ OUT_OF_TIME = "The time budget ran out."
 
 
 class Steps:
-    """The budget of `minutes` counts from `started`, a reading of `time.monotonic`."""
+    """Keeps each finished step of an audit, and its time.
 
-    def __init__(self, minutes: float | None, started: float | None = None) -> None:
+    Args:
+        minutes: The budget.
+        started: From when that counts, as a reading of `time.monotonic`.
+        subfolder: Of the cache, for an audit whose work must not outlast its verdict.
+
+    Attributes:
+        behaviour: What a probe of the user's model found, or None if the probe failed.
+    """
+
+    def __init__(
+        self, minutes: float | None, started: float | None = None, subfolder: str = ""
+    ) -> None:
         self.started = time.monotonic() if started is None else started
         self.deadline = math.inf if minutes is None else self.started + 60 * minutes
+        self.subfolder = subfolder
+        self.behaviour: str | None = ""
         self.resumable = True
         self.log: list[str] = []
         # Another release of a library may round differently, and a resumed audit must not.
@@ -34,8 +48,10 @@ class Steps:
         print(f"[{minutes}:{seconds:02}] {task}", file=sys.stderr, flush=True)
 
     def key(self, identity: str | None, *parts: object) -> str | None:
-        self.resumable &= identity is not None
-        return identity and cache.digest(identity, self._versions, *parts)
+        if identity is None or self.behaviour is None:
+            self.resumable = False
+            return None
+        return cache.digest(identity, self.behaviour, self._versions, *parts)
 
     def kept(self, key: str | None, work: Callable[[], Any]) -> Any:
         """What `work` returns, as JSON has it. Work that the deadline stops leaves nothing."""
@@ -44,4 +60,12 @@ class Steps:
             with until(self.deadline):
                 return {"json": np.frombuffer(json.dumps(plain(work())).encode(), np.uint8)}
 
-        return json.loads(cache.cached_arrays("audits", key, build)["json"].tobytes())
+        with cache.within(self.subfolder):
+            return json.loads(cache.cached_arrays("audits", key, build)["json"].tobytes())
+
+    def forget(self) -> None:
+        """Delete all that was kept in the `subfolder`, if there is one, and keep no more."""
+        if self.subfolder:
+            shutil.rmtree(cache.home() / self.subfolder, ignore_errors=True)
+            self.behaviour = None
+            self.resumable = False

@@ -1,8 +1,11 @@
 """Training a federation once: cached by content, and resumed from a recent epoch."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,15 +14,16 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import ShuffledBatches, accuracy, batch_count, widths
-from vfl_repro.federation.defense import Plan
+from vfl_repro.federation.defense import Plan, TrainingDefense
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.training import Training, fit, under
 from vfl_repro.support import cache
 from vfl_repro.support.checkpoint import Checkpoint, as_arrays, as_tensors
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.fingerprint import hashable, holds_users_code, identify, probing
 from vfl_repro.support.identity import code_identity, is_ours
+from vfl_repro.support.probes import checked
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import seeded, threads
 
@@ -75,9 +79,11 @@ class TrainedModel(TrainingSettings, ABC):
             key = None if exchange and exchange.listeners else self._key(federation, data, epochs)
             if exchange:
                 key = key and identify(key, exchange.defenses, exchange.seed)
-                plan = Plan(data, epochs, epochs * len(batches), widths(federation, data.train))
-                for defense in exchange.defenses:
-                    federation = defense.adapt(federation, plan).to(device)
+            defenses = exchange.defenses if exchange else []
+            if key and holds_users_code(self, defenses):
+                key = checked(key, partial(self.probe, data, device, defenses))
+            if exchange:
+                federation = self._adapted(federation, data, device, exchange)
                 batches.split = _relabelled(data.train, exchange, "train")
                 validation = _relabelled(validation, exchange, "validation")
         federation.learning_rate = self.learning_rate
@@ -91,6 +97,36 @@ class TrainedModel(TrainingSettings, ABC):
         federation.load_state_dict(as_tensors(weights))
         federation.eval().requires_grad_(False)
         return federation
+
+    def _adapted(
+        self, federation: Federation, data: VerticalData, device: torch.device, exchange: Exchange
+    ) -> Federation:
+        epochs = self.epochs_for(data)
+        rounds = epochs * batch_count(len(data.train), self.batch_size)
+        plan = Plan(data, epochs, rounds, widths(federation, data.train))
+        for defense in exchange.defenses:
+            federation = defense.adapt(federation, plan).to(device)
+        return federation
+
+    def probe(
+        self, data: VerticalData, device: torch.device, defenses: Sequence[TrainingDefense] = ()
+    ) -> list[object]:
+        """The gradients of a training's first and last round, and the outputs after each."""
+        exchange = Exchange(copy.deepcopy(defenses))
+        split = _relabelled(data.train, exchange, "train")
+        batches = ShuffledBatches(split, self.batch_size, 0, device)
+        batch = next(iter(batches))
+        found: list[object] = [split.labels]
+        with probing():
+            federation = self._adapted(self.build(data).to(device), data, device, exchange)
+            training = Training(federation, exchange, federation.configure_optimizers())
+            for number in (0, self.epochs_for(data) * len(batches) - 1):
+                sent, loss = exchange.play(federation.train(), batch._replace(round=number))
+                found += [hashable(loss), *map(hashable, sent.value.values())]
+                training.update(sent.value)
+                with torch.no_grad(), exchange.predicting(federation, "probe"):
+                    found.append(hashable(federation.eval()(batch.features)))
+        return found
 
     def _key(self, untrained: Federation, data: VerticalData, epochs: int) -> str | None:
         settings = [epochs, self.batch_size, self.learning_rate, self.seed]
@@ -127,7 +163,7 @@ class _Epochs(Callback):
         self.done = 0
 
     def fit(self, epochs: int) -> cache.Arrays:
-        if self.checkpoint and (saved := cache.load_arrays(self.checkpoint.path)):
+        if self.checkpoint and (saved := self.checkpoint.load_arrays()):
             self.state = under("training/", saved) or saved
             self.done = self.batches.epoch = int(self.state["epochs"])
             self.training.restore(as_tensors(self.state), "last/", "adam/")

@@ -2,20 +2,26 @@
 
 import os
 import uuid
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from vfl_repro.records.upgrade import with_todays_keys
 from vfl_repro.support.cache import digest
-from vfl_repro.support.files import sha256
-from vfl_repro.support.identity import Unidentifiable, code_identity, is_ours, package_identity
-from vfl_repro.support.keys import identifies_job
+from vfl_repro.support.identity import (
+    Unidentifiable,
+    code_identity,
+    content_of,
+    is_ours,
+    package_identity,
+    texts_in,
+)
+from vfl_repro.support.keys import Role, identifies_job, role_of
 
 Identity = dict[str, str]
 UNKNOWN = "unknown"
 # Figures only draw finished jobs, which must survive a change of how they are drawn.
 FIGURES = "vfl_repro.analysis.figures"
+# Our own settings that take a folder. In the others, a bare word such as `audit` is no path.
+TAKE_FOLDERS = ("weights",)
 REASONS = {
     "settings": "its settings changed",
     "data": "its data changed",
@@ -24,16 +30,19 @@ REASONS = {
 
 
 def identity_of(config: dict[str, Any]) -> Identity:
-    """Hashes of the settings, our code, and each group's own code and files.
+    """Hashes of the settings, our code, and the user's code and files that each key names.
 
     A dataset's code and files act through what it loads, which `Job.data_identity` hashes.
     """
     config = with_todays_keys(config)
     settings = {key: value for key, value in config.items() if identifies_job(key)}
     identity = {"settings": digest(settings)}
-    for group, node in settings.items():
-        if group != "dataset" and (hashed := _users_part(node)):
-            identity[group] = hashed
+    has_own_study = "study" in users_parts(config)
+    for key, node in settings.items():
+        if key != "dataset" and role_of(key) is Role.SETTING:
+            is_group = isinstance(node, dict) and "_target_" in node
+            if hashed := _code_and_files(key, node, has_own_study and not is_group):
+                identity[key] = hashed
     identity["code"] = package_identity(without=FIGURES)
     return identity
 
@@ -43,7 +52,7 @@ def changes(stored: Identity, now: Identity) -> list[str]:
     if not stored:
         return ["it is from a release that did not record what it depends on"]
     return [
-        f"the code of its {part} cannot be identified"
+        f"its {part} cannot be identified, because {now[part].partition(': ')[2]}"
         if now.get(part, "").startswith(UNKNOWN)
         else REASONS.get(part, f"the code or a file of its {part} changed")
         for part in stored | now
@@ -51,36 +60,35 @@ def changes(stored: Identity, now: Identity) -> list[str]:
     ]
 
 
-def unknown() -> str:
+def unknown(cause: object = "it holds something other than arrays") -> str:
     """The identity of what cannot be identified, which equals no other."""
-    return f"{UNKNOWN} {uuid.uuid4().hex}"
+    return f"{UNKNOWN} {uuid.uuid4().hex}: {cause}"
 
 
-def _users_part(node: Any) -> str | None:
-    """A hash of the user's code and files that a group names, if it names any."""
-    if not isinstance(node, dict):
-        return None
-    texts = list(_texts(node))
-    targets = [text for key, text in texts if key == "_target_"]
-    modules = {target.rpartition(".")[0] for target in targets if not is_ours(target)}
-    # Unlike pathlib, os.path accepts any text.
-    paths = [os.path.expanduser(text) for _, text in texts]  # noqa: PTH111
-    files = [Path(path) for path in paths if os.path.isfile(path)]  # noqa: PTH113
-    if not modules and not files:
-        return None
+def users_parts(config: dict[str, Any]) -> list[str]:
+    """The keys that name a user's code, but for the dataset, which acts through its data."""
+    keys = [key for key in config if key != "dataset" and role_of(key) is Role.SETTING]
+    return [key for key in keys if _users_modules(key, config[key])]
+
+
+def _users_modules(key: str, node: Any) -> set[str]:
+    """Those that its `_target_`s name, or the import paths among an audit's `checks`."""
+    paths = [text for name, text in texts_in(node, key) if name == "_target_" or key == "checks"]
+    modules = {path.partition(":")[0] if ":" in path else path.rpartition(".")[0] for path in paths}
+    return {module for module in modules if module and not is_ours(module)}
+
+
+def _code_and_files(key: str, node: Any, for_own_study: bool) -> str | None:
+    """A hash of the user's code, files and folders that a key names, if it names any."""
+    modules = _users_modules(key, node)
+    is_users = for_own_study or bool(modules)
     try:
-        return digest(code_identity(modules), [sha256(file) for file in files])
-    except Unidentifiable:
-        return unknown()
-
-
-def _texts(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Every text among a group's settings, with its key."""
-    if isinstance(node, str):
-        yield key, node
-    elif isinstance(node, dict):
-        for name, item in node.items():
-            yield from _texts(item, str(name))
-    elif isinstance(node, list):
-        for item in node:
-            yield from _texts(item)
+        contents = [
+            content_of(text, folders=is_users or name in TAKE_FOLDERS or os.sep in text)
+            for name, text in texts_in(node, key)
+            if name not in ("_target_", "study")
+        ]
+        named = list(filter(None, contents))
+        return digest(code_identity(modules), named) if modules or named else None
+    except Unidentifiable as error:
+        return unknown(error)

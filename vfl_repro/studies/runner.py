@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,12 +19,14 @@ from vfl_repro.finish import finish, make_view, write_report
 from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, package_versions, read_record
 from vfl_repro.records.tracking import Tracker, run_name
 from vfl_repro.records.upgrade import upgrade_config
-from vfl_repro.studies.identity import REASONS, changes, identity_of
+from vfl_repro.studies.identity import REASONS, changes, identity_of, users_parts
 from vfl_repro.studies.job import Job, Loaded, instantiate
 from vfl_repro.studies.messages import explain
+from vfl_repro.studies.probes import JobProbes
 from vfl_repro.studies.sweeps import TOOLS
-from vfl_repro.support import cache
-from vfl_repro.support.files import missing_outputs, write_text
+from vfl_repro.support import cache, reads
+from vfl_repro.support.files import FILES, destination, missing_outputs, write_text
+from vfl_repro.support.probes import checked
 from vfl_repro.support.settings import Seed, Settings
 
 # Hydra logs a failed import as an error before it raises; we report it once.
@@ -93,14 +95,38 @@ def _run_study(job: Job, sweep: Sweep | None) -> Record:
         context.plots = common.plots
         context.in_sweep = bool(sweep and sweep.launched_by_hydra)
         context.identity = identity_of(config)
-        job.check()
-        study = job.study()
-        subject = job.subject()
-        context.identity |= job.data_identity()
+        for key in FILES:
+            destination(key, config.get(key), job.folder, context.in_sweep)
+        with _watching(job):
+            job.check()
+            study = job.study()
+            probes = JobProbes(job)
+            subject = probes.subject
+            context.identity |= job.data_identity()
+            found = probes.found()
         # Another release of a library may round differently, and a resumed run must not.
         key = cache.digest(context.identity, package_versions())
+        if found:
+            key = checked(key, lambda: found) or key
         context.checkpoint_path = cache.entry("checkpoints", key)
-        return finish(study.run(subject, context), study, subject, context)
+        if None in found.values():
+            stack.enter_context(_watching(job))
+        if study.takes_images and found:
+            from vfl_repro.support.fingerprint import behaving_as
+
+            trained = [found.get(group, "") for group in ("model", "defense")]
+            stack.enter_context(behaving_as(None if None in trained else cache.digest(trained)))
+        record = study.run(subject, context)
+        if found:
+            record.details |= {"probes": found, "reads": reads.so_far()}
+        return finish(record, study, subject, context)
+
+
+def _watching(job: Job) -> AbstractContextManager[None]:
+    """A module may read a file only once, so the jobs of one process share what was read."""
+    if not users_parts(job.config):
+        return nullcontext()
+    return reads.watching(job.loaded.setdefault("reads", set()))
 
 
 @contextmanager
@@ -137,13 +163,21 @@ def reasons_to_redo(
         return ["its time budget ran out"]
     if reasons := missing_outputs(config, record.details, folder):
         return reasons
+    if config.get("require") and users_parts(config):
+        return ["a gate reuses no result that rests on your code"]
     job = Job(config, folder, loaded={} if loaded is None else loaded)
-    try:
-        if job.data_identity().get("data") != data:
-            return [REASONS["data"]]
-    except UserError:
-        return ["its data cannot be read"]
-    return []
+    with _watching(job):
+        try:
+            if job.data_identity().get("data") != data:
+                return [REASONS["data"]]
+        except UserError:
+            return ["its data cannot be read"]
+        reasons = [
+            f"its {part} behaves differently"
+            for part, found in JobProbes(job).found().items()
+            if found != record.details.get("probes", {}).get(part, "")
+        ]
+    return reasons or [f"{name} changed" for name in reads.changed(record.details.get("reads", {}))]
 
 
 def keep_record(config: dict[str, Any], folder: Path) -> None:

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 # The caches that this process has warned of.
 _unwritable: set[Path] = set()
 _outdated: set[Path] = set()
+_subfolder = ContextVar("subfolder", default="")
 
 
 def home() -> Path:
@@ -129,7 +131,17 @@ def _warn_if_outdated() -> None:
 
 
 def entry(kind: str, key: str) -> Path:
-    return home() / kind / f"{key}{SUFFIX}"
+    return home() / _subfolder.get() / kind / f"{key}{SUFFIX}"
+
+
+@contextmanager
+def within(subfolder: str) -> Iterator[None]:
+    """Meanwhile, entries are looked for and kept only in this folder of the cache."""
+    token = _subfolder.set(subfolder)
+    try:
+        yield
+    finally:
+        _subfolder.reset(token)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The identity of source code: a hash that changes whenever the code could compute otherwise.
+"""The identity of source code and of files: hashes that change whenever those do.
 
 Our own code counts by layer: a package whole, with the packages that it imports. A user's code
 counts module by module, with the user's other modules that it imports and its libraries' versions.
@@ -7,10 +7,11 @@ Nothing is imported for this, so a finished job is recognised without loading to
 
 import ast
 import hashlib
+import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import metadata
 from importlib.machinery import ModuleSpec, PathFinder
@@ -18,6 +19,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from vfl_repro.support.cache import digest
+from vfl_repro.support.files import sha256
 
 PACKAGE = "vfl_repro"
 SOURCE = Path(__file__).parents[1]
@@ -26,6 +28,10 @@ SOURCE = Path(__file__).parents[1]
 DIVIDED = "analysis"
 # Parsing all our source takes seconds. Our imports are absolute, so this finds the same ones.
 OUR_IMPORT = re.compile(rf"^ *(?:from|import) ({PACKAGE}[\w.]*)", re.MULTILINE)
+
+# Of one file or folder that a setting names. Beyond these, hashing could cost more than it saves.
+MAX_BYTES = 4 * 2**30
+MAX_FILES = 20_000
 
 # A module runs the text that it was loaded from, whatever its file holds by now.
 _loaded_text: dict[str, tuple[ModuleSpec | None, bytes]] = {}
@@ -38,6 +44,44 @@ class Unidentifiable(Exception):
 
 def is_ours(module: str) -> bool:
     return module.partition(".")[0] == PACKAGE
+
+
+def texts_in(settings: object, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every text and path among nested settings, with its key."""
+    if isinstance(settings, str | Path):
+        yield key, str(settings)
+    elif isinstance(settings, dict):
+        for name, item in settings.items():
+            yield from texts_in(item, str(name))
+    elif isinstance(settings, list | tuple):
+        for item in settings:
+            yield from texts_in(item, key)
+
+
+def content_of(text: str, folders: bool = True) -> str | None:
+    """A hash of the file or folder that a text names, or None if it names none."""
+    path = os.path.expanduser(text)  # noqa: PTH111 (unlike pathlib, os.path accepts any text)
+    if not (os.path.isfile(path) or (folders and os.path.isdir(path))):  # noqa: PTH112, PTH113
+        return None
+    try:
+        files = _files_in(Path(path))
+        return digest({file.relative_to(path).as_posix(): sha256(file) for file in files})
+    except OSError as error:
+        raise Unidentifiable(f"{text} cannot be read") from error
+
+
+def _files_in(root: Path) -> list[Path]:
+    paths = [root]
+    size = 0
+    for path in paths:  # which grows
+        if path.is_dir() and path.name != "__pycache__":
+            paths += path.iterdir()
+        elif path.is_file():
+            size += path.stat().st_size
+        if size > MAX_BYTES or len(paths) > MAX_FILES:
+            limits = f"{MAX_BYTES // 2**30} GiB or {MAX_FILES:,} files"
+            raise Unidentifiable(f"{root} holds more than {limits}")
+    return [path for path in paths if path.is_file()]
 
 
 def code_identity(modules: Iterable[str]) -> str:

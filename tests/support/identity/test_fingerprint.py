@@ -2,6 +2,7 @@ import importlib
 import threading
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ HOLDERS = {
     "bfloat16": lambda value: torch.tensor(value).bfloat16(),
     "generator": np.random.default_rng,
     "layer setting": nn.LeakyReLU,
+    "frozen weight": lambda value: nn.PReLU().requires_grad_(value == 1),
     "mode": lambda value: nn.Dropout().train(value == 1),
     "ufunc": lambda value: Slotted([np.tanh, np.exp][value - 1]),
     "torch function": lambda value: Slotted([torch.tanh, nn.functional.relu][value - 1]),
@@ -40,12 +42,52 @@ def test_state_counts_wherever_it_is_kept(make):
     assert None is not identify(make(1)) == identify(make(1)) != identify(make(2)) is not None
 
 
+HOOKS = {
+    "forward": lambda layer: layer.register_forward_hook(print),
+    "before forward": lambda layer: layer.register_forward_pre_hook(print),
+    "backward": lambda layer: layer.register_full_backward_hook(print),
+    "before backward": lambda layer: layer.register_full_backward_pre_hook(print),
+    "state": lambda layer: layer.register_load_state_dict_post_hook(print),
+    "weight": lambda layer: layer.weight.register_hook(print),
+    "accumulated": lambda layer: layer.weight.register_post_accumulate_grad_hook(print),
+    "global": lambda _: nn.modules.module.register_module_forward_hook(print),
+}
+
+
+@pytest.mark.parametrize("register", HOOKS.values(), ids=HOOKS)
+def test_a_module_has_no_identity_while_it_has_a_hook(register):
+    layer = nn.PReLU()
+    before = identify(layer)
+    with register(layer):
+        assert identify(layer) is None
+    assert identify(layer) == before is not None
+
+
+@pytest.mark.parametrize("form", [str, Path, lambda path: {"files": [str(path)]}])
+@pytest.mark.parametrize("named", ["folder", "folder/inner/value.txt"])
+def test_a_file_or_folder_that_a_setting_names_counts_by_content(form, named, tmp_path):
+    file = tmp_path / "folder/inner/value.txt"
+    file.parent.mkdir(parents=True)
+
+    def holding(text):
+        file.write_text(text)
+        return identify(Slotted(form(tmp_path / named)))
+
+    assert None is not holding("1") == holding("1") != holding("2")
+
+
+@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_FILES"])
+def test_what_is_too_large_to_hash_has_no_identity(limit, tmp_path, monkeypatch):
+    (tmp_path / "value.txt").write_text("12")
+    assert identify(Slotted(tmp_path))
+    monkeypatch.setattr(f"vfl_repro.support.identity.{limit}", 1)
+    assert identify(Slotted(tmp_path)) is None
+
+
 def test_what_hides_its_state_has_no_identity():
-    hooked = nn.ReLU()
-    hooked.register_forward_hook(print)
     in_a_notebook = {"__name__": "a_notebook"}
     exec("class Attack: pass", in_a_notebook)
-    for thing in (Slotted(threading.Lock()), hooked, in_a_notebook["Attack"]()):
+    for thing in (Slotted(threading.Lock()), in_a_notebook["Attack"]()):
         assert identify(thing) is None
 
 

@@ -9,7 +9,6 @@ from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.settings import ManifoldProjectionSettings
 from vfl_repro.evasion.top import Queries, Top
 from vfl_repro.support import cache
-from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.identity import code_identity
 from vfl_repro.support.progress import progress
 from vfl_repro.support.runtime import seeded, threads
@@ -35,19 +34,14 @@ class ManifoldProjection(ManifoldProjectionSettings, Server):
         self._scale = clean.std().clamp_min(1e-12)
         with seeded(self.seed):
             self._net = _autoencoder(clean.shape[1], self.width).to(clean.device)
-        task = cache.digest(repr(self._net), self.steps, self.seed, clean.cpu().numpy())
-        weights = cache.cached_arrays("weights", self._key(task), lambda: self._fit(clean))
+        # A subclass may train in a way of its own, which only the whole training would show.
+        key = None
+        if type(self) is ManifoldProjection:
+            task = repr(self._net), self.steps, self.seed, clean.cpu().numpy()
+            key = cache.digest(task, code_identity([__name__]))
+        weights = cache.cached_arrays("weights", key, lambda: self._fit(clean))
         self._net.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
         self._net.requires_grad_(False)
-
-    def _key(self, task: str) -> str | None:
-        if type(self) is ManifoldProjection:
-            return cache.digest(task, code_identity([__name__]))
-        # A subclass may train in another way, by settings of its own.
-        own = {
-            name: value for name, value in vars(self).items() if name not in ("top", "generator")
-        }
-        return identify(task, type(self), own)
 
     def _fit(self, clean: Tensor) -> cache.Arrays:
         scaled = (clean - self._centre) / self._scale

@@ -15,10 +15,11 @@ from vfl_repro.evasion.reach import Space
 from vfl_repro.evasion.server import Server, decisions
 from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.top import Inputs
+from vfl_repro.evasion.top import Inputs, Queries
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support import cache
-from vfl_repro.support.fingerprint import identify
+from vfl_repro.support.fingerprint import hashable, holds_users_code, identify, probing, responses
+from vfl_repro.support.probes import checked
 from vfl_repro.support.runtime import full_precision
 
 UNKNOWN = -1  # the queries of a sample that has not been attacked
@@ -28,6 +29,9 @@ GPU_CHUNK_FACTOR = 16
 GPU_PATIENCE = 8  # calls of `oracle.active` between two waits for the device
 PROBES_PER_SAMPLE = 20  # in a step of NES
 REMEMBERED_OUTCOMES = 2**24  # in memory, during one run
+# Before a stored result of a user's code is used, so many samples are answered or attacked again.
+ANSWERED_AGAIN = 128
+ATTACKED_AGAIN = 8
 
 
 def check_budget(attack: Attack, threat: Threat) -> None:
@@ -87,10 +91,9 @@ class Attacker:
             drawn = np.random.default_rng([settings.pool_seed, 0]).permutation(count)
             self.pool = np.sort(drawn[: settings.pool])
         self._clean = self.victim.embeddings[self.pool]
-        self._server_key = self._key_of(server)
         # Offset, so that the server's noise is not the attack's.
         noise = torch.Generator(victim.embeddings.device).manual_seed(settings.attack_seed + 2**31)
-        server.deploy(victim.top, victim.training, noise)
+        self._server_key = self._deploy(server, noise)
         self.predictions = self._predict(server, self._server_key)
         self._aim(attack, space)
 
@@ -138,9 +141,7 @@ class Attacker:
         if self.server.is_undefended:
             return self.predictions
         plain = Server()
-        key = self._key_of(plain)
-        plain.deploy(self.victim.top, self.victim.training, self.server.generator)
-        return self._predict(plain, key)
+        return self._predict(plain, self._deploy(plain, self.server.generator))
 
     @torch.no_grad()
     def _predict(self, server: Server, key: str | None) -> np.ndarray:
@@ -224,6 +225,46 @@ class Attacker:
                 )
         return outcomes
 
+    def _deploy(self, server: Server, noise: torch.Generator) -> str | None:
+        """Returns the key under which the server's results are stored, if they can be."""
+        key = self._key_of(server)
+        is_users = key and holds_users_code(server, self.victim.top.model)
+        server.deploy(self.victim.top, self.victim.training, noise)
+        return checked(key, partial(self.probe_server, server)) if is_users else key
+
+    def probe_server(self, server: Server | None = None) -> list[object]:
+        """Its replies and their gradients, for some samples and for noisy copies of them."""
+        server = server or self.server
+        embeddings = self.victim.embeddings
+        clean = embeddings[:: -(-len(embeddings) // ANSWERED_AGAIN)]
+        columns = torch.arange(clean.shape[1], device=clean.device)
+        samples = torch.arange(len(clean), device=clean.device)
+        inputs = Inputs(server.top, clean, columns, fast=False)
+
+        def reply(rows: torch.Tensor) -> torch.Tensor:
+            server.begin(inputs)
+            return server.reply(Queries(inputs, samples, (rows - clean).unsqueeze(1)))
+
+        return responses(reply, [clean])
+
+    def probe_attack(self) -> list[object]:
+        """Every query of an attack on a few samples, and its outcomes."""
+        sent: list[object] = []
+
+        def reply(queries: Queries) -> torch.Tensor:
+            sent.append(hashable(queries.offsets))
+            return self.server.reply(queries)
+
+        other = copy.copy(self)
+        other.attack = copy.deepcopy(self.attack)
+        other.attack.reset()
+        other._generator = _attack_generator(self.settings.attack_seed)
+        other.server = copy.copy(self.server)
+        vars(other.server).update(reply=reply, begin=self.server.begin, scores=self.server.scores)
+        with probing():
+            outcomes = other._attack(0, np.flatnonzero(self.attackable)[:ATTACKED_AGAIN])
+        return [sent, outcomes.success, outcomes.queries]
+
     def _key_of(self, server: Server) -> str | None:
         """A hash of all that determines the replies of a server that is not yet deployed."""
         victim = self.victim
@@ -241,6 +282,8 @@ class Attacker:
         settings = self.settings.attack_seed, self.settings.fast
         threat = self.threat, self.space.identity()
         key = identify(self._server_key, self.attack, threat, samples, settings)
+        if holds_users_code(self.attack, self.threat):
+            key = checked(key, self.probe_attack)
         return OutcomeStore(key, len(self.pool)) if key else None
 
 
