@@ -132,6 +132,8 @@ def main() -> None:
     except Exception as error:
         if WANTS_TRACEBACK or not (message := explain(error)):
             raise
+        if getattr(error, "filename", None):  # Hydra makes the output folder before any job starts
+            message += " To write elsewhere, set hydra.run.dir or, in a sweep, hydra.sweep.dir."
         sys.exit(f"Error: {message}")
     except KeyboardInterrupt:
         print(f"Interrupted. {KEPT}", file=sys.stderr)

@@ -297,6 +297,12 @@ def test_an_unwritable_export_is_refused_before_the_data_is_read(run):
         run(*TABLE, "dataset.path=nowhere.csv", "export=t.csv/model")
 
 
+def test_an_unwritable_output_folder_is_refused_by_its_key(cli):
+    result = cli("study=simulation", "hydra.run.dir=t.csv/run", check=False)
+    assert result.stderr.startswith("Error: Not a directory: t.csv/run.")
+    assert "set hydra.run.dir" in result.stderr
+
+
 def test_the_budget_stops_the_audited_model_s_training(run, monkeypatch):
     monkeypatch.setattr("vfl_repro.auditing.run.SECONDS_TO_PREPARE", 0)
     with pytest.raises(UserError, match="ran out while the model was training"):
