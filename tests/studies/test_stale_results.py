@@ -292,9 +292,11 @@ def test_a_leak_follows_a_backward_hook(monkeypatch):
     assert noisy != audited(bottoms, top, rows, labels, checks=["labels"])["leak_auc"] > 0.9
 
 
-def test_an_unwritable_export_is_refused_before_the_data_is_read(run):
-    with pytest.raises(UserError, match=r"Cannot write to export=t\.csv/model: Not a directory"):
-        run(*TABLE, "dataset.path=nowhere.csv", "export=t.csv/model")
+@pytest.mark.parametrize("job", [ROUNDS, AUDIT], ids=["evasion", "audit"])
+def test_an_unwritable_export_is_refused_before_the_training(job, run, empty_home):
+    with pytest.raises(UserError, match="Cannot write the export"):
+        run(*job, "export=t.csv/model")
+    assert not (empty_home / "weights").exists()
 
 
 def test_an_unwritable_output_folder_is_refused_by_its_key(cli):

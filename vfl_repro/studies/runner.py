@@ -25,7 +25,7 @@ from vfl_repro.studies.messages import explain
 from vfl_repro.studies.probes import JobProbes
 from vfl_repro.studies.sweeps import TOOLS
 from vfl_repro.support import cache, reads
-from vfl_repro.support.files import FILES, destination, missing_outputs, write_text
+from vfl_repro.support.files import missing_outputs, write_text
 from vfl_repro.support.probes import checked
 from vfl_repro.support.settings import Seed, Settings
 
@@ -95,8 +95,6 @@ def _run_study(job: Job, sweep: Sweep | None) -> Record:
         context.plots = common.plots
         context.in_sweep = bool(sweep and sweep.launched_by_hydra)
         context.identity = identity_of(config)
-        for key in FILES:
-            destination(key, config.get(key), job.folder, context.in_sweep)
         with _watching(job):
             job.check()
             study = job.study()

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 from vfl_repro.errors import UserError
@@ -42,24 +41,6 @@ def destination(key: str, setting: Any, own: Path | None, swept: bool = False) -
 
     True stands for the run's `own` folder. A job of a sweep gets a subfolder of its name.
     """
-    path = _path_for(key, setting, own, swept)
-    if path:
-        require_writable(f"{key}={setting}", path.parent)
-    return path
-
-
-def require_writable(setting: str, folder: Path) -> None:
-    """Refuse a folder before the work that is to fill it. It is not created yet."""
-    try:
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {setting}: {error.strerror}. Use another folder."
-        ) from error
-
-
-def _path_for(key: str, setting: Any, own: Path | None, swept: bool) -> Path | None:
     if setting is None or setting is False:
         return None
     if setting is True and own is not None:
@@ -76,7 +57,7 @@ def missing_outputs(config: Mapping[str, Any], details: Mapping[str, Any], own: 
     """Why a finished job has to run again all the same. `details` are its record's."""
     reasons = []
     for key in FILES:
-        paths = {_path_for(key, config.get(key), own, swept) for swept in (False, True)}
+        paths = {destination(key, config.get(key), own, swept) for swept in (False, True)}
         found = {sha256(path) if path.is_file() else None for path in paths if path}
         if found and details.get("outputs", {}).get(key, "") not in found:
             reasons.append(f"its {key} is missing or has changed")
