@@ -21,6 +21,7 @@ NAMES = (
     "regret",
     "speed",
     "sweep",
+    "resume",
     "memory",
     "scaling",
     "leakage",

@@ -133,6 +133,14 @@ def test_speed(tiny):
     assert row["round_speedup"] == 1
 
 
+def test_resume(tiny, processes):
+    module = tiny("resume", SWEEP="-m study=simulation rounds=5 logger=none plots=false")
+    module = tiny("resume", PLUG_INS={"bandit": module.PLUG_INS["bandit"]})
+    rows = module.run()  # which raises if a finished job is redone
+    assert [row["plug_in"] for row in rows] == ["none", "bandit"]
+    assert rows[0]["against_built_in"] == 1
+
+
 def test_sweep(tiny):
     commands = []
 

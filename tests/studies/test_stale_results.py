@@ -148,6 +148,17 @@ def test_a_job_follows_a_file_that_a_part_reads(job, key, part, run, redone, mon
     assert numbers(before) != numbers(after) == numbers(run(*job))
 
 
+def test_a_finished_job_of_built_in_parts_is_recognised_without_torch(run, fresh_cli):
+    job = [*ROUNDS, "model.epochs=1", "plots=false", "logger=none"]
+    run(*job, folder=Path("sweep/job"))
+    env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = fresh_cli("-m", *job, "hydra.sweep.dir=sweep", "hydra.sweep.subdir=job", env=env)
+    assert "Already finished" in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "numpy" in imported
+    assert "torch" not in imported
+
+
 def test_a_clip_that_no_sample_reaches_is_seen(run, redone):
     job = [*ROUNDS, *OWN, "+model.network.layer=Clip", "plots=false"]
     run(*job, folder=Path("job"))
