@@ -11,6 +11,7 @@ from vfl_repro.leakage.rows.prior import Prior
 from vfl_repro.leakage.rows.replay import Replay, Rounds
 from vfl_repro.leakage.rows.spans import Layer, Spans
 from vfl_repro.leakage.solve.unmixing import Anchor, unmix
+from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import seeded
 
 WIDE = 4  # inputs for each sample of a batch, from which a layer's spaces can be intersected
@@ -77,6 +78,7 @@ def _intersected(spans: Spans, indices: Tensor, generator: torch.Generator) -> T
     bases = bases * live[:, : bases.shape[1]]
 
     def summed(batches: Tensor) -> Tensor:
+        check_time()
         sums = batches.new_zeros(count, len(spread))
         return sums.index_add_(0, indices.flatten(), batches.flatten(0, 1))
 
@@ -117,6 +119,7 @@ def _unmixed(
     for held, gradient, weight, padded in zip(
         seen.indices, gradients, weights, bases, strict=False
     ):
+        check_time()
         basis = padded[padded.norm(dim=1) > 0]
         anchor = Anchor(basis, gradient @ basis.T, weight @ basis.T)
         none = basis[:0, : len(basis)]

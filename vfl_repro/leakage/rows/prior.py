@@ -1,8 +1,9 @@
-"""What side knowledge says of the rows, and how it fills in what batch norm hides."""
+"""What side knowledge says of the rows, and what the model hides of them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -16,12 +17,14 @@ from vfl_repro.federation.privacy import batch_effect
 from vfl_repro.leakage.network import device_of
 from vfl_repro.leakage.rows.replay import Replay
 from vfl_repro.leakage.server import Knowledge, Setting
+from vfl_repro.support.progress import check_time
 from vfl_repro.support.randomness import torch_stream
 
 LEAST_SPREAD = 0.01
 LEAST_CATEGORY_SPREAD = 0.2
-KERNEL_WIDTHS = (0.004, 0.03, 0.2)  # of a column's spread
+MAX_CODES = 64  # values that are tried for a column without a slope
 STAND_IN_DRAWS = 64  # of uniform noise, for a server without side knowledge
+SUM_FREEDOM = 0.05  # the share of a step that may change the sum of a one-hot column
 COUPLED = 1e-4  # of how much outputs vary: a smaller effect of the batch is rounding
 UNCHANGED = 0.02  # of a change of rows: less is rounding, or batch norm's eps
 
@@ -61,6 +64,8 @@ class Prior:
         self.spread.clamp_(min=LEAST_SPREAD)
         for run in self.categories:
             self.spread[run].clamp_(min=LEAST_CATEGORY_SPREAD)
+        # Whether each one-hot column has a category in every known row.
+        self.complete = [bool(self.marginals[:, run].sum(1).min() > 0.5) for run in self.categories]
 
         fakes = self.draw(2, max(4, setting.batch_size), generator)[0]
         self.codes = _without_slope(replay, fakes, generator) & self.is_table
@@ -69,6 +74,17 @@ class Prior:
         fakes = fakes + self.spread * noise * ~self.codes
         self.couples = _couples(replay, fakes)
         self.clients = self._probe_clients(replay, fakes, generator)
+
+        normed = torch.zeros_like(self.codes)
+        for client in self.clients:
+            normed[client.features] = client.hides_offset
+        # For `balanced`: where each feature's column starts, and its part in mending the sum.
+        self._columns = torch.arange(size, device=device)
+        self._sum_weights = torch.zeros(size, device=device)
+        for run in compress(self.categories, self.complete):
+            if normed[run].all():
+                self._columns[run] = run.start
+                self._sum_weights[run] = self.spread[run] / self.spread[run].sum()
 
     def draw(self, batches: int, size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Fake batches and their labels, one-hot."""
@@ -81,6 +97,16 @@ class Prior:
     def nudged(self, rows: Tensor) -> Tensor:
         """A model that casts a feature to a whole number must not meet 2.9999."""
         return rows + 1e-6
+
+    def balanced(self, change: Tensor) -> Tensor:
+        """A change of rows, with little left of what it adds to the sum of a one-hot column.
+
+        That sum is 1 in true rows, so batch norm blows up any variation of it in some unit, and
+        the search stalls. A little is left for a category that only private rows lack. Columns
+        that meet no batch norm stay free.
+        """
+        sums = torch.zeros_like(change).index_add(1, self._columns, change)
+        return change - (1 - SUM_FREEDOM) * self._sum_weights * sums[:, self._columns]
 
     def _probe_clients(
         self, replay: Replay, fakes: Tensor, generator: torch.Generator
@@ -97,6 +123,7 @@ class Prior:
         places = torch.arange(len(self.spread), device=fakes.device).view(1, *self.setting.shape)
         clients = []
         for part in self.setting.layout.cut(places):
+            check_time()
             owned = part.flatten()
             features = owned[~self.codes[owned]]
             least = UNCHANGED * effect(features, fakes.roll(1, 1))
@@ -109,15 +136,19 @@ class Prior:
     def hides(self) -> bool:
         return any(client.hides_offset for client in self.clients)
 
+    def ranks(self, count: int) -> Tensor:
+        """The rows of `sorted` that `count` sorted values are expected at."""
+        return ((torch.arange(count) + 0.5) / count * len(self.sorted)).long()
+
     def calibrated(self, rows: Tensor, either_sign: bool = False) -> Tensor:
         """With the hidden offsets and scales that bring the rows' quantiles nearest to the known.
 
         Nearest in absolute distance, so that a column of few values lands exactly on them.
         """
         rows = rows.clone()
-        ranks = (torch.arange(len(rows)) + 0.5) / len(rows) * len(self.sorted)
-        quantiles = self.sorted[ranks.long()]
+        quantiles = self.sorted[self.ranks(len(rows))]
         for client in self.clients:
+            check_time()
             if not client.hides_offset:
                 continue
             share = rows[:, client.features]
@@ -148,47 +179,29 @@ class Prior:
         scale = math.exp(log_scale)
         return distance(log_scale), scale * share + (known - scale * ranked).median(0).values
 
-    def aligned(self, *versions: Tensor) -> Tensor:
-        """For each client, the version of a table's rows and the hidden offsets that are likeliest.
+    def code_choices(self) -> Iterator[tuple[slice, Tensor]]:
+        """The features of each column that has no slope, and its commonest values as rows.
 
-        Rows that are otherwise exact lock onto a column's common values, such as 0, and its limits.
+        A one-hot column is one choice among its categories, and not one for each of its features.
         """
-        rows = versions[0].clone()
-        for client in self.clients:
-            if not (client.hides_offset and self.is_table):
-                continue
-            fits = []
-            for version in versions:
-                share = version[:, client.features]
-                columns = map(self._likeliest, client.features.tolist(), share.T)
-                likelihoods, values = zip(*columns, strict=True)
-                # Without this term, shrinking the rows onto the commonest values would win.
-                volume = share.numel() * float((share - share.mean(0)).norm().log())
-                fits.append((sum(likelihoods) + volume, torch.stack(values, 1)))
-            rows[:, client.features] = max(fits, key=lambda fit: fit[0])[1]
-        return rows
-
-    def _likeliest(self, feature: int, values: Tensor) -> tuple[float, Tensor]:
-        """The log-likelihood of a column at its best offset, and the column moved there."""
-        known = self.sorted[:, feature].contiguous()
-        spread = self.spread[feature]
-        tried = values + spread * torch.linspace(-0.6, 0.6, 481).to(values)[:, None]
-        density = torch.ones_like(tried)
-        for width in KERNEL_WIDTHS:
-            low = torch.searchsorted(known, tried - width * spread)
-            high = torch.searchsorted(known, tried + width * spread)
-            density += (high - low - 3).clamp(min=0) / width  # a few values near by are chance
-        likelihoods = density.log().sum(1)
-        best = likelihoods.max()
-        return float(best), tried[likelihoods >= best - 1e-3].median(0).values
+        alone = self.codes.clone()
+        for run in self.categories:
+            if self.codes[run].all():
+                alone[run] = False
+                counts = self.marginals[:, run].sum(0)
+                commonest = counts.argsort(descending=True, stable=True)[:MAX_CODES]
+                yield run, self.nudged(one_hot(commonest, len(counts)).to(counts))
+        for feature in alone.nonzero()[:, 0].tolist():
+            values, counts = self.marginals[:, feature].unique(return_counts=True)
+            commonest = counts.argsort(descending=True)[:MAX_CODES]
+            yield slice(feature, feature + 1), self.nudged(values[commonest, None])
 
     def decoded(self, rows: Tensor) -> Tensor:
         """The nearest rows that could be real: in range, and with one category a column or none."""
         rows = rows.clone()
-        for run in self.categories:
+        for run, complete in zip(self.categories, self.complete, strict=True):
             shares = rows[..., run]
-            may_lack = bool((self.marginals[:, run].sum(1) < 0.5).any())
-            none = 1 - shares.sum(-1, keepdim=True) if may_lack else shares[..., :1] - math.inf
+            none = shares[..., :1] - math.inf if complete else 1 - shares.sum(-1, keepdim=True)
             chosen = torch.cat([shares, none], -1).argmax(-1, keepdim=True)
             rows[..., run] = chosen == torch.arange(shares.shape[-1], device=rows.device)
         return rows.clamp(0, 1)

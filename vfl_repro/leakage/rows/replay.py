@@ -15,6 +15,7 @@ from torch.nn.functional import one_hot
 from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import State
 from vfl_repro.leakage.server import Observation, Setting
+from vfl_repro.support.progress import check_time
 
 Weights = dict[str, Tensor]
 
@@ -114,6 +115,7 @@ class Replay:
         self, run: Callable[..., tuple[Tensor, ...]], rows: Tensor, weights: Weights | None
     ) -> list[Tensor]:
         """What `run` gives for each round's batch and weights, stacked."""
+        check_time()  # every step of every search comes through here
         # The faster kernels for attention have no second derivatives.
         with sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")

@@ -27,7 +27,6 @@ SMOOTHNESS = 0.05  # the weight of an image's total variation in gradient matchi
 STEP_FLOPS = 2e9  # of a step's forward pass: a larger model takes fewer steps
 PARAMETER_FLOPS = 50  # what each entry of a round's gradient costs, in their terms
 NEAR = 1e-3  # the mean squared sine of rows that fit their spaces
-MAX_CODES = 64  # values that are tried for a feature without a slope
 
 
 def adam(objective: Callable[[int], Tensor], sizes: dict[Tensor, float], steps: int) -> None:
@@ -158,7 +157,8 @@ class Search:
     def _moved(self, rows: Tensor, change: Tensor) -> Tensor:
         """An outlier has further to go, and takes longer steps."""
         prior = self.prior
-        return rows + change * (prior.spread + (rows - prior.centre).abs() / 3) * ~prior.codes
+        lengths = prior.spread + (rows - prior.centre).abs() / 3
+        return rows + prior.balanced(change * lengths) * ~prior.codes
 
     def descend(self, rows: Tensor, steps: int, contrast: bool, first: int = 0) -> Tensor:
         """Adam on the spaces. With `contrast`, rows also move away from other rounds' spaces."""
@@ -193,21 +193,19 @@ class Search:
         return rows
 
     def choose_codes(self, rows: Tensor) -> Tensor:
-        """Try each of the commonest values of every feature that has no slope."""
+        """Try each of the commonest values of every column that has no slope."""
         rows = rows.clone()
         best = self.misfits(rows, 4)
         # Batch norm would hide a value that all rows took at once.
         groups = torch.arange(len(rows)).chunk(2 if self.prior.hides else 1)
-        for feature in self.prior.codes.nonzero()[:, 0]:
-            values, counts = self.prior.marginals[:, feature].unique(return_counts=True)
-            commonest = values[counts.argsort(descending=True)[:MAX_CODES]]
-            for value in self.prior.nudged(commonest):
+        for features, values in self.prior.code_choices():
+            for value in values:
                 for group in groups:
                     tried = rows.clone()
-                    tried[group, feature] = value
+                    tried[group, features] = value
                     now = self.misfits(tried, 4)
                     gained = group[(now < best)[group].cpu()]
-                    rows[gained, feature] = value
+                    rows[gained, features] = value
                     best[gained] = now[gained]
         return rows
 
@@ -268,14 +266,20 @@ class Search:
         moved = self._moved(rows, change.detach())
         return moved if moved.isfinite().all() else rows
 
-    def rescaled(self, rows: Tensor) -> Tensor:
-        """Batch norm adds its eps to a variance, so rows that fit exactly show their scale."""
-        for client in self.prior.clients:
-            if client.hides_scale:
-                rows = self._rescaled_share(rows, client.features)
-        return rows
+    def rescaled(self, rows: Tensor) -> tuple[Tensor, list[int]]:
+        """Batch norm adds its eps to a variance, so rows that fit exactly show their scale.
 
-    def _rescaled_share(self, rows: Tensor, features: Tensor) -> Tensor:
+        It also returns the numbers of the clients for which they did.
+        """
+        shown = []
+        for number, client in enumerate(self.prior.clients):
+            scaled = self._rescaled_share(rows, client.features) if client.hides_scale else None
+            if scaled is not None:
+                rows = scaled
+                shown.append(number)
+        return rows, shown
+
+    def _rescaled_share(self, rows: Tensor, features: Tensor) -> Tensor | None:
         centred = torch.zeros_like(rows)
         centred[:, features] = rows[:, features] - rows[:, features].mean(0)
 
@@ -287,7 +291,7 @@ class Search:
 
         best = minimize_scalar(misfit, bounds=(-0.8, 0.8), options={"xatol": 1e-3})
         is_clear = abs(best.x) < 0.75 and misfit(best.x - 0.7) > 2 * best.fun
-        return scaled(best.x) if is_clear else rows
+        return scaled(best.x) if is_clear else None
 
     def _gradient_misfit(self, rows: Tensor, targets: Tensor, rounds: Tensor) -> Tensor:
         seen = self.seen

@@ -13,6 +13,7 @@ from vfl_repro.federation.modules import Federation
 from vfl_repro.leakage.inversion import Inversion, Recovery, State
 from vfl_repro.leakage.regression import rounds_for_full_rank
 from vfl_repro.leakage.rows.inputs import layer_inputs
+from vfl_repro.leakage.rows.offsets import EXACT_NOISE, MATCHED_NOISE, aligned
 from vfl_repro.leakage.rows.prior import replayed
 from vfl_repro.leakage.rows.replay import gathered, keep
 from vfl_repro.leakage.rows.search import NEAR, Search
@@ -144,7 +145,9 @@ class RowSolver(Inversion):
         prior = self.prior
         noise = torch.randn(count, len(prior.centre), generator=generator).to(prior.centre)
         codes = prior.nudged(prior.sorted[len(prior.sorted) // 2])
-        return torch.where(prior.codes, codes, prior.centre + 0.3 * prior.spread * noise)
+        return torch.where(
+            prior.codes, codes, prior.centre + prior.balanced(0.3 * prior.spread * noise)
+        )
 
     def _solve(self, cycle: int, generator: torch.Generator) -> Phase:
         state = self.state
@@ -219,11 +222,11 @@ class RowSolver(Inversion):
         rows = search.calibrated(state["rows"])
         fits = bool(self.layers and search.misfits(rows).mean() < NEAR)
         if fits and prior.hides and prior.is_table:
+            scaled: list[int] = []
             if search.seen.is_ordered:
                 for turn in (1, 2):
-                    rows = search.rescaled(search.polish(rows, 2 * self.steps, turn))
-            groups = search.apart(rows)
-            rows = torch.cat([prior.aligned(group, prior.calibrated(group)) for group in groups])
+                    rows, scaled = search.rescaled(search.polish(rows, 2 * self.steps, turn))
+            rows = self._aligned(rows, EXACT_NOISE, scaled)
         steps = 2 + math.ceil(self.steps * search.affordable.matching / 2)
         # Rows that are only near need more rounds, over which their errors average out.
         epochs = 1 if fits or search.affordable.matching < 1 else 4
@@ -232,6 +235,10 @@ class RowSolver(Inversion):
         state["misfit"] = torch.tensor(search.gradient_misfit(rows, state["labels"]))
         state["fits"] = torch.tensor(fits)
 
+    def _aligned(self, rows: Tensor, noise: float, scaled: Collection[int] = ()) -> Tensor:
+        groups = self.search.apart(rows)
+        return torch.cat([aligned(group, self.prior, noise, scaled) for group in groups])
+
     def _match(self, cycle: int, generator: torch.Generator) -> Phase:
         state = self.state
         search = self.search
@@ -239,6 +246,10 @@ class RowSolver(Inversion):
         rows, labels = search.match(state["rows"], state["labels"], steps, cycle * steps)
         state["rows"] = rows
         state["labels"] = labels
+        if self._has_found_the_spaces(cycle):
+            self._conclude()
+            if self._is_explained():
+                return Phase.DONE
         # A defence or a wrong label spoils the gradient's fit, and not that of the spaces. But
         # without a bias a space does not show a row's length.
         settled = bool(state["fits"]) and any(
@@ -248,8 +259,28 @@ class RowSolver(Inversion):
         for tried in candidates:
             if (misfit := search.gradient_misfit(tried, labels)) < state["misfit"]:
                 state |= {"best_rows": tried, "best_labels": labels, "misfit": torch.tensor(misfit)}
-        finished = settled or state["misfit"] < MATCHED or cycle + 1 == MATCHING_CYCLES
-        return Phase.DONE if finished else Phase.MATCHING
+        if not settled and state["misfit"] >= MATCHED and cycle + 1 < MATCHING_CYCLES:
+            return Phase.MATCHING
+        if not settled and state["misfit"] < EXPLAINED and self.prior.is_table:
+            state["best_rows"] = self._aligned(state["best_rows"], MATCHED_NOISE)
+        return Phase.DONE
+
+    def _has_found_the_spaces(self, cycle: int) -> bool:
+        """Whether matching has led the rows out of the trap that held the search.
+
+        With few columns, wrong rows fit the spaces nearly as well as the true ones. Matching gets
+        near those but is never exact, so the spaces get another turn. Rows that fit are kept.
+        """
+        search = self.search
+        seen = search.seen
+        if self.state["fits"] or not self.layers or not seen.is_ordered or seen.is_distorted:
+            return False
+        steps = math.ceil(self.steps * search.affordable.descent)
+        rows = search.polish(search.mirror_shares(self.state["rows"]), steps, cycle)
+        if search.misfits(rows).mean() >= NEAR:
+            return False
+        self.state["rows"] = rows
+        return True
 
     def _is_explained(self) -> bool:
         """The gradient alone is no proof: that of a smooth model may hardly depend on the rows."""

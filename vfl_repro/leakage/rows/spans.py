@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from vfl_repro.leakage.regression import factorise
 from vfl_repro.leakage.rows.prior import Prior
 from vfl_repro.leakage.rows.replay import Replay, Weights
+from vfl_repro.support.progress import check_time
 from vfl_repro.support.randomness import torch_stream
 from vfl_repro.support.runtime import seeded
 
@@ -56,6 +57,7 @@ class Layer:
         rank = min(batch_size - self.centred, *gradients.shape[1:])
         bases = gradients.new_zeros(len(gradients), rank, gradients.shape[2], dtype=torch.float64)
         for basis, gradient in zip(bases, gradients, strict=True):
+            check_time()
             rows = factorise(gradient.double(), rank)[1]
             basis[: len(rows)] = rows
         return bases
@@ -75,10 +77,11 @@ def usable_layers(replay: Replay, prior: Prior, size: int) -> tuple[list[Layer],
         if plain.owner in found:
             continue
         forms = [plain, Layer(name, centred=True, biased=False)] if size > 1 else [plain]
-        shares = {form: _own_share(form, inputs, gradients) for form in forms}
-        best = min(forms, key=lambda form: shares[form])
-        if shares[best] < MOST_OWN_SHARE:
-            found[best.owner] = best
+        misfits = {form: _own_and_other(form, inputs, gradients) for form in forms}
+        holding = [form for form, (own, other) in misfits.items() if own < MOST_OWN_SHARE * other]
+        if any(misfits[form][1] > LEAST_TELLING_MISFIT for form in holding):
+            # Where the plain form holds, the centred one would leave out a direction of the space.
+            found[plain.owner] = holding[0]
     top_convolves = any(isinstance(module, nn.Conv2d) for module in replay.model.top.modules())
     if top_convolves and len(found) > len(prior.clients):
         del found["top"]  # it would cost far more than all the bottoms
@@ -90,13 +93,13 @@ def usable_layers(replay: Replay, prior: Prior, size: int) -> tuple[list[Layer],
     )
 
 
-def _own_share(layer: Layer, inputs: Tensor, gradients: Weights) -> float:
-    """The misfit of batches to their own spaces, as a share of that to other batches' spaces."""
+def _own_and_other(layer: Layer, inputs: Tensor, gradients: Weights) -> tuple[float, float]:
+    """The misfit of batches to their own spaces, and to other batches' spaces."""
     bases = layer.bases(layer.joined(gradients), inputs.shape[1])
     rows = layer.rows(inputs).double()
     own = float(_sines(rows, bases).mean())
     other = float(_sines(rows.roll(1, 0), bases).mean())
-    return own / other if other > LEAST_TELLING_MISFIT else 1.0
+    return own, other
 
 
 @torch.no_grad()
