@@ -17,9 +17,8 @@ FEW = {"queries": 16, "corrupt": 1}
 
 def test_a_linear_top_gets_its_exact_worst_case():
     bottoms, top, features, labels = model = linear([1.0, 0.3, 0.2])
-    record = audit_federation(
-        *model, threat={"trusted": ["bank"], "queries": 16, "clip": True}, **QUICK, pool=300
-    )
+    threat = {"trusted": ["bank"], "queries": 16, "clip": True}
+    record = audit_federation(*model, training_features=features, threat=threat, **QUICK, pool=300)
     signs, weights = labels * 2 - 1, {"shop": 0.3, "phone": 0.2}
     lead = signs * features["bank"].sum(1)
     for name, weight in weights.items():
@@ -92,9 +91,8 @@ def test_attacks_that_give_up_are_no_sign_of_safety():
 
 def test_samples_go_where_the_answer_is_unclear():
     model = linear([1.0, 0.4], rows=2500)
-    record = audit_federation(
-        *model, threat={"trusted": ["bank"], "beta": 1e-5, "clip": True, **FEW}, **QUICK
-    )
+    threat = {"trusted": ["bank"], "beta": 1e-5, "clip": True, **FEW}
+    record = audit_federation(*model, training_features=model[2], threat=threat, **QUICK)
     findings = record.tables["findings"].set_index("id")
     assert findings["samples"]["any 1"] > findings["samples"]["bounded 1"] == 200
     assert findings["status"]["bounded 1"] == "proved safe"

@@ -75,7 +75,8 @@ def test_a_stopped_audit_resumes_and_ends_as_an_unbroken_one(empty_home, monkeyp
         return attack(self, threat, rows)
 
     def audited():
-        return audit_federation(*model, threat=THREAT, **QUICK, require={"robust_accuracy": ">=0"})
+        settings = QUICK | {"training_features": model[2], "require": {"robust_accuracy": ">=0"}}
+        return audit_federation(*model, threat=THREAT, **settings)
 
     monkeypatch.setattr(Target, "_outcomes", counted)
     stopped = audited()

@@ -19,7 +19,7 @@ from vfl_repro.support.runtime import full_precision
 
 SAMPLES = 32
 SHARES = (0.1, 0.3, 1.0)  # of what the threat allows, the smallest first
-SEARCH = (Try((*QUICK_ATTACKS, "square")),)
+SEARCH = (Try(QUICK_ATTACKS), Try(["student"], only_without_gradients=True), Try(["square"]))
 MAX_UNDONE = 512  # columns whose edit is taken back on trial
 MAX_LISTED = 8  # with more changed columns, an example gives only a summary
 COLUMNS = ["example", "party", "sample", "truth", "flipped_to", "column", "before", "after"]
@@ -138,6 +138,8 @@ def _decisions(target: Target, party: int, rows: np.ndarray, inputs: list[Tensor
         joined = victim.embeddings[rows]
         own = target.source.bottoms[party](*inputs)
         joined[:, victim.columns([party])] = own.reshape(len(rows), -1).float()
+        if victim.deployed is not None:
+            return victim.deployed.decisions(joined)
         return np.asarray(victim.top(joined).argmax(1).cpu())
 
 

@@ -143,7 +143,7 @@ class _Tables:
             "threat": assumption(vars(threat), short=True),
             "status": survey.status,
             "metric": "robust_accuracy",
-            "note": " ".join(survey.cautions) or unseen,
+            "note": survey.remarks or unseen,
         }
         if self.lacking and survey.status in ("proved safe", "not broken"):
             row["status"] = "not tested"
@@ -151,7 +151,10 @@ class _Tables:
         if row["status"] == "not tested":
             return row
         row["baseline"] = len(survey.correct) / len(survey.labels)
-        return row | survey.accuracy(*STANDING)._asdict() | _shares(survey)
+        row |= survey.accuracy(*STANDING)._asdict() | _shares(survey)
+        if survey.doubts:  # what is broken stays so, but anything else may fall too
+            row["low"] = 0.0
+        return row
 
     def _evasion_finding(self, threat: Threat) -> Row:
         survey = self.audit.surveys[threat]
@@ -167,7 +170,7 @@ class _Tables:
             self._add_classes(survey, row["id"], "none")
         if remedy and (fixed := remedy.survey):
             row["fix_proved"] = fixed.accuracy(PROVED).value if fixed.provable else np.nan
-            row["fix_note"] = " ".join(fixed.cautions)
+            row["fix_note"] = fixed.remarks
             classes = self._add_classes(fixed, row["id"], row["fix"])
             if exposed := [own["name"] for own in classes if own["robust"] < UNPROTECTED]:
                 row["unprotected"] = listed(exposed)
@@ -303,7 +306,7 @@ def _shares(survey: Survey, label: int | None = None) -> Row:
     return {
         "flipped": flipped.value,
         "flipped_low": flipped.low,
-        "flipped_high": flipped.high,
+        "flipped_high": 1.0 if survey.doubts else flipped.high,
         "proved": survey.share(PROVED, label=label).value if survey.provable else np.nan,
         "samples": len(survey.attacked(label)),
     }
@@ -344,8 +347,9 @@ class _Metrics:
     def _add_evasion(self) -> None:
         audit = self.audit
         survey = audit.surveys[audit.scope.threat]
-        no_proof = None if survey.provable else " ".join(survey.gaps)
-        self._add_accuracy("robust_accuracy", STANDING, survey.failure or survey.gave_up)
+        self.doubts += survey.doubts
+        no_proof = None if survey.provable else survey.remarks
+        self._add_accuracy("robust_accuracy", STANDING, survey.failure)
         self._add_accuracy("certified_accuracy", (PROVED,), no_proof or survey.failure)
 
     def _add_accuracy(self, name: str, outcomes: tuple[int, ...], gap: str | None) -> None:

@@ -16,6 +16,7 @@ from vfl_repro.auditing.survey import FIRST_LOOK, STANDING, Survey, Surveys
 from vfl_repro.auditing.target import Target
 from vfl_repro.data.types import Features, Split, VerticalData
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.reach import is_clipped
 from vfl_repro.evasion.study import CLIP, EVASION
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.check import Finding, balanced_accuracy
@@ -119,7 +120,7 @@ class Fixer:
 
         # Of equal fixes the first is chosen, and a clip needs no training.
         fixes = sorted(EVASION.fixes, key=lambda fix: fix is not CLIP)
-        if threat.reach != "any" or found.target.attacker(threat).space.clips:
+        if threat.reach != "any" or is_clipped(found.target.victim, threat):
             fixes = [fix for fix in fixes if fix is not CLIP]
         remedy = self._choose(fixes, measure)
         if remedy.chosen:
@@ -192,8 +193,9 @@ def _fall(before: float | None, after: float | None) -> float:
 def _sampled(survey: Survey, precision: float) -> Survey:
     while survey.can_grow and (not survey.looks or survey.unclarity > precision):
         survey.grow()
-    if reason := survey.failure or survey.gave_up:
-        raise UserError(reason)
+    # A doubted figure may still help to choose, but it is never promised.
+    if survey.failure or (survey.doubts and not survey.target.choosing):
+        raise UserError(survey.remarks)
     return survey
 
 

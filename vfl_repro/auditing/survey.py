@@ -4,7 +4,6 @@ The sample grows only to sizes that are fixed beforehand, and each size gets an 
 5% chance of a miss. So the intervals hold whenever and for whatever reason the sampling stops.
 """
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +13,8 @@ from vfl_repro.analysis.statistics import Estimate, exact_share
 from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.rounds.cautions import gradients_look_masked
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.records.doubts import Doubt
 
 FIRST_LOOK = 200  # samples
 GROWTH = 3  # from one look to the next
@@ -65,10 +64,9 @@ class Survey:
         parts: The single parties of "any one", or the next smaller coalition of a larger one.
         outcomes: One for each test sample, and 0 where it is wrong or not yet attacked.
         looks: How many of the `sizes` have been reached.
-        broke: How many decisions each attack flipped, apart from those of the parts.
         gaps: Notes on what could not be run, as the keys of a dict, which keeps their order.
         failure: Why nothing more can be measured, if so.
-        gave_up: A note if the attacks failed their control.
+        all_proved: Whether every correct decision is proved, also those beyond the sample.
     """
 
     def __init__(self, target: Target, threat: Threat, pool: int, parts: list["Survey"]) -> None:
@@ -80,11 +78,11 @@ class Survey:
         self.sizes = look_sizes(min(pool, len(self.correct)))
         self.looks = 0
         self.outcomes = np.zeros(len(self.labels), np.int8)
-        self.broke: Counter[str] = Counter()
         self.gaps: dict[str, None] = {}
         self.failure = None if len(self.correct) else "The model gets no test sample right."
-        self.gave_up: str | None = None
-        self.provable = True
+        self.all_proved = False
+        self._has_bounds = True
+        self._doubts: list[Doubt] = []
 
     @property
     def can_grow(self) -> bool:
@@ -102,17 +100,33 @@ class Survey:
         rows = rows[self.outcomes[rows] == 0]
         try:
             outcomes, found = self._attack(rows)
-            if (outcomes == UNDECIDED).any():
-                self.gave_up = self.target.gives_up(self.threat)
+            self.all_proved = self._all_proved(rows, outcomes)
         except UserError as error:
             self.failure = str(error)
             return
         self.outcomes[rows] = outcomes
         self.looks += 1
-        self.broke.update(found.get("broke", {}))
-        self.provable &= found.get("provable", all(part.provable for part in self.parts))
+        self._doubts += found.get("doubts", ())
+        self._has_bounds &= found.get("provable", all(part._has_bounds for part in self.parts))
         inherited = [gap for part in self.parts for gap in part.gaps]
         self.gaps |= dict.fromkeys([*inherited, *found.get("gaps", ())])
+
+    @property
+    def _is_made_of_parts(self) -> bool:
+        return bool(self.parts) and self.threat.corrupt == 1
+
+    def _all_proved(self, rows: np.ndarray, outcomes: np.ndarray) -> bool:
+        """Given the `outcomes` of the newest `rows`."""
+        known = self.outcomes.copy()
+        known[rows] = outcomes
+        if self.target.choosing or np.isin(known, (BROKEN, UNDECIDED)).any():
+            return False
+        rest = self.correct[known[self.correct] == 0]
+        if self.all_proved or not len(rest):
+            return True
+        if self._is_made_of_parts:
+            return all(part.all_proved for part in self.parts)
+        return self.target.proves_all(self.threat, rest)
 
     def _attack(self, rows: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         """The rows' outcomes, and what the target found beyond what the parts had."""
@@ -120,7 +134,7 @@ class Survey:
         for part in self.parts:  # the worst of them, since broken < undecided < proved
             outcomes = np.minimum(outcomes, part.outcomes[rows])
         left = outcomes != BROKEN
-        if (self.parts and self.threat.corrupt == 1) or not left.any():
+        if self._is_made_of_parts or not left.any():
             return outcomes, {}
         found = self.target.outcomes(self.threat, rows[left])
         outcomes[left] = found["outcomes"]
@@ -181,28 +195,30 @@ class Survey:
     def status(self) -> str:
         if (self.outcomes == BROKEN).any():
             return "broken"
-        if self.failure or self.gave_up or not self.looks:
+        if self.failure or self.doubts or not self.looks:
             return "not tested"
-        return "not broken" if (self.outcomes == UNDECIDED).any() else "proved safe"
+        return "proved safe" if self.all_proved else "not broken"
 
     @property
-    def cautions(self) -> list[str]:
-        """Notes on why its figures may say less than they seem to."""
-        notes = [note for note in (self.failure, self.gave_up) if note]
-        notes += self.gaps
-        broke = self.broke.copy()
-        for part in self.parts:
-            broke += part.broke
-        missed = broke.total() - broke["white_box"]
-        masked = "white_box" in self.tried and gradients_look_masked(missed, broke.total())
-        if masked and (self.outcomes == UNDECIDED).any():
-            notes.append(
-                f"Black-box attacks flipped {missed:,} decisions that gradients did not, so a "
-                "stronger attack may flip more."
-            )
-        return notes
+    def doubts(self) -> list[Doubt]:
+        """Why the decisions that stand may be less safe than they look. Breaks stand."""
+        doubts = [*self.target.unsound, *self._doubts]
+        if self._is_made_of_parts:
+            doubts += [doubt for part in self.parts for doubt in part.doubts]
+        if not (self.outcomes == UNDECIDED).any():
+            doubts = [doubt for doubt in doubts if "certified_accuracy" in doubt.metrics]
+        if not np.isin(self.outcomes, STANDING).any():
+            return []
+        first_of_kind = {doubt.kind: doubt for doubt in reversed(doubts)}
+        return list(first_of_kind.values())
 
     @property
-    def tried(self) -> set[str]:
-        """The names of the attacks that ran."""
-        return set(self.broke).union(*(part.tried for part in self.parts))
+    def provable(self) -> bool:
+        doubted = any("certified_accuracy" in doubt.metrics for doubt in self.doubts)
+        return self._has_bounds and not doubted
+
+    @property
+    def remarks(self) -> str:
+        """What could not be measured or run, and the doubts."""
+        doubts = [doubt.text for doubt in self.doubts]
+        return " ".join(filter(None, [self.failure, *doubts, *self.gaps]))

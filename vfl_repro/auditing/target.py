@@ -1,5 +1,6 @@
 """One model under attack. Every model gets the same attacks and proofs, defended or not."""
 
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,21 +13,17 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.square import Square
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
+from vfl_repro.evasion.controls import CERTIFIED, ROBUST, doubts_on_threat
 from vfl_repro.evasion.deliverables import OUTCOMES
+from vfl_repro.evasion.reach import is_clipped
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.settings import Settings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim, make_victim
-from vfl_repro.evasion.worst_case import (
-    AUDIT,
-    GLANCE,
-    QUICK_ATTACKS,
-    THOROUGH_ATTACKS,
-    Try,
-    worst_case,
-)
+from vfl_repro.evasion.worst_case import AUDIT, GLANCE, Prove, worst_case
+from vfl_repro.records.doubts import Doubt
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import full_precision
@@ -35,9 +32,6 @@ BROKEN = OUTCOMES.index("broken")
 UNDECIDED = OUTCOMES.index("undecided")
 PROVED = OUTCOMES.index("proved")
 BATCH_SIZE = 1024  # of an attack with memory, which learns between its batches
-# The control: the attacks must flip this share of so many decisions when nothing holds them back.
-CONTROL_SHARE = 0.9
-CONTROL_SAMPLES = 50
 
 
 class Target:
@@ -49,6 +43,9 @@ class Target:
         seed: Of the order and of the attacks' draws.
         choosing: Whether the samples serve only to choose a defence. They then give no figure to
             report, and are spared the dearest steps.
+
+    Attributes:
+        unsound: The doubts on every threat's figures, once any proof has been contradicted.
     """
 
     def __init__(self, victim: Victim, steps: Steps, seed: int, choosing: bool = False) -> None:
@@ -60,6 +57,7 @@ class Target:
         self.source = victim.source
         self.choosing = choosing
         self.order = numpy_stream(seed, "audited samples").permutation(len(victim.labels))
+        self.unsound: list[Doubt] = []
         self._attackers: dict[bool, Attacker] = {}
 
     @cached_property
@@ -92,7 +90,7 @@ class Target:
 
     def attacker(self, threat: Threat) -> Attacker:
         """On all the samples, as the server receives them under this threat."""
-        clips = threat.reach == "any"
+        clips = is_clipped(self.victim, threat)
         if clips not in self._attackers:
             settings = Settings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
             self._attackers[clips] = Attacker(
@@ -113,11 +111,35 @@ class Target:
         return self.attacker(threat).on(rows, threat, betas)
 
     def outcomes(self, threat: Threat, rows: np.ndarray) -> dict[str, Any]:
-        """The `outcomes` of correct samples, and how many each attack `broke`.
+        """The `outcomes` of correct samples, and the `doubts` on them.
 
         Also whether the model is `provable`, and the `gaps`: notes on what could not be run.
         """
-        return self.steps.kept(self.key(threat, rows), lambda: self._outcomes(threat, rows))
+        found = self.steps.kept(self.key(threat, rows), lambda: self._outcomes(threat, rows))
+        return found | {"doubts": self._read(found["doubts"])}
+
+    def proves_all(self, threat: Threat, rows: np.ndarray) -> bool:
+        """Whether the bounds alone, without branching, prove each of these correct samples."""
+
+        def prove() -> dict[str, Any]:
+            attacker = self.on(rows, threat)
+            try:
+                certifier = Certifier(attacker)
+            except NoBoundError:  # for some of these rows, such as those with a missing value
+                return {"proved": False, "doubts": []}
+            standing = worst_case(attacker, [Prove(branch=False)], certifier=certifier)
+            return {"proved": standing.certified.all(), "doubts": _stored(standing.doubts)}
+
+        found = self.steps.kept(self.key("proofs", threat, rows), prove)
+        return not self._read(found["doubts"]) and found["proved"]
+
+    def _read(self, stored: list[dict[str, Any]]) -> list[Doubt]:
+        doubts = [Doubt(**fields) for fields in stored]
+        for doubt in doubts:
+            # What other threats have had proved was spared the attacks, so both figures go.
+            if set(doubt.metrics) == set(CERTIFIED):
+                self.unsound = [replace(doubt, metrics=ROBUST + CERTIFIED)]
+        return doubts
 
     def _outcomes(self, threat: Threat, rows: np.ndarray) -> dict[str, Any]:
         attacker = self.on(rows, threat)
@@ -127,40 +149,16 @@ class Target:
         if threat.shares_a_range and threat.corrupt == narrowest == 1:
             raise UserError("One value has no range to move in. Use threat.range=value.")
         if missing_gradients(attacker):
-            gaps.append("The model passes back no gradients, so only black-box attacks ran.")
+            gaps.append("The model passes back no gradients, so the attacks went without its own.")
         try:
             certifier = Certifier(attacker)
         except NoBoundError as error:
             gaps.append(f"Nothing can be proved, since there is no bound for {error}.")
         standing = worst_case(attacker, GLANCE if self.choosing else AUDIT, certifier=certifier)
         outcomes = np.select([standing.fallen, standing.certified], [BROKEN, PROVED], UNDECIDED)
-        broke = {name: int(fell.sum()) for name, fell in standing.broken_by.items()}
-        return {"outcomes": outcomes, "broke": broke, "gaps": gaps, "provable": bool(certifier)}
+        doubts = _stored([*doubts_on_threat(attacker), *standing.doubts])
+        return {"outcomes": outcomes, "doubts": doubts, "gaps": gaps, "provable": bool(certifier)}
 
-    def gives_up(self, threat: Threat) -> str | None:
-        """A control: all parties together, sending anything, must be able to flip a decision.
 
-        Returns a note if the attacks fail it.
-        """
-        everyone = len(self.victim.widths)
-        free = Threat(
-            reach="any",
-            corrupt=everyone,
-            queries=threat.queries,
-            repeats=threat.repeats,
-            clip=threat.clip,
-        )
-        rows = self.correct(free)[:CONTROL_SAMPLES]
-
-        def flipped() -> int:
-            standing = worst_case(self.on(rows, free), [Try(QUICK_ATTACKS + THOROUGH_ATTACKS)])
-            return int(standing.fallen.sum())
-
-        count = self.steps.kept(self.key("control", free), flipped) if len(rows) else 0
-        if count >= CONTROL_SHARE * len(rows):
-            return None
-        return (
-            f"The attacks give up on this model: even with all parties sending anything, they flip "
-            f"only {count} of {len(rows)} decisions. Raise threat.queries, and check that the "
-            "model's answers vary."
-        )
+def _stored(doubts: list[Doubt]) -> list[dict[str, Any]]:
+    return list(map(asdict, doubts))

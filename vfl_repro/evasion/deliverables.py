@@ -56,8 +56,8 @@ class Witnesses:
         if not new:
             return
         places = torch.as_tensor(np.array(new), device=points.device)
-        sent = allowed.received(victim.embeddings[rows])[places]
-        sent[:, victim.columns(members)] += allowed.offsets(places, points[places, None]).squeeze(1)
+        clean = victim.embeddings[rows]
+        sent = allowed.sent(clean, victim.columns(members), places, points[places, None]).squeeze(1)
         edited = allowed.features(places, points[places]) if isinstance(allowed, Edits) else None
         for number, row in enumerate(rows[new].tolist()):
             features = None

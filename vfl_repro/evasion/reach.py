@@ -16,7 +16,7 @@ from vfl_repro.evasion.victim import Source, Victim
 from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.models.hardened import Clip, without_clip
 
-# How far, in ranges, the attacks search beyond the range of a server that does not clip.
+# How far, in ranges, the attacks first search beyond the range of a server that does not clip.
 UNCLIPPED = 1000
 
 
@@ -34,7 +34,7 @@ class Space:
     """All that the arms may send to one victim under one threat.
 
     Its `victim` has the embeddings as the server accepts them, so clipped if it `clips`.
-    With `betas`, each test sample has a β of its own, as a share of each value's range.
+    With `betas`, each test sample has a room of its own, as a share of each value's range.
     """
 
     def __init__(self, victim: Victim, threat: Threat, betas: Tensor | None = None) -> None:
@@ -45,7 +45,7 @@ class Space:
         self.betas = betas
         # An export or a defence puts a clip into the top, where it needs no assuming.
         self._own_clip = _clip_in(victim.top.model) if threat.reach == "any" else None
-        self.clips = threat.reach == "any" and bool(threat.clip or self._own_clip)
+        self.clips = is_clipped(victim, threat)
         if self.clips:
             self.victim = replace(victim, embeddings=victim.embeddings.clamp(*self.ranges))
 
@@ -89,11 +89,10 @@ class Space:
         view = (own - low) / self._units[columns]
         if self.clips:
             return Span(down=own - low, up=high - own, view=view)
-        if threat.reach == "bounded":
-            beta = threat.beta if self.betas is None else self.betas[rows, None]
-            room = (beta * (high - low)).expand_as(own)
-        else:
-            room = (UNCLIPPED * self._units[columns]).expand_as(own)
+        is_bounded = threat.reach == "bounded"
+        usual = threat.beta if is_bounded else UNCLIPPED
+        beta = usual if self.betas is None else self.betas[rows, None]
+        room = (beta * (high - low if is_bounded else self._units[columns])).expand_as(own)
         return Span(down=room, up=room, view=view)
 
     def _edits(
@@ -130,6 +129,11 @@ class Space:
     def _editors(self, client: int, rows: np.ndarray, gradients: bool) -> list[Editor]:
         pairs = zip(self._columns[client], self.source.inputs(client, rows), strict=True)
         return [Editor(columns, clean, self.threat.share, gradients) for columns, clean in pairs]
+
+
+def is_clipped(victim: Victim, threat: Threat) -> bool:
+    """Whether clients that may send anything are limited by a clip."""
+    return threat.reach == "any" and bool(threat.clip or _clip_in(victim.top.model))
 
 
 def _clip_in(top: object) -> Clip | None:

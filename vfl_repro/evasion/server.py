@@ -69,6 +69,11 @@ class Server:
         return "certified_model" in vars(type(self))
 
     @property
+    def lets_the_top_decide(self) -> bool:
+        """Whether it only changes what the reply tells of the top's decision."""
+        return self.can_be_certified and type(self).certified_model is Server.certified_model
+
+    @property
     def is_known_to_repeat(self) -> bool:
         """Whether the same honest query surely gets the same class. A user's server may not."""
         return not self.randomised and type(self).__module__.startswith("vfl_repro.")

@@ -201,9 +201,20 @@ class Box:
             self.high = company.max().clamp(min=0).expand(len(own))
         self.epsilon = beta * (self.high - self.low)
 
+    @property
+    def stuck(self) -> Tensor:
+        """Which samples have no room at all."""
+        return self.epsilon == 0
+
     def received(self, clean: Tensor) -> Tensor:
         """The joined embeddings that perturbations are added to."""
         return clean
+
+    def sent(self, clean: Tensor, columns: Tensor, samples: Tensor, points: Tensor) -> Tensor:
+        """What the top gets for (samples, copies, coordinates) points: (samples, copies, width)."""
+        rows = self.received(clean)[samples].unsqueeze(1).repeat(1, points.shape[1], 1)
+        rows[:, :, columns] += self.offsets(samples, points)
+        return rows
 
     def project(self, samples: Tensor, points: Tensor) -> Tensor:
         """The nearest (samples, columns) perturbations that are allowed."""
@@ -222,6 +233,10 @@ class Span(Box):
         self.up = up
         self.view = view
         self.epsilon = view.new_ones(len(view))
+
+    @property
+    def stuck(self) -> Tensor:
+        return (self.down + self.up == 0).all(1)
 
     def offsets(self, samples: Tensor, perturbations: Tensor) -> Tensor:
         down = self.down[samples, None]

@@ -2,6 +2,7 @@
 
 `worst_case` follows a *schedule*, which says in what order they run. Each step takes only what
 the ones before it left open. The evasion study and the audit differ only in their schedules.
+Where what is left standing may only look safe, the result has doubts.
 """
 
 from collections.abc import Sequence
@@ -12,19 +13,28 @@ import numpy as np
 import torch
 
 from vfl_repro.data.splits import stratified_order
+from vfl_repro.errors import UserError
+from vfl_repro.evasion import controls
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.attacks.borrow import Borrow
 from vfl_repro.evasion.attacks.corner import Corner
 from vfl_repro.evasion.attacks.label_search import LabelSearch
 from vfl_repro.evasion.attacks.nes import Nes
+from vfl_repro.evasion.attacks.scatter import Scatter
 from vfl_repro.evasion.attacks.sign_hunter import SignHunter
 from vfl_repro.evasion.attacks.square import Square
 from vfl_repro.evasion.attacks.white_box import WhiteBox
 from vfl_repro.evasion.certifier import Certifier
+from vfl_repro.evasion.controls import CERTIFIED, ROBUST
 from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.rounds.cautions import missing_gradients
+from vfl_repro.evasion.rounds.cautions import (
+    bottoms_without_gradients,
+    has_slopes,
+    missing_gradients,
+)
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.records.doubts import CONTRADICTED, NO_SIGNAL, Doubt
 from vfl_repro.support.progress import progress
 
 OWN = "attack"  # the run's own attack, among the names of the others
@@ -41,17 +51,31 @@ MAX_RESTARTS = 10
 DONORS = 64  # samples whose values "borrow" copies
 FEW_LEFT = 8  # open pairs of an arm and a sample
 SELF_CHECKS = 2  # broken samples for each arm that the tightest bound is tried on too
+CORNERS = 32  # that "scatter" draws
+BLIND_CORNERS = 256
+DISTANCES = (3.0, 30.0, 1e6, 1e12, 1e24)  # in ranges, at which "far" scatters where nothing clips
+SHORT_SEARCH = 100  # queries
+LONGER_SEARCHES = (300, 1200, 4800)
+# An attack still makes headway if it breaks so many samples, and this share of all.
+FEWEST_BROKEN = 2
+BROKEN_SHARE = 0.02
+FAITHFUL = 0.95  # the least agreement of a student that is trusted to stand in for a signal
+# The control: the attacks must flip this share of so many decisions when nothing holds them back.
+CONTROL_SHARE = 0.9
+CONTROL_SAMPLES = 50
+CONTROL_BETA = 100.0
 
 
 @dataclass(frozen=True)
 class Try:
-    """A step that runs attacks: "white_box", "borrow" or those of `BLACK_BOX`.
+    """A step that runs attacks: those of `BLACK_BOX`, or of `Standing.attack`.
 
-    One that does not fit the model or the threat is passed over.
+    One that does not fit the model or the threat is passed over. `queries` limits the budget.
     """
 
     attacks: Sequence[str]
     only_without_gradients: bool = False
+    queries: int | None = None
 
 
 @dataclass(frozen=True)
@@ -62,24 +86,41 @@ class Prove:
     only_if_few_left: bool = False
 
 
-Schedule = Sequence[Try | Prove]
+class Persist:
+    """A last step. It attacks harder where gradients failed, and then raises any doubts."""
 
-QUICK_ATTACKS = ("white_box", "borrow")
+
+Schedule = Sequence[Try | Prove | Persist]
+
+QUICK_ATTACKS = ("white_box", "borrow", "scatter", "far")
 THOROUGH_ATTACKS = ("corner", "square")
 # The audit examines many threats, so it branches only where that may settle a finding.
 AUDIT: Schedule = (
     Try(QUICK_ATTACKS),
+    Try(["student"], only_without_gradients=True),
     Prove(branch=False),
     Prove(branch=True, only_if_few_left=True),
     Try(THOROUGH_ATTACKS),
+    Persist(),
 )
 # For comparing parties and choosing among defences, where no figure is reported.
-GLANCE: Schedule = (Try(QUICK_ATTACKS), Try(THOROUGH_ATTACKS, only_without_gradients=True))
+GLANCE: Schedule = (
+    Try(QUICK_ATTACKS),
+    Try(("student", *THOROUGH_ATTACKS), only_without_gradients=True),
+)
+CONTROL: Schedule = (Try(("borrow", "white_box", "scatter", "square", "student")),)
 
 
-def study_schedule(attacks: Sequence[str]) -> Schedule:
-    """The evasion study examines one threat, with the attacks that the user names."""
-    return Try(attacks), Prove(branch=True)
+def study_schedule(attacks: Sequence[str], randomised: bool) -> Schedule:
+    """The evasion study examines one threat, with the `attacks` that the user names besides."""
+    if randomised:  # each further attack would be one more draw of the server's noise
+        return (Try(list(dict.fromkeys(["white_box", *attacks]))),)
+    return (
+        Try(list(dict.fromkeys(["white_box", *attacks, *QUICK_ATTACKS]))),
+        Prove(branch=True),
+        Try([] if "square" in attacks else ["square"], queries=SHORT_SEARCH),
+        Persist(),
+    )
 
 
 class UnsoundError(RuntimeError):
@@ -109,16 +150,29 @@ def worst_case(
     """
     if wanted is None:
         wanted = np.ones(len(attacker.pool), bool)
-    standing = Standing(attacker, threat or attacker.threat, wanted, certifier)
-    if broken is not None:
-        standing.add(OWN, broken)
-    for step in schedule:
-        if isinstance(step, Prove):
-            if not step.only_if_few_left or 0 < standing.open.sum() <= FEW_LEFT:
-                standing.prove(step.branch)
-        elif not (step.only_without_gradients and standing.has_gradients):
-            for name in step.attacks:
-                standing.attack(name, witnessed)
+
+    def follow(certifier: Certifier | None) -> Standing:
+        standing = Standing(attacker, threat or attacker.threat, wanted, certifier)
+        standing.witnessed = witnessed
+        if broken is not None:
+            standing.add(OWN, broken)
+        for step in schedule:
+            standing.take(step)
+        proved = standing.proved & wanted
+        check_sound(proved, controls.flips_when_deployed(standing.attacker, proved), attacker)
+        return standing
+
+    try:
+        return follow(certifier)
+    except UnsoundError:
+        if attacker.victim.deployed is None:
+            raise
+    standing = follow(None)
+    text = (
+        "Your top flipped a sample that its layers prove safe, so it computes something other "
+        "than they do. Look for code that depends on the batch's size or on earlier calls."
+    )
+    standing.doubts.append(Doubt(CONTRADICTED, text, CERTIFIED))
     return standing
 
 
@@ -129,13 +183,18 @@ class Standing:
         broken: (arms, samples): whether an attack flipped the sample through the arm.
         proved: (arms, samples): whether none can.
         broken_by: For each attack that had anything to try, which samples it flipped.
+        doubts: Why the samples that have not fallen may be less safe than they look.
+        witnessed: Whether successes go into the attacker's evidence.
     """
 
     def __init__(
         self, attacker: Attacker, threat: Threat, wanted: np.ndarray, certifier: Certifier | None
     ) -> None:
-        self.attacker = attacker
         self.threat = untargeted(threat)
+        same = self.threat == attacker.threat
+        self.attacker = attacker if same else attacker.variant(attacker.attack, self.threat)
+        self.doubts: list[Doubt] = []
+        self.witnessed = True
         self.wanted = wanted
         self.broken = np.zeros((attacker.arms.count, len(wanted)), bool)
         self.broken_by: dict[str, np.ndarray] = {}
@@ -163,6 +222,11 @@ class Standing:
     def has_gradients(self) -> bool:
         return missing_gradients(self.attacker) is None
 
+    @cached_property
+    def is_blind(self) -> bool:
+        """Whether gradients are missing, or often 0."""
+        return not (self.has_gradients and has_slopes(self.attacker))
+
     def weakest_first(self) -> np.ndarray:
         """The arms, by the most samples broken and then by the fewest proved."""
         return np.lexsort((self.proved.sum(1), -self.broken.sum(1)))
@@ -173,15 +237,35 @@ class Standing:
         self.broken_by[name] = self.broken_by.get(name, False) | (broken.any(0) & self.wanted)
         check_sound(self.proved, self.broken, self.attacker)
 
-    def attack(self, name: str, witnessed: bool) -> None:
-        for attack, threat in self._passes(name):
-            attacker = self.attacker.variant(attack, threat, witnessed)
-            worth = self.open
-            if name == "white_box":
-                # Gradients also try what other attacks broke, to show what they miss.
-                worth = ~self.proved & self.wanted & ~self.broken_by.get(name, np.False_)
-            if worth.any():
-                self.add(name, _sweep(attacker, worth, self.weakest_first()))
+    def take(self, step: Try | Prove | Persist) -> None:
+        if isinstance(step, Persist):
+            self._persist()
+        elif isinstance(step, Prove):
+            if not step.only_if_few_left or 0 < self.open.sum() <= FEW_LEFT:
+                self.prove(step.branch)
+        elif not step.only_without_gradients or self.is_blind:
+            for name in step.attacks:
+                self.attack(name, step.queries)
+
+    def attack(self, name: str, queries: int | None = None) -> None:
+        """Only those of `BLACK_BOX` have the threat's budget, or `queries` if that is less."""
+        if name == "white_box":
+            if self.has_gradients:
+                self._descend(name, self.attacker)
+        elif not self.open.any():
+            return
+        elif name == "student":
+            self._follow_student()
+        elif name == "far":
+            self._go_far()
+        elif name == "scatter":
+            self._scatter(name, self.attacker, CORNERS)
+        elif name == "borrow":
+            if not self.threat.shares_a_range:
+                self._run(name, self.attacker, _borrowing(self.attacker), DONORS)
+        else:
+            shorter = queries and queries < self.threat.queries
+            self._run(name, self.attacker, BLACK_BOX[name](), queries if shorter else None)
 
     def prove(self, branch: bool) -> None:
         """The dear bounds, for samples that are neither broken nor proved, until one arm fails."""
@@ -198,22 +282,123 @@ class Standing:
                 advance()
         check_sound(self.proved, self.broken, self.attacker)
 
-    def _passes(self, name: str) -> list[tuple[Attack, Threat]]:
-        """The runs of the attack with this name, each with the threat that gives its budget."""
+    def _run(self, name: str, base: Attacker, attack: Attack, queries: int | None) -> int:
+        """With a budget of its own, unless `queries` is None. Returns how many samples fell."""
+        worth = self.open
+        if name == "white_box":
+            # Gradients also try what other attacks broke, to show what they miss.
+            worth = ~self.proved & self.wanted & ~self.broken_by.get(name, np.False_)
+        if not worth.any():
+            return 0
         threat = self.threat
-        if name == "borrow":
-            return [] if threat.shares_a_range else [(_borrowing(self.attacker), threat)]
-        if name != "white_box":
-            return [(BLACK_BOX[name](), threat)]
-        if not self.has_gradients:
-            return []
-        # It has a budget of its own, and a quick pass for the easy samples.
-        most = min(max(FEWEST_RESTARTS, self.attacker.victim.classes), MAX_RESTARTS)
-        passes: list[tuple[Attack, Threat]] = []
-        for restarts in (1, most):
-            budget = replace(threat, queries=WHITE_BOX_STEPS * restarts, repeats=1)
-            passes.append((WhiteBox(WHITE_BOX_STEPS, restarts), budget))
-        return passes
+        if queries is not None:
+            threat = replace(threat, queries=queries, repeats=1, success="any_row")
+        attacker = base.variant(attack, threat, self.witnessed)
+        broken = _sweep(attacker, worth, self.weakest_first())
+        self.add(name, broken)
+        return int(broken.any(0).sum())
+
+    def _is_notable(self, samples: int) -> bool:
+        return bool(samples >= max(FEWEST_BROKEN, BROKEN_SHARE * self.wanted.sum()))
+
+    def _descend(self, name: str, base: Attacker) -> None:
+        """A quick pass for the easy samples, and then restarts at more rivals while that pays."""
+        classes = base.victim.classes
+
+        def run(restarts: int) -> int:
+            attack = WhiteBox(WHITE_BOX_STEPS, restarts)
+            return self._run(name, base, attack, WHITE_BOX_STEPS * restarts)
+
+        run(1)
+        restarts = min(max(FEWEST_RESTARTS, classes), MAX_RESTARTS)
+        while run(restarts) and restarts < classes:
+            restarts = min(4 * restarts, classes)
+
+    def _scatter(self, name: str, base: Attacker, corners: int) -> None:
+        attack = Scatter(corners)
+        self._run(name, base, attack, attack.most_queries)
+
+    def _follow_student(self) -> None:
+        guided = self.attacker.guided()
+        if bottoms_without_gradients(guided):
+            self._run("student", guided, Square(), LONGER_SEARCHES[0])
+        else:
+            self._descend("student", guided)
+
+    def _go_far(self) -> None:
+        """Without a clip the box has no end, and a tiny weight counts once a value is huge."""
+        attacker = self.attacker
+        if self.threat.reach != "any" or attacker.space.clips:
+            return
+        for distance in DISTANCES:
+            room = attacker.victim.embeddings.new_full([len(attacker.victim.labels)], distance)
+            try:
+                self._scatter("far", attacker.on(attacker.pool, self.threat, room), CORNERS)
+            except UserError:
+                text = (
+                    f"The top fails or returns NaN if a party sends {distance:g} times a value's "
+                    "range. Add a clip, or state the server's with threat.clip=true."
+                )
+                self.doubts.append(Doubt(NO_SIGNAL, text, ROBUST))
+                return
+
+    def _persist(self) -> None:
+        missed = self.fallen & ~self.broken_by.get("white_box", np.False_)
+        reasons = []
+        if self.open.any() and (self.is_blind or self._is_notable(missed.sum())):
+            reasons.append(self._search_blindly())
+        if self.open.any():
+            reasons.append(self._control())
+        self.doubts += [Doubt(NO_SIGNAL, text, ROBUST) for text in reasons if text]
+        refuted = np.isin(self.attacker.pool, list(self.attacker.refuted))
+        flips = controls.flips_when_deployed(self.attacker, self.open)
+        if (self.open & refuted).any() or flips.any():
+            text = (
+                "Your top, called as you gave it, decides some inputs otherwise than it did under "
+                "attack. Look for code that depends on the batch's size or on earlier calls."
+            )
+            self.doubts.append(Doubt(CONTRADICTED, text, ROBUST))
+        if not self.open.any():
+            self.doubts.clear()
+
+    def _search_blindly(self) -> str | None:
+        """For a top with no gradients, or masked ones. Returns why it may still have failed."""
+        if "student" not in self.broken_by:
+            self.attack("student")
+        self._scatter("scatter", self.attacker, BLIND_CORNERS)
+        flat = controls.without_signal(self.attacker, self.open)
+        if flat.any():
+            self._run("label_search", self.attacker, LabelSearch(), LONGER_SEARCHES[0])
+        for queries in LONGER_SEARCHES:
+            gained = self._run("square", self.attacker, Square(), queries)
+            if not self._is_notable(gained):
+                break
+        else:
+            return (
+                f"Gradients do not guide the attacks here, and {queries:,} queries still flipped "
+                f"{gained:,} more decisions than fewer did, so more may flip more."
+            )
+        count = int((flat & self.open).any(0).sum())
+        if self._is_notable(count) and self.attacker.student().agreement < FAITHFUL:
+            return (
+                f"For {count:,} decisions the top's scores stay the same whatever is sent, and no "
+                "smooth model could be taught to stand in for it. Return its logits."
+            )
+        return None
+
+    def _control(self) -> str | None:
+        """All clients together, with all the room of this reach, must be able to flip decisions."""
+        everyone = len(self.attacker.victim.widths)
+        free = replace(self.threat, corrupt=everyone, trusted=(), beta=CONTROL_BETA, share=1.0)
+        tried = self.wanted & (self.wanted.cumsum() <= CONTROL_SAMPLES)
+        attacker = self.attacker.variant(Square(), free, witnessed=False)
+        flipped = worst_case(attacker, CONTROL, wanted=tried).fallen.sum()
+        if flipped >= CONTROL_SHARE * tried.sum():
+            return None
+        return (
+            "The attacks give up on this model: even with all parties free to move, they flip "
+            f"only {flipped} of {tried.sum()} decisions. Check that the model's answers vary."
+        )
 
 
 def untargeted(threat: Threat) -> Threat:

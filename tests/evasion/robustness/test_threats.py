@@ -133,9 +133,9 @@ def test_a_code_in_the_middle_of_a_table_is_found():
     codes = np.arange(28) % 7
     given = bottoms, top, [codes, codes], codes == 3
     threat = Threat(corrupt=1, reach="features", queries=200)
-    record = audit(*given, threat=threat, attack=Square(), rounds=2, measure_arms=True)
+    settings = {"rounds": 2, "measure_arms": True, "training_features": [codes, codes]}
+    record = audit(*given, threat=threat, attack=Square(), **settings)
     assert record.tables["classes"]["robust_accuracy"].tolist() == [0, 1]
-    assert "the ranges are those of the test samples" in " ".join(record.notes)
     with pytest.raises(UserError, match="client 1's bottom passes none"):
         audit(*given, threat=threat, attack=WhiteBox())
 

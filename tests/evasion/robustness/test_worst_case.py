@@ -76,18 +76,22 @@ def test_the_bracket_grows_from_proved_to_broken_and_is_drawn():
     assert "Broken, undecided and proved" in run_report(record)
 
 
-def test_a_proved_sample_that_an_attack_breaks_stops_the_run(monkeypatch):
+def test_a_proved_sample_that_an_attack_breaks_stops_the_run(monkeypatch, run):
     monkeypatch.setattr(bounds, "crown", lambda *given: bounds.interval(*given) + 1e6)
     with pytest.raises(UnsoundError, match="proved safe from clients"):
-        audited({"beta": 1}, certify=True)
+        run("model.epochs=1", "rounds=1", "pool=8", "threat.beta=1", "certify=true")
+    found = audited({"beta": 1}, certify=True).metrics
+    assert found["certified_accuracy"] is found["asr_bound"] is None
+    assert found["robust_accuracy"] < 0.5
 
 
-def test_robust_accuracy_is_the_worst_over_arms_and_attacks():
+def test_robust_accuracy_is_the_worst_over_arms_and_attacks_whatever_the_run_s_own():
     weak = {"beta": 0.4, "queries": 22}
     alone = audited(weak, measure_arms=True)
-    both = audited(weak, measure_arms=True, cross_check=["white_box", "corner"])
+    exact = audited(weak, certify=True).metrics["certified_accuracy"]
     weakest_arm = alone.metrics["pool_accuracy"] * (1 - alone.tables["arms"]["asr"].max())
-    assert both.metrics["robust_accuracy"] < alone.metrics["robust_accuracy"] <= weakest_arm + 1e-9
+    assert alone.metrics["robust_accuracy"] == pytest.approx(exact, abs=0.03)
+    assert alone.metrics["robust_accuracy"] < weakest_arm
 
 
 @pytest.mark.parametrize(
@@ -115,14 +119,11 @@ def masked():
     return net
 
 
-def test_masked_gradients_are_warned_of():
-    both = {"cross_check": ["square", "white_box"]}
-    assert "Masked" not in notes(audited({"beta": 0.6}, **both))
-    net = masked()
+def test_masked_gradients_make_a_model_no_safer():
     gradients = {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
-    assert "With threat.beta=100 the attack breaks only 0" in notes(audited({}, net, **gradients))
-    assert "Black-box attacks broke" in notes(audited({"beta": 0.6}, net, **both))
-    assert "Masked" not in notes(audited({}, **gradients))
+    plain, hidden = (audited({"beta": 0.4}, net, **gradients).metrics for net in (None, masked()))
+    assert hidden["asr"] == 0 < plain["asr"]
+    assert hidden["robust_accuracy"] == pytest.approx(plain["robust_accuracy"], abs=0.03)
 
 
 class Rounded(evasion.LabelOnly):
@@ -174,7 +175,7 @@ def test_a_cross_check_with_nothing_left_to_try_is_still_listed():
 
 @pytest.mark.parametrize(
     ("as_function", "tried"),
-    [(False, ["white_box"]), (True, ["corner", "square"])],
+    [(False, ["white_box", "scatter"]), (True, ["scatter", "student", "corner", "square"])],
 )
 def test_a_glance_falls_back_on_black_box_attacks_only_without_gradients(as_function, tried):
     victim = toy_victim()

@@ -14,8 +14,9 @@ from vfl_repro.evasion.oracle import Oracle, Outcomes, WhiteBoxOracle
 from vfl_repro.evasion.reach import Space
 from vfl_repro.evasion.server import Server, decisions
 from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.student import Student
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.evasion.top import Inputs, Queries
+from vfl_repro.evasion.top import Inputs, Queries, Top
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support import cache
 from vfl_repro.support.fingerprint import hashable, holds_users_code, identify, probing, responses
@@ -62,6 +63,10 @@ class Attacker:
         goals: For the pool, the class to reach or to leave.
         attackable: For the pool, whether a sample is not yet at its goal.
         shareable: Whether outcomes are fixed, so that each is found only once.
+        deployed: The user's own top, if its decisions are the server's. A success counts only if
+            that decides alike.
+        refuted: The test samples with a success that did not count for this reason.
+        student: Gives the top's `Student`, which is trained when it is first needed.
     """
 
     @torch.no_grad()
@@ -83,6 +88,9 @@ class Attacker:
         self.server = server
         self.settings = settings
         self.witnesses = witnesses
+        self.deployed = victim.deployed if server.lets_the_top_decide else None
+        self.refuted: set[int] = set()
+        self.student = lru_cache(partial(Student, self.victim, settings.attack_seed))
         self._works_ahead = True
         self.chunk = settings.chunk or _automatic_chunk(victim.embeddings)
         count = len(victim.labels)
@@ -126,6 +134,8 @@ class Attacker:
         other = copy.copy(self)
         other.witnesses = self.witnesses if witnessed else None
         other._works_ahead = False
+        if self.deployed is not None:
+            other._server_key = None  # the store would not tell what was refuted
         other._aim(attack, Space(self.victim, threat, self.space.betas))
         return other
 
@@ -135,6 +145,14 @@ class Attacker:
         other.pool = pool
         other._clean = self.victim.embeddings[pool]
         other._aim(self.attack, Space(self.victim, threat, betas))
+        return other
+
+    def guided(self) -> "Attacker":
+        """One whose variants get the student's scores, with the top's own decisions."""
+        other = copy.copy(self)
+        other.server = copy.copy(self.server)
+        other.server.top = Top(self.student())
+        other._server_key = None
         return other
 
     def undefended_predictions(self) -> np.ndarray:
@@ -208,12 +226,21 @@ class Attacker:
             allowed=allowed,
             keys=torch.as_tensor(rows, device=self._goals.device),
             patience=self.patience,
-            witnessed=self.witnesses is not None,
+            witnessed=self.witnesses is not None or self.deployed is not None,
         )
         if not self.attack.has_memory:
             self._generator = _attack_generator(self.settings.attack_seed)
         with full_precision():
             outcomes = oracle._verdict(self.attack.run(oracle, self._generator))
+            if self.deployed is not None and outcomes.success.any():
+                fallen = np.flatnonzero(outcomes.success)
+                places = torch.as_tensor(fallen, device=columns.device)
+                points = oracle._witnesses()[places, None]
+                sent = allowed.sent(self._clean[samples], columns, places, points).squeeze(1)
+                at_goal = self.deployed.decisions(sent) == self.goals[samples[fallen]]
+                refuted = fallen[at_goal != self.threat.targeted]
+                outcomes.success[refuted] = False
+                self.refuted.update(rows[refuted].tolist())
             if self.witnesses is not None:
                 self.witnesses.keep(
                     self.victim,

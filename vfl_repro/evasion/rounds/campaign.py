@@ -125,7 +125,8 @@ class Campaign:
                 "play_off_attacks": played_off,
             },
         )
-        add_worst_case(record, attacker, tally, measured=true_asr is not None)
+        measured = true_asr is not None
+        add_worst_case(record, attacker, tally, measured=measured, class_names=class_names)
         return record
 
     def _should_measure(self, attacker: Attacker) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.oracle import margin
 from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.metrics import client_numbers
@@ -16,9 +17,7 @@ PROBED_ARMS = 128
 PROBED_SAMPLES = 128
 NAMED_ARMS = 5
 STUCK_SHARE = 0.25  # of the samples, before an arm is worth a note
-# Gradients look masked if black-box attacks break so many samples more, and this share of all.
-FEWEST_MISSED = 2
-MISSED_SHARE = 0.02
+FLAT_SHARE = 0.1  # of the samples, for which a client's values may have no slope
 
 
 def before_rounds(attacker: Attacker) -> list[str]:
@@ -61,21 +60,28 @@ def missing_gradients(attacker: Attacker) -> str | None:
             "The white-box attack needs gradients, and the top model passes none back. Take "
             "no_grad, detach and NumPy out of its forward, or use another attack."
         )
-    if attacker.threat.reach != "features":
-        return None
-    for client in attacker.arms.untrusted:
-        if not _bottom_has_gradients(attacker, client):
-            return (
-                f"The white-box attack needs gradients, and client {client + 1}'s bottom passes "
-                "none back to some of its features, such as codes. Use another attack, such as "
-                "square."
-            )
+    if clients := bottoms_without_gradients(attacker):
+        return (
+            f"The white-box attack needs gradients, and client {clients[0] + 1}'s bottom passes "
+            "none back to some of its features, such as codes. Use another attack, such as square."
+        )
     return None
 
 
-def gradients_look_masked(missed: int, broken: int) -> bool:
-    """Given that the white-box attack `missed` so many of the samples that were `broken`."""
-    return missed >= max(FEWEST_MISSED, MISSED_SHARE * broken)
+def bottoms_without_gradients(attacker: Attacker) -> list[int]:
+    """The clients whose edits no gradient can guide."""
+    editing = attacker.arms.untrusted if attacker.threat.reach == "features" else ()
+    return [client for client in editing if not _bottom_has_gradients(attacker, client)]
+
+
+def has_slopes(attacker: Attacker) -> bool:
+    """Whether the top's gradients point somewhere, for each client that may be corrupted."""
+    slopes = _top_slopes(attacker) if attacker.victim.top.differentiable else None
+    if slopes is None:
+        return False
+    by_client = slopes.nan_to_num(0, 0, 0).split(list(attacker.victim.widths), dim=1)
+    flat = [~by_client[client].any(1) for client in attacker.arms.untrusted]
+    return all(samples.float().mean() < FLAT_SHARE for samples in flat)
 
 
 def _sampling(attacker: Attacker) -> list[str]:
@@ -96,7 +102,6 @@ def _sampling(attacker: Attacker) -> list[str]:
 
 def _reach(attacker: Attacker) -> list[str]:
     threat = attacker.threat
-    source = attacker.victim.source
     notes = []
     if attacker.space.clips and not threat.clip:
         notes.append(
@@ -111,18 +116,13 @@ def _reach(attacker: Attacker) -> list[str]:
         )
     elif threat.reach == "any":
         notes.append(
-            f"Threat: any embedding, with no clip. The attacks search {UNCLIPPED:,} times each "
+            f"Threat: any embedding, with no clip. The rounds search {UNCLIPPED:,} times each "
             "value's range on training data. threat.beta plays no part."
         )
     elif threat.reach == "features":
         notes.append(
             f"Threat: the clients change their categories, and move their other features by up to "
             f"threat.share={threat.share:g} of each one's range. threat.beta plays no part."
-        )
-    if not threat.shares_a_range and source is not None and source.training is None:
-        notes.append(
-            "Stand-in: the ranges are those of the test samples, which are narrower than in "
-            "training, so the exposure may be understated. Pass training_features."
         )
     return notes
 
@@ -150,11 +150,11 @@ def _some_embeddings(attacker: Attacker) -> torch.Tensor:
 
 
 def _top_slopes(attacker: Attacker) -> torch.Tensor | None:
-    """The gradient of one class's lead at some embeddings, or None if autograd finds none."""
+    """The gradient of the winner's lead at some embeddings, or None if autograd finds none."""
     rows = _some_embeddings(attacker).requires_grad_()
     with torch.enable_grad():
         scores = attacker.victim.top(rows.clone())
-        lead = (scores[:, 0] - scores[:, 1]).sum()
+        lead = margin(scores, scores.argmax(1), targeted=False).sum()
     return torch.autograd.grad(lead, rows, allow_unused=True)[0] if lead.requires_grad else None
 
 
@@ -173,11 +173,9 @@ def _white_box(attacker: Attacker) -> list[str]:
         return []
     if reason := missing_gradients(attacker):
         raise UserError(reason)
-    slopes = _top_slopes(attacker)
-    assert slopes is not None
     notes = ["White-box reference: it reads gradients, outside the threat model."]
-    if not slopes.nan_to_num().any():
-        notes.append("The top's gradients are all 0 or NaN, so this attack understates the ASR.")
+    if not has_slopes(attacker):
+        notes.append("The top's gradients are often 0 or NaN, so the ASR is understated.")
     return notes
 
 
@@ -195,8 +193,8 @@ def _movement(attacker: Attacker) -> list[str]:
     count = arms.count if threat.corrupt == 1 else min(arms.count, PROBED_ARMS)
     stuck = np.zeros(count)
     for arm in range(count):
-        bound = threat.allowance(clean[:, victim.columns(arms.members(arm))]).epsilon
-        stuck[arm] = float((bound == 0).float().mean())
+        box = threat.allowance(clean[:, victim.columns(arms.members(arm))])
+        stuck[arm] = float(box.stuck.float().mean())
     cause = (
         "The bound ε is β times the range of the corrupted values, and a single value, or several "
         "that are equal, have a range of 0."

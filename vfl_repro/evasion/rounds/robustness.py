@@ -9,29 +9,32 @@ import pandas as pd
 
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates.proofs import Proofs
-from vfl_repro.evasion.certificates.provers import is_vote
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
+from vfl_repro.evasion.controls import CERTIFIED, ROBUST, doubts_on_threat
 from vfl_repro.evasion.rounds.attacker import Attacker, check_budget
-from vfl_repro.evasion.rounds.cautions import gradients_look_masked, missing_gradients
+from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.rounds.metrics import Tally, client_numbers
 from vfl_repro.evasion.worst_case import (
     BLACK_BOX,
     OWN,
+    Prove,
     Standing,
+    Try,
     check_sound,
     study_schedule,
     worst_case,
 )
+from vfl_repro.records.doubts import doubts_on_classes, withhold
 from vfl_repro.records.notes import HINT, Note
 from vfl_repro.records.record import Record
 
 MAX_PAIRS = 2**27  # of an arm and a sample
 MULTIPLES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # of the run's own bound, in the bracket
-# With a huge bound, an attack that works breaks nearly all that withstood it.
-GROWN_BETA = 100.0
-GROWN_SAMPLES = 32
-GROWN_ASR = 0.9
+NOISE_COUNTS = (
+    "Against a randomised server every arm and attack is one more draw, so robust_accuracy also "
+    "counts the flips of the server's own noise."
+)
 NO_ROBUST_ACCURACY = Note(
     "No robust_accuracy: it needs an untargeted attack on every sample through every arm. Set "
     "cross_check=[white_box] or [square], or for an untargeted run measure_arms=true.",
@@ -55,18 +58,18 @@ def check_size(attacker: Attacker) -> None:
             raise UserError(reason)
 
 
-def add_worst_case(record: Record, attacker: Attacker, tally: Tally, measured: bool) -> None:
+def add_worst_case(
+    record: Record, attacker: Attacker, tally: Tally, *, measured: bool, class_names: Sequence[str]
+) -> None:
     """`measured` says that the run's attack has tried every sample through every arm."""
-    right = attacker.predictions[attacker.pool] == attacker.victim.labels[attacker.pool]
+    settings = attacker.settings
+    labels = attacker.victim.labels[attacker.pool]
+    right = attacker.predictions[attacker.pool] == labels
     record.metrics |= dict.fromkeys(("robust_accuracy", "certified_accuracy", "asr_bound"))
-    certifier = None
-    if attacker.settings.certify:
-        try:
-            certifier = Certifier(attacker)
-        except NoBoundError as error:
-            record.notes.append(f"No certificate: there is no bound for {error}.")
-    names = _attack_names(attacker, certified=certifier is not None)
-    complete = bool(names) or (measured and not attacker.threat.targeted)
+    certifier = _certifier(record, attacker)
+    names = settings.cross_check
+    asked = bool(names) or (certifier is not None and settings.measure_arms is not False)
+    complete = asked or (measured and not attacker.threat.targeted)
     if not complete:
         record.notes.append(NO_ROBUST_ACCURACY)
     if not complete and certifier is None:
@@ -78,50 +81,61 @@ def add_worst_case(record: Record, attacker: Attacker, tally: Tally, measured: b
     fell = np.zeros((attacker.arms.count, len(right)), bool)
     for arm, samples in tally.fell.items():
         fell[arm, list(samples)] = True
-    schedule = study_schedule(names)
+    doubts = doubts_on_threat(attacker)
+    if doubts:
+        certifier = None
+    randomised = attacker.server.randomised
+    schedule = study_schedule(names, randomised) if complete else [Prove(branch=True)]
     standing = worst_case(attacker, schedule, certifier=certifier, wanted=right, broken=fell)
-    if certifier is not None:
-        if names:
-            record.tables["bracket"] = bracket(standing, certifier, names[:1])
-        _add_asr_bounds(record, standing, certifier, fell)
+    if certifier and standing.proofs and asked:
+        record.tables["bracket"] = bracket(standing, certifier)
+    if not (right & ~standing.fallen).any():  # what is broken stays so, whatever the ranges
+        doubts = [replace(doubt, metrics=CERTIFIED) for doubt in doubts if settings.certify]
+    doubts += standing.doubts
+    withheld = {name for doubt in doubts for name in doubt.metrics}
 
-    _add_accuracies(record, standing, complete)
-    if complete:
-        record.notes.extend(_doubts(standing, names, measured))
+    shares = {"pool_accuracy": right}
+    if complete and "robust_accuracy" not in withheld:
+        shares["robust_accuracy"] = right & ~standing.fallen
+        every_class = class_names or range(attacker.victim.classes)
+        doubts += doubts_on_classes(labels, every_class, ["balanced_robust_accuracy"])
+    if certifier and "certified_accuracy" not in withheld:
+        _add_asr_bounds(record, standing, certifier, attacker=attacker, fell=fell)
+        shares["certified_accuracy"] = standing.certified
+    else:
+        record.tables.pop("bracket", None)
+    _add_accuracies(record, shares, labels)
+    withhold(record, doubts)
+    if randomised:
+        record.notes.append(NOISE_COUNTS)
     counts = {name: int(broken.sum()) for name, broken in standing.broken_by.items()}
-    record.details["broken_by"] = {name: counts.get(name, 0) for name in (OWN, *names)}
-    if names or certifier or attacker.witnesses is not None:
+    record.details["broken_by"] = dict.fromkeys((OWN, *names), 0) | counts
+    if asked or certifier or attacker.witnesses is not None:
         fallen = np.flatnonzero(standing.fallen).tolist()
         arms = {sample: int(standing.broken[:, sample].argmax()) for sample in fallen}
-        record.tables["samples"] = _sample_table(attacker, right, arms, standing.certified)
+        proved = shares.get("certified_accuracy", np.zeros_like(right))
+        record.tables["samples"] = _sample_table(attacker, right, arms, proved)
 
 
-def _attack_names(attacker: Attacker, certified: bool) -> list[str]:
-    """The attacks that go through every arm after the rounds. A bracket needs at least one."""
-    names: list[str] = list(attacker.settings.cross_check)
-    if certified and not names and attacker.settings.measure_arms is not False:
-        names = ["square" if missing_gradients(attacker) else "white_box"]
-    return sorted(names, key=lambda name: name != "white_box")
+def _certifier(record: Record, attacker: Attacker) -> Certifier | None:
+    try:
+        return Certifier(attacker) if attacker.settings.certify else None
+    except NoBoundError as error:
+        record.notes.append(f"No certificate: there is no bound for {error}.")
+        return None
 
 
-def _add_accuracies(record: Record, standing: Standing, complete: bool) -> None:
-    """Over the pool, and for each class. If `complete`, an attack has tried every pair."""
-    attacker = standing.attacker
-    labels = attacker.victim.labels[attacker.pool]
-    shares = {"pool_accuracy": standing.wanted}
-    if complete:
-        shares["robust_accuracy"] = standing.wanted & ~standing.fallen
-    if standing.proofs is not None:
-        shares["certified_accuracy"] = standing.certified
+def _add_accuracies(record: Record, shares: dict[str, np.ndarray], labels: np.ndarray) -> None:
+    """Over the pool, and for each class. `shares` has the samples that each metric counts."""
     classes = record.tables["classes"]
     for name, holds in shares.items():
         record.metrics[name] = holds.mean()
         classes[name] = classes["class"].map(pd.Series(holds).groupby(labels).mean())
-    if complete:
+    if "robust_accuracy" in shares:
         record.metrics["balanced_robust_accuracy"] = classes["robust_accuracy"].mean()
 
 
-def bracket(main: Standing, certifier: Certifier, attacks: Sequence[str]) -> pd.DataFrame:
+def bracket(main: Standing, certifier: Certifier) -> pd.DataFrame:
     """How many samples are broken, undecided and proved as the threat grows: a row for each size.
 
     What it finds that also holds at the run's own size goes into `main`.
@@ -150,12 +164,15 @@ def bracket(main: Standing, certifier: Certifier, attacks: Sequence[str]) -> pd.
             change: dict[str, Any] = {key: size}
             standing = worst_case(
                 attacker,
-                study_schedule(attacks),
+                [Try(["white_box" if main.has_gradients else "square"]), Prove(branch=True)],
                 certifier=certifier,
                 threat=replace(threat, **change),
                 wanted=right & ~settled,
                 witnessed=size < own,
             )
+            # A proof at another size was contradicted, so those that spared attacks here may be.
+            if standing.doubts and not main.doubts:
+                main.doubts.append(replace(standing.doubts[0], metrics=ROBUST + CERTIFIED))
         if size < own:
             for name, fell in standing.broken_by.items():
                 main.add(name, standing.broken & fell)
@@ -180,10 +197,14 @@ def bracket(main: Standing, certifier: Certifier, attacks: Sequence[str]) -> pd.
 
 
 def _add_asr_bounds(
-    record: Record, standing: Standing, certifier: Certifier, fell: np.ndarray
+    record: Record,
+    standing: Standing,
+    certifier: Certifier,
+    *,
+    attacker: Attacker,
+    fell: np.ndarray,
 ) -> None:
     """`fell` is (arms, samples): where the run's own attack reached its goal."""
-    attacker = standing.attacker
     if not attacker.attackable.any():
         return
     proofs = standing.proofs
@@ -208,56 +229,6 @@ def _asr_bounds(proofs: Proofs, attackable: np.ndarray, broken: np.ndarray) -> n
             proofs.tighten(arm, np.flatnonzero(attackable & ~broken[arm]))
             highest = max(highest, 1 - proofs.proved[arm, attackable].mean())
     return (~proofs.proved[:, attackable]).mean(1)
-
-
-def _doubts(standing: Standing, names: list[str], measured: bool) -> list[str]:
-    """Notes on why `robust_accuracy` may be off."""
-    attacker = standing.attacker
-    if attacker.server.randomised:
-        return [
-            "Against a randomised server every arm and attack is one more draw, so robust_accuracy "
-            "also counts the flips of the server's own noise."
-        ]
-    notes = []
-    if "white_box" in names or (measured and attacker.attack.white_box):
-        notes += _missed_by_gradients(standing)
-    # A vote is meant to withstand any bound, and other attacks have had their turn.
-    if not names and not is_vote(attacker.victim.top.model):
-        notes += _stalls(standing)
-    return notes
-
-
-def _missed_by_gradients(standing: Standing) -> list[str]:
-    by_gradients = np.zeros_like(standing.wanted)
-    for name, fell in standing.broken_by.items():
-        if name == "white_box" or (name == OWN and standing.attacker.attack.white_box):
-            by_gradients |= fell
-    missed = int((standing.fallen & ~by_gradients).sum())
-    if not gradients_look_masked(missed, int(standing.fallen.sum())):
-        return []
-    return [
-        f"Masked gradients? Black-box attacks broke {missed:,} samples that the white-box attack "
-        "did not, so a stronger attack may break more. Rely on certified_accuracy."
-    ]
-
-
-def _stalls(standing: Standing) -> list[str]:
-    """A note if the undecided samples withstand the run's attack even with a huge bound."""
-    attacker = standing.attacker
-    threat = standing.threat
-    samples = np.flatnonzero(standing.open.any(0))[:GROWN_SAMPLES]
-    if threat.reach != "bounded" or threat.clamp or not len(samples):
-        return []
-    grown = replace(threat, beta=max(GROWN_BETA, threat.beta))
-    arm = int(standing.weakest_first()[0])
-    fell = attacker.variant(attacker.attack, grown, witnessed=False).outcomes(arm, samples).success
-    if fell.mean() >= GROWN_ASR:
-        return []
-    return [
-        f"Masked gradients? With threat.beta={grown.beta:g} the attack breaks only {fell.sum()} of "
-        f"{len(samples)} samples that withstood it, so it may be giving up early, and "
-        "robust_accuracy may be too high. Add cross_check=[white_box,square], or certify=true."
-    ]
 
 
 def _arms_in_rounds(tally: Tally, right: np.ndarray) -> dict[int, int]:
