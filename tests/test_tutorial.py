@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from tests.examples import python_blocks
-from vfl_repro import cli, read_record
+from vfl_repro import cli, load_model, read_record
 from vfl_repro.evasion.study import EVASION
 
 TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
@@ -28,6 +28,7 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
 
     def command(words):
+        monkeypatch.setattr(cli, "_loaded", {})  # as in a new process
         quick = QUICK if "study=audit" in words else []
         monkeypatch.setattr(sys, "argv", [*words, *quick, "logger=none"])
         try:
@@ -56,6 +57,17 @@ def test_from_two_files_to_a_passing_gate(command, capsys):
         after.metrics["certified_accuracy"], abs=0.01
     )
     assert pd.read_csv("compared/audit_changes.csv").set_index("id")["change"]["any 1"] == "better"
+
+    bank = pd.read_csv("bank.csv")
+    predicted = load_model("hardened").predict({"bank": bank, "shop": pd.read_csv("shop.csv")})
+    assert (predicted == bank["outcome"]).mean() > 0.8
+    bank[bank.columns[::-1]].to_csv("bank.csv", index=False)
+    assert command(lines[-1]) == 0
+    assert read_record("gate").metrics == gate.metrics
+    bank.assign(income=100 * bank["income"]).to_csv("bank.csv", index=False)
+    assert command(lines[-1]) == 3
+    assert any("'income' lie far outside" in note for note in read_record("gate").notes)
+    bank.to_csv("bank.csv", index=False)
 
     undefended = [word for word in lines[-1] if not word.startswith("model")]
     assert command([*undefended, "model.epochs=20"]) == 3

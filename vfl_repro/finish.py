@@ -23,6 +23,9 @@ def finish(record: Record, study: Study, subject: Any, context: Context) -> Reco
     record.overrides = [item.partition("=")[0].lstrip("+~") for item in context.overrides]
     record.identity = context.identity
     record.seconds = round(time.monotonic() - context.started, 3)
+    schema = None if subject is None else subject.schema
+    if schema is not None:
+        record.details["schema"] = schema.to_data()
     if subject is not None:
         record.data_checksum = subject.checksum
         record.device = str(subject.device)
@@ -32,6 +35,8 @@ def finish(record: Record, study: Study, subject: Any, context: Context) -> Reco
         return record
 
     write_record(context.folder, record)
+    if schema is not None:
+        schema.write(context.folder / "schema.yaml")
     (context.folder / FAILED).unlink(missing_ok=True)
     if context.checkpoint_path:
         cache.discard(context.checkpoint_path)

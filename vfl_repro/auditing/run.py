@@ -25,7 +25,7 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.check import Finding
 from vfl_repro.federation.subject import Subject
-from vfl_repro.models.exported import architecture
+from vfl_repro.models.exported import origin_of
 from vfl_repro.records.declaration import Check, Context
 from vfl_repro.records.record import Record
 from vfl_repro.support import cache
@@ -117,8 +117,8 @@ class Audit:
             self.steps.forget()
 
     def export(self, record: Record) -> None:
-        layers = architecture(self.subject)
-        self._deliverables.write(record, self.target.victim, self.scope.threat, Server(), layers)
+        origin = origin_of(self.subject)
+        self._deliverables.write(record, self.target.victim, self.scope.threat, Server(), origin)
 
     @property
     def checks_evasion(self) -> bool:

@@ -121,7 +121,7 @@ class Deliverables:
             raise UserError("export needs bottoms and a top that are torch modules, not functions.")
 
     def write(
-        self, record: Record, victim: Victim, threat: Threat, server: Server, architecture: Any
+        self, record: Record, victim: Victim, threat: Threat, server: Server, origin: dict[str, Any]
     ) -> None:
         """Write the files, and put their hashes into the record."""
         if not self.paths:
@@ -131,7 +131,7 @@ class Deliverables:
         top = victim.top.model
         if "export" in self.paths:
             assert isinstance(top, nn.Module)
-            about = {"architecture": architecture, "clients": record.details["client_names"]}
+            about = {**origin, "clients": record.details["client_names"]}
             if space.clips:
                 top = with_clip(top, *space.ranges)
             save_model(self.paths["export"], bottoms, top, victim.top.outputs, about=about)

@@ -19,7 +19,7 @@ from vfl_repro.evasion.victim import victim_of
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import MIN_EPOCHS
-from vfl_repro.models.exported import architecture
+from vfl_repro.models.exported import origin_of
 from vfl_repro.models.reference import regression_accuracy
 from vfl_repro.records.declaration import Context, Probes
 from vfl_repro.records.notes import PROTOCOL, Note
@@ -62,7 +62,7 @@ def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) ->
         record.metrics["undefended_accuracy"] = plain_accuracy(plain)
     if study.regression:
         record.metrics["regression_accuracy"] = regression_accuracy(subject.data)
-    deliverables.write(record, victim, threat, server, architecture=architecture(subject))
+    deliverables.write(record, victim, threat, server, origin=origin_of(subject))
     record.notes = [*notes, *record.notes, *_notes_on_splits(study, subject)]
     return record
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 import numpy as np
 import torch
 
+from vfl_repro.data.tables.schema import Schema
 from vfl_repro.data.types import Client, ImageSet, Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import arrays_of, embed_all, in_order, take
@@ -80,6 +81,10 @@ class Subject:
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.data.class_names
+
+    @property
+    def schema(self) -> Schema | None:
+        return self.data.schema
 
     @property
     def label_holder(self) -> str | None:
@@ -249,6 +254,7 @@ class ImageSubject:
     architecture: Any
     images: ImageSet
     device: torch.device
+    schema = None
 
     @property
     def checksum(self) -> str:

@@ -3,17 +3,21 @@
 The description holds numbers and names of our own architectures. It never names code to run.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from vfl_repro.data.tables.schema import Schema
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
+from vfl_repro.federation.batches import in_order, take
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
@@ -24,6 +28,7 @@ from vfl_repro.models.hardened import Clip, Vote, without_clip
 from vfl_repro.models.paper import PaperModel
 from vfl_repro.models.settings import OwnModelSettings
 from vfl_repro.models.small import SmallModel
+from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.support.tensor_files import file_in, load_tensors, read_about, save_tensors
 
 Recipe = dict[str, Any]
@@ -55,6 +60,7 @@ class Network(nn.Module):
         self.top = top
         self.outputs = outputs
         self.keys = keys
+        self.schema: Schema | None = None  # how its table's columns become features
 
     def forward(self, features: Sequence[Any]) -> Tensor:
         """From a tensor for each client, or a tuple or dict if its bottom has several inputs."""
@@ -66,8 +72,34 @@ class Network(nn.Module):
         return self.top(torch.cat(parts, dim=1))
 
     @torch.no_grad()
-    def predict(self, features: Sequence[Any]) -> Tensor:
-        """Each sample's class."""
+    def predict(self, features: Any) -> Any:
+        """Each row's class.
+
+        Args:
+            features: For a model of a table, each party's pandas frame or file by its name, or
+                one table with all their columns, as the rows are in the files. That gives an
+                array of class names, and warns of cells that are unlike the training rows. A list
+                of prepared tensors, one for each client, gives a tensor of class numbers.
+        """
+        if not isinstance(features, Mapping | pd.DataFrame | str | Path):
+            return self._classes(features)
+        if self.schema is None:
+            raise UserError(
+                "This export was not made from a table's file, so it knows no columns. Give a list "
+                "with a tensor for each client, prepared as in training."
+            )
+        shares, drift = self.schema.apply(features)
+        for found in drift:
+            warnings.warn(str(found), stacklevel=3)
+        tables = list(shares.values())
+        device = next(self.parameters(), torch.zeros(0)).device
+        classes = []
+        for rows in in_order(len(tables[0])):
+            batch = map(_for_bottom, take(tables, rows, device), self.bottoms)
+            classes += self._classes(list(batch)).tolist()
+        return np.array(self.schema.class_names, dtype=object)[classes]
+
+    def _classes(self, features: Sequence[Any]) -> Tensor:
         scores = self(features)
         scores = scores.reshape(len(scores), -1)
         if scores.shape[1] > 1:
@@ -75,8 +107,19 @@ class Network(nn.Module):
         return (scores[:, 0] > (0 if self.outputs == "logits" else 0.5)).long()
 
 
-def architecture(subject: Subject) -> Recipe | None:
-    """How to build the model's layers again, or None if they are a user's."""
+def _for_bottom(share: Tensor, bottom: nn.Module) -> Tensor:
+    """In the precision of its weights."""
+    return share.to(next(bottom.parameters(), share).dtype)
+
+
+def origin_of(subject: Subject) -> Recipe:
+    """What an export says of its subject: how to build its layers, and how its table is read."""
+    schema = subject.schema and subject.schema.to_data()
+    return {"architecture": _architecture(subject), "schema": schema}
+
+
+def _architecture(subject: Subject) -> Recipe | None:
+    """None if the layers are a user's."""
     model = getattr(subject, "model", None)
     if isinstance(model, OwnModel):
         return model.architecture
@@ -94,7 +137,7 @@ def architecture(subject: Subject) -> Recipe | None:
 def save_model(
     path: Path, bottoms: Sequence[Any], top: nn.Module, outputs: str, about: Recipe
 ) -> None:
-    """`about` has the `architecture`, and whatever else a reader should know."""
+    """`about` has the model's origin, and whatever else a reader should know."""
     clip, rest = without_clip(top)
     if isinstance(rest, Smoothed):
         outputs = rest.exact_outputs
@@ -166,7 +209,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         network: If the layers are your own, a module with such `bottoms` and `top`. They are used,
             so their weights are replaced.
     """
-    tensors, recipe = load_tensors(path, "export")
+    tensors, stored = load_tensors(path, "export")
+    recipe = upgrade_export(stored)
     if network is not None:
         bottoms, top = parts_of(network)
     elif recipe["architecture"] is None:
@@ -184,6 +228,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         raise UserError(
             f"{path} does not fit the network. Build it as it was when exported.\n{error}"
         ) from error
+    if recipe["schema"] is not None:
+        model.schema = Schema.from_data(recipe["schema"], f"The schema in {path}")
     return model.eval()
 
 

@@ -160,6 +160,11 @@ def upgrade_record(summary: dict[str, Any], config: Config) -> tuple[dict[str, A
     return defaults | summary | notes, with_todays_keys(config)
 
 
+def upgrade_export(about: dict[str, Any]) -> dict[str, Any]:
+    """The description of an exported model, in today's format."""
+    return {"schema": None} | about
+
+
 def upgrade_figure(
     facts: dict[str, Any], data: "pd.DataFrame"
 ) -> tuple[dict[str, Any], "pd.DataFrame"]:

@@ -1,6 +1,8 @@
 """From a config to the study, the subject and the parts that it names."""
 
 import importlib
+import inspect
+import logging
 import re
 import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +18,7 @@ from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.declaration import Context, Fix, Study, built_in_studies
 from vfl_repro.records.tracking import Tracker
+from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.identity import unknown
 from vfl_repro.studies.sweeps import TOOLS
@@ -23,6 +26,7 @@ from vfl_repro.support.cache import digest
 from vfl_repro.support.identity import is_ours
 from vfl_repro.support.keys import Role, role_of
 from vfl_repro.support.settings import from_keys
+from vfl_repro.support.tensor_files import file_in, read_about
 
 T = TypeVar("T")
 # The dataset read last, and each one's hash. Jobs that run in a row may share one of these.
@@ -33,6 +37,8 @@ TASK_KEYS = ("batch_size", "warmup", "task")
 SUBJECT_KEYS = ("study", "dataset", "model", "seed")
 # What the command that an audit recommends for a fix states anew, or does without.
 RESTATED = ("defense", "require", "minutes", "export", "fixes")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,10 @@ class Job:
             dataset = self.context().part("dataset", self._dataset(), Dataset)
             if hasattr(dataset, "encoder"):
                 vars(dataset)["device"] = self.config["device"]
-            return dataset.load()
+            data = dataset.load()
+            if schema := getattr(data, "schema", None):
+                print(*schema.summary(), sep="\n", flush=True)
+            return data
 
         return self._once("data", load)
 
@@ -156,14 +165,31 @@ class Job:
         return self._once("images", load)
 
     def _dataset(self) -> Any:
-        return instantiate("dataset", self.config["dataset"], TASK_KEYS)
+        return instantiate("dataset", self._dataset_config, TASK_KEYS)
+
+    @cached_property
+    def _dataset_config(self) -> dict[str, Any]:
+        """An exported model reads its table as it did in training, whatever the file now holds."""
+        dataset = self.config["dataset"]
+        weights = self.config.get("model", {}).get("weights")
+        about = weights and read_about(file_in(str(weights), "export"), "export")
+        if not about or (schema := upgrade_export(about)["schema"]) is None:
+            return dataset
+        if "schema" not in inspect.signature(_locate("dataset", dataset["_target_"])).parameters:
+            raise UserError(
+                f"model.weights={weights} was trained on a table, and this dataset is none. Give "
+                "the file with dataset=table, or the files with dataset=parties."
+            )
+        if dataset.get("schema") is not None:
+            log.warning("dataset.schema plays no part, since the export has its own.")
+        return dataset | {"schema": schema}
 
     def data_identity(self) -> dict[str, str]:
         """A hash of all that the dataset hands to this study. Its own `checksum` is not trusted."""
         if "dataset" not in self.config:
             return {}
         load = self.images if self.takes_images else self.data
-        key = repr([load.__name__, self.config["dataset"]])
+        key = repr([load.__name__, self._dataset_config])
         digests = self.loaded.setdefault("digests", {})
         if key not in digests:
             data = load()
@@ -174,7 +200,7 @@ class Job:
         return {"data": digests[key]}
 
     def _once(self, form: str, load: Callable[[], T]) -> T:
-        key = repr([form, self.config["dataset"]])
+        key = repr([form, self._dataset_config])
         if self.loaded.get("key") != key:
             self.loaded.update(key=None, content=None)
             self.loaded.get("digests", {}).pop(key, None)

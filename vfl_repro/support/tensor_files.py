@@ -4,24 +4,27 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from vfl_repro.errors import UserError
 from vfl_repro.support.files import FILES, atomic_path
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:  # a file's description is read before torch is loaded
+    from torch import Tensor
+
+FORMAT_VERSIONS = {"export": 2, "evidence": 1}
 KEY = "vfl_repro"
 
 
 def save_tensors(
-    path: Path, kind: str, tensors: Mapping[str, Tensor], about: Mapping[str, Any]
+    path: Path, kind: str, tensors: Mapping[str, "Tensor"], about: Mapping[str, Any]
 ) -> None:
     """Write an "export" or "evidence". `about` is JSON, for the file's metadata."""
-    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **about})
+    from safetensors.torch import save_file
+
+    text = json.dumps({"kind": kind, "format_version": FORMAT_VERSIONS[kind], **about})
     # Copies, since safetensors refuses tensors that share memory.
     copies = {name: tensor.detach().cpu().clone().contiguous() for name, tensor in tensors.items()}
     with atomic_path(path) as scratch:
@@ -31,14 +34,14 @@ def save_tensors(
 def read_about(path: Path, kind: str) -> dict[str, Any] | None:
     """What `save_tensors` wrote beside the tensors, or None for any other file."""
     try:
-        with safe_open(path, framework="pt") as file:
+        with safe_open(path, framework="numpy") as file:
             about = json.loads((file.metadata() or {})[KEY])
         if about["kind"] != kind:
             return None
         version = about["format_version"]
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSIONS[kind] + 1):
         raise UserError(
             f"{path} was written by a newer vfl-repro (format {version}). Upgrade to read it."
         )
@@ -51,7 +54,9 @@ def file_in(path: str | Path, kind: str) -> Path:
     return path / FILES[kind] if path.is_dir() else path
 
 
-def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def load_tensors(path: str | Path, kind: str) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    from safetensors.torch import load_file
+
     path = file_in(path, kind)
     about = read_about(path, kind)
     if about is None:

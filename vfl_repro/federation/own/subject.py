@@ -88,6 +88,7 @@ class OwnSubject(Subject):
     has_weights = True
     is_built_in = False
     label_holder = None
+    schema = None
 
     @property
     def names(self) -> list[str]:
