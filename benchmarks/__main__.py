@@ -24,6 +24,7 @@ NAMES = (
     "resume",
     "memory",
     "scaling",
+    "readers",
     "leakage",
     "fourier",
     "inference",

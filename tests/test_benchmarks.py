@@ -175,6 +175,13 @@ def test_scaling(tiny, processes, tmp_path):
     assert [(row["time_ratio"], row["memory_ratio"]) for row in rows] == [(1, 1), (9.5, 2)]
 
 
+def test_readers(tiny):
+    module = tiny("readers", ROWS=60, WORKBOOK_ROWS=60)
+    rows = module.run()
+    assert [row["file"] for row in rows] == list(module.WRITERS)
+    assert all(row["seconds_at_ten_times"] > 0 for row in rows)
+
+
 def test_leakage(tiny, tmp_path):
     module = tiny("leakage", IMAGES=4, BATCH_SIZE=2, CAFE_EPOCHS=1)
     table = pd.DataFrame(module.run())

@@ -171,6 +171,14 @@ def test_a_clip_that_a_user_states_today_stands():
     assert upgrade_config(old | {"config_version": CONFIG_VERSION})["threat"]["clip"] is True
 
 
+def test_an_old_config_of_all_label_attacks_gains_the_later_ones_and_a_picked_list_does_not():
+    today = compose(["study=inference"])[0]["label_attack"]
+    former = {name: attack for name, attack in today.items() if name not in ("pursuit", "mixture")}
+    picked = stored_config(SECOND / "inference")
+    assert upgrade_config(picked | {"label_attack": former})["label_attack"] == today
+    assert list(upgrade_config(picked)["label_attack"]) == ["norm", "direction"]
+
+
 def test_an_export_loads_and_its_evidence_replays():
     model = load_model(SECOND / "evasion")
     replayed = replay(SECOND / "evasion", model.bottoms, model.top)

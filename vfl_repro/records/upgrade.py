@@ -1,7 +1,7 @@
 """What older releases stored, lifted to today's form once, on loading.
 
 The rest of the package knows only today's formats, and only this module reads a note's words.
-Exports and evidence have had one format so far, so they need nothing.
+Evidence has had one format so far, so it needs nothing.
 """
 
 import copy
@@ -96,6 +96,27 @@ MOVED = {
     for former in formers
 }
 
+# Alone, the label attacks that were once the default miss leaks that the later ones find.
+FORMER_LABEL_ATTACKS = {
+    "norm",
+    "direction",
+    "clusters",
+    "axes",
+    "norm_across",
+    "direction_across",
+    "clusters_across",
+    "weighted_clusters_across",
+    "axes_across",
+    "sign",
+    "embeddings",
+    "embedding_clusters",
+    "completion",
+}
+LATER_LABEL_ATTACKS = {
+    "pursuit": {"_target_": "vfl_repro.inference.Pursuit"},
+    "mixture": {"_target_": "vfl_repro.inference.Mixture"},
+}
+
 UNLISTED_TEXT_COLUMNS = ["clients", "name", "holds"]  # in records that do not list theirs
 DEFAULT_QUERIES = 2000
 WORDS_OF_KINDS = {
@@ -130,6 +151,9 @@ def upgrade_config(config: Config, overrides: Iterable[str] = ()) -> Config:
             "This config is from a release that assumed a clip for your own model. None is "
             "assumed now. If your server clips, add threat.clip=true."
         )
+    label_attacks = _section(config, "label_attack")
+    if "config_version" not in config and label_attacks.keys() >= FORMER_LABEL_ATTACKS:
+        label_attacks.update(copy.deepcopy(LATER_LABEL_ATTACKS))
     return config | {"config_version": CONFIG_VERSION}
 
 
