@@ -54,23 +54,6 @@ OWN_FILES = {
 }
 # Only torch can tell whether a device works, and the others are not settings of a study.
 NOT_TRIED = {"device", "config_version", "data_root", "study", "protocol", "figure", "scale"}
-# The keys that are not yet checked in time. Never add one.
-OVERLOOKED = {
-    "logger=wandb logger.entity",
-    "logger=wandb logger.project",
-    "model=own model.weights",
-    "study=audit export",
-    "study=dashboard entity",
-    "study=dashboard project",
-    "study=evasion evidence",
-    "study=evasion export",
-    "study=inference party",
-    "study=leakage dataset.samples",
-    "study=paper jobs",
-    "study=paper launcher",
-    "study=paper overrides",
-    "study=paper redraw",
-}
 
 
 class TooLate(BaseException):
@@ -158,7 +141,7 @@ def fault(config, path):
 def test_a_wrong_value_is_refused_before_torch_loads(tmp_path):
     subprocess.run([sys.executable, __file__], cwd=tmp_path, check=True)
     faults = json.loads((tmp_path / "faults.json").read_text())
-    assert {key: found for key, found in faults.items() if found and key not in OVERLOOKED} == {}
+    assert {key: found for key, found in faults.items() if found} == {}
     assert {"model=small model.epochs", "study=audit threat.beta"} <= set(faults)
 
 

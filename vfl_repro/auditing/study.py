@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -16,6 +17,7 @@ from vfl_repro.inference.study import FEATURES, LABELS
 from vfl_repro.leakage.study import GRADIENTS
 from vfl_repro.records.declaration import Check, Context, Study, built_in_checks
 from vfl_repro.records.record import Record
+from vfl_repro.support.files import destination
 from vfl_repro.support.settings import Positive, Seed
 
 if TYPE_CHECKING:
@@ -56,6 +58,7 @@ class AuditStudy(Study):
     def __post_init__(self) -> None:
         super().__post_init__()
         read_threat(self.threat)
+        destination("export", self.export, Path())
         if not self.chosen:
             raise UserError(f"checks names nothing. Use any of: {', '.join(built_in_checks())}.")
         _ = self.requirements

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from vfl_repro.bandits import Arms
@@ -125,6 +126,8 @@ class EvasionStudy(RoundSettings, Study):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for kind in FILES:
+            destination(kind, getattr(self, kind), Path())
         if isinstance(self.threat, Mapping):
             object.__setattr__(self, "threat", from_keys(Threat, self.threat, "threat"))
 

@@ -16,7 +16,7 @@ from vfl_repro.records.declaration import (
     Study,
 )
 from vfl_repro.records.record import Record
-from vfl_repro.support.settings import Count, Seed
+from vfl_repro.support.settings import Count, Name, Seed
 
 if TYPE_CHECKING:
     from vfl_repro.federation.check import Examination, Finding
@@ -155,7 +155,7 @@ class InferenceStudy(Study):
     audit_checks = (LABELS, FEATURES)
 
     secret: Literal["labels", "features"] = "labels"
-    party: Any = 1
+    party: Name = 1
     label_attack: Any = None
     feature_attack: Any = None
     defense: Any = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,7 +10,7 @@ from pydantic import Field
 from vfl_repro.errors import UserError
 from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.settings import OwnArchitectureSettings as OwnArchitectureSettings
-from vfl_repro.support.settings import Settings
+from vfl_repro.support.settings import Name, Settings
 
 PAPER_TASKS = ("credit", "real_sim", "fashion_mnist", "cifar10", "caltech7", "imdb")
 
@@ -64,5 +65,5 @@ class OwnModelSettings(Settings):
     group = "model"
 
     network: Any
-    weights: Any
+    weights: Name | Path
     outputs: Outputs = "logits"

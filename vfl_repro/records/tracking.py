@@ -11,7 +11,7 @@ from typing import Any, Literal
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import Record, plain
 from vfl_repro.support.keys import names_run
-from vfl_repro.support.settings import checked
+from vfl_repro.support.settings import Name, checked
 
 MAX_TABLE_ROWS = 10_000
 MAX_VALUE_LENGTH = 24
@@ -57,7 +57,10 @@ class WandbTracker(Tracker):
     ) -> None:
         self.private_rows = checked("logger.private_rows", private_rows, bool)
         self.mode = checked("logger.mode", mode, Literal["offline", "online"])
-        self._options: dict[str, Any] = {"project": str(project), "entity": entity}
+        self._options: dict[str, Any] = {
+            "project": str(checked("logger.project", project, Name)),
+            "entity": checked("logger.entity", entity, Name | None),
+        }
         self._run: Any = None
         self._broken = False
         self._cleanup = ExitStack()

@@ -8,12 +8,12 @@ from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.tracking import wandb_environment
 from vfl_repro.studies.job import Job, study_class
 from vfl_repro.support.files import write_text
-from vfl_repro.support.settings import checked
+from vfl_repro.support.settings import Name, checked
 
 
 def run(job: Job) -> None:
-    entity = job.config["entity"]
-    project = str(job.config["project"])
+    entity = checked("entity", job.config["entity"], Name | None)
+    project = str(checked("project", job.config["project"], Name))
     save = checked("save", job.config["save"], bool)
     targets = checked("studies", job.config.get("studies"), Sequence[str])
     own = [study_class({"_target_": target}) for target in targets]

@@ -60,7 +60,11 @@ class Job:
         study = self._study_without_parts()
         for key, node in self.config.items():
             _check_settings(key, node)
-        if "dataset" in self.config and not self.declaration.takes_images:
+        if "dataset" not in self.config:
+            return
+        if self.declaration.takes_images:
+            self._dataset()  # how it is loaded depends on the model, which needs torch
+        else:
             study.check_data(self.data())
 
     def study(self) -> Study:

@@ -19,6 +19,7 @@ Seed = Annotated[int, Field(ge=0, le=2**32)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
+Name = str | int  # Hydra reads a name made of digits as a number
 
 # Without strict, pydantic takes True and "5" for integers.
 RULES = ConfigDict(strict=True, allow_inf_nan=False)
@@ -101,7 +102,8 @@ def _message(key: str, value: Any, schema: dict[str, Any]) -> str:
         choices = [str(choice) for option in options for choice in option["enum"]]
         hint = did_you_mean(str(value), choices)
         return f"{key}={value} is not known. Use one of: {', '.join(choices)}.{hint}"
-    return f"{key}={value} is not valid. Use {' or '.join(map(_in_words, options))}."
+    kinds = dict.fromkeys(map(_in_words, options))
+    return f"{key}={value} is not valid. Use {' or '.join(kinds)}."
 
 
 def _options(schema: dict[str, Any]) -> list[dict[str, Any]]:

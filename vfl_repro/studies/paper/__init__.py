@@ -21,7 +21,7 @@ from vfl_repro.studies.job import Job
 from vfl_repro.studies.paper import figure_plan
 from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
 from vfl_repro.support.files import write_text
-from vfl_repro.support.settings import checked
+from vfl_repro.support.settings import Name, checked
 
 # How figures name the options of config groups.
 NAMES = {
@@ -42,6 +42,9 @@ NAMES = {
 
 def run(job: Job) -> None:
     config = job.config
+    for key in ("jobs", "launcher", "overrides"):
+        checked(key, config[key], Name)
+    checked("redraw", config["redraw"], Name | None)
     specs = figure_specs(config["figure"])
     user = _job_overrides(job)
     launcher = figure_plan.spelt(figure_plan.parse(str(config["launcher"])))
