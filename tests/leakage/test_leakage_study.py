@@ -3,9 +3,15 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torch import nn
 
+from vfl_repro import audit_federation
 from vfl_repro.errors import UserError
+from vfl_repro.leakage.defenses import ClippedNoise
+from vfl_repro.leakage.solve import Solve
+from vfl_repro.records.doubts import NO_SIGNAL, doubts_of
 from vfl_repro.records.record import read_record
 
 SMALL = ("study=leakage", "images=8", "batch_size=4", "model.channels=[16,64]", "plots=false")
@@ -56,6 +62,49 @@ def test_a_trained_model_is_cached_by_all_that_it_depends_on(run, empty_home, mo
     assert stored_after() == 1
     assert stored_after("batch_size=4", "labels_given=true") == 1
     assert stored_after("defense=pruning") == 2
+
+
+@pytest.mark.parametrize("obstacle", ["defense=clipped_noise defense.sigma=1", "rounds=2"])
+def test_where_solve_fails_its_scores_are_withheld(run, obstacle):
+    record = run(*SMALL, "inversion.steps=1", *obstacle.split())
+    (doubt,) = doubts_of(record)
+    assert doubt.kind == NO_SIGNAL
+    assert [record.metrics[name] for name in ("psnr", "psnr_min", "exact_share")] == [None] * 3
+    assert record.metrics["attack_psnr"] == pytest.approx(record.tables["images"]["psnr"].mean())
+    assert record.metrics["attack_psnr"] < 20
+
+
+def test_a_baseline_keeps_its_low_score(run):
+    record = run(*SMALL, "inversion=dlg", "inversion.steps=1")
+    assert record.metrics["psnr"] == record.metrics["attack_psnr"] < 20
+    assert [(doubt.kind, doubt.metrics) for doubt in doubts_of(record)] == [(NO_SIGNAL, ())]
+
+
+@pytest.mark.parametrize("obstacle", ["noise", "no linear layer"])
+def test_the_audit_does_not_pass_gradients_on_which_its_attack_failed(monkeypatch, obstacle):
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    monkeypatch.setattr("vfl_repro.leakage.checks.Solve", lambda: Solve(steps=1))
+    torch.manual_seed(0)
+    rows = np.random.default_rng(0).normal(size=(240, 6))
+    labels = np.arange(240) % 2
+    pooled = nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 2, 1), nn.AdaptiveAvgPool1d(1))
+    is_noisy = obstacle == "noise"
+    record = audit_federation(
+        [nn.Linear(6, 2) if is_noisy else pooled],
+        nn.Identity(),
+        [rows[:40]],
+        labels[:40],
+        training_features=[rows[40:]],
+        training_labels=labels[40:],
+        defense=ClippedNoise(sigma=10) if is_noisy else None,
+        checks=["gradients"],
+        fixes=False,
+        require={"cell_accuracy": "<0.99"},
+    )
+    assert record.tables["findings"].set_index("id").loc["gradients", "status"] == "not tested"
+    assert NO_SIGNAL in [doubt.kind for doubt in doubts_of(record)]
+    assert record.metrics["cell_accuracy"] is None
+    assert record.metrics["passed"] is False
 
 
 def test_a_batch_larger_than_the_images_is_refused_without_torch():

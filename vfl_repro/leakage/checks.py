@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 
 from vfl_repro.analysis.statistics import exact_share
-from vfl_repro.errors import UserError
 from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_accuracy
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange
@@ -13,7 +12,8 @@ from vfl_repro.federation.subject import Subject, defenders_seed
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import CHECKED_BATCH, LeakageStudy
 from vfl_repro.records.declaration import Context
-from vfl_repro.records.doubts import BEATEN, Doubt
+from vfl_repro.records.doubts import BEATEN, DOUBT, NO_SIGNAL, Doubt
+from vfl_repro.records.notes import as_note
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import Tracker
 
@@ -24,32 +24,52 @@ def measure_gradients(examination: Examination, party: int) -> Finding:
     record, right = examination.shared("attack", partial(_attack, examination))
     data = examination.subject.data
     rows = min(ROWS, len(data.train))
-    own = record.tables["parties"].iloc[party].to_dict()
-    notes = list(record.details["findings"])
+    scores = record.tables["parties"].iloc[party]
+    found = float(scores.get("attack_cell_accuracy", scores["cell_accuracy"]))
+    baseline = float(scores["baseline_cell_accuracy"])
+    # The record's own doubts are about all the parties together.
+    notes = [note for note in record.details["findings"] if as_note(note).kind != DOUBT]
     defense = examination.defense
     if defense.protects != "gradients" and type(defense) is not TrainingDefense:
         notes.append("It is measured without the defence, which is meant for other messages.")
-    if own["cell_accuracy"] is None or np.isnan(own["cell_accuracy"]):
-        raise UserError(" ".join(["The attack did not apply.", *notes]))
     # The cells of a row fall together, so each row counts as one trial.
-    estimate = exact_share(own["cell_accuracy"] * rows, rows)
-    # Batch norm hides each column's offset, which a server may know from elsewhere.
-    anchored = record.metrics.get("anchored_cell_accuracy") or 0
-    doubts = []
-    if anchored > estimate.value + NOTABLE:
-        text = f"A server that knew the columns' offsets would recover {anchored:.0%} of the cells."
-        doubts.append(Doubt(BEATEN, text, ["cell_accuracy", "exact_share"], anchored))
+    estimate = exact_share(found * rows, rows)
     return Finding(
         metric="cell_accuracy",
         **estimate._asdict(),
-        baseline=own["baseline_cell_accuracy"],
+        baseline=baseline,
         samples=rows,
-        metrics=own | {"exact_share": record.metrics.get("exact_share")},
-        doubts=doubts,
+        metrics={"baseline_cell_accuracy": baseline, "exact_share": record.metrics["exact_share"]},
+        doubts=_doubts(record, found),
         accuracy=right.mean(),
         balanced_accuracy=balanced_accuracy(right, data.test.labels),
         notes=notes,
     )
+
+
+def _doubts(record: Record, found: float) -> list[Doubt]:
+    """Why a server may recover more than the share of a party's cells that was `found`."""
+    metrics = record.metrics
+    if metrics["exact_share"] == 1:
+        return []
+    touched = ["cell_accuracy", "exact_share"]
+    if found > 1 - NOTABLE:
+        touched.remove("cell_accuracy")  # it cannot be notably higher
+    anchored = metrics.get("anchored_cell_accuracy") or 0
+    if anchored > found + NOTABLE:
+        text = f"A server that knew the columns' offsets would recover {anchored:.0%} of the cells."
+        return [Doubt(BEATEN, text, touched, anchored)]
+    if not record.details["conclusive"]:
+        text = (
+            f"The attack recovers {found:.0%} of the cells, but cannot confirm its rows. A better "
+            "attack, or a server that watches for longer, may recover more."
+        )
+        return [Doubt(NO_SIGNAL, text, touched)]
+    if metrics["hidden_offsets"]:
+        text = "A server that knew the offsets that batch norm hides would come nearer still."
+        # If there is an anchored share of cells, it has just shown that theirs stands.
+        return [Doubt(BEATEN, text, ["exact_share"] if anchored else touched)]
+    return []
 
 
 def _attack(examination: Examination) -> tuple[Record, np.ndarray]:

@@ -13,14 +13,16 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from vfl_repro.leakage.defenses import GradientDefense
+from vfl_repro.federation.check import NOTABLE
 from vfl_repro.leakage.inversion import Inversion, Recovery, require_finite
 from vfl_repro.leakage.population import Population
 from vfl_repro.leakage.sample import Labelled
 from vfl_repro.leakage.scores import SHOWN, pairing, pictures, psnr, score_images, summarise
 from vfl_repro.leakage.server import Knowledge
+from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.trial import Trial
 from vfl_repro.leakage.workers import Workers
+from vfl_repro.records.doubts import BEATEN, NO_SIGNAL, Doubt, withhold
 from vfl_repro.records.record import Record
 from vfl_repro.support.randomness import torch_stream
 
@@ -32,11 +34,9 @@ RECOGNISABLE_DB = 20.0
 # What is withheld of an attack that failed.
 SCORES = (
     "cell_accuracy",
-    "anchored_cell_accuracy",
     "row_accuracy",
     "exact_share",
     "psnr",
-    "anchored_psnr",
     "psnr_min",
     "psnr_paper",
     "ssim",
@@ -281,41 +281,71 @@ def _baseline_guesses(population: Population, known: Tensor) -> list[Tensor]:
     return list(known[chosen].view(BASELINE_DRAWS, -1, *population.shape))
 
 
-def withhold(record: Record, defense: GradientDefense) -> list[str]:
-    """Take out low scores that only show that `solve` failed, and return the note that says so.
+def withhold_failure(record: Record, inversion: Inversion) -> None:
+    """Keep the low scores of a failed attack from reading as safety.
 
-    A baseline's failure is the measurement, and so is one against a defence, if the attack applies.
+    `solve` stands for what a server can do, so its scores are withheld. Whoever picks another
+    inversion asks what that one gets. Either way the main score stays, as `attack_SCORE`.
     """
+    score = "psnr" if "psnr" in record.metrics else "cell_accuracy"
+    record.metrics[f"attack_{score}"] = record.metrics[score]
+    if not isinstance(inversion, Solve):
+        if _is_low(record, score):
+            caution = "A low score shows that this attack failed, and is no sign of safety."
+            withhold(record, [Doubt(NO_SIGNAL, caution)])
+        return
+
+    doubts = _doubts_on(record, score)
+    if any(doubt.kind == NO_SIGNAL for doubt in doubts):
+        record.details["conclusive"] = False
+    if "parties" in record.tables and (doubts or not record.details["conclusive"]):
+        _withhold_low_parties(record.tables["parties"])
+    withhold(record, doubts)
+
+
+def _doubts_on(record: Record, score: str) -> list[Doubt]:
     metrics = record.metrics
-    if "psnr" in metrics:
-        score = "psnr"
-        bar = RECOGNISABLE_DB
-        reached = f"{metrics[score]:.1f} dB"
-    else:
-        score = "cell_accuracy"
-        bar = _halfway_to_all(metrics["baseline_cell_accuracy"])
-        reached = f"{metrics[score]:.0%} of the cells"
-    is_low = max(metrics[score], metrics.get(f"anchored_{score}", 0)) < bar
+    reached = _in_words(score, metrics[score])
+    anchored = f"anchored_{score}"
+    if not _is_low(record, score):
+        peer = metrics.get(f"peer_{score}", 0)
+        if peer <= metrics[score] + NOTABLE:
+            return []
+        text = f"The attack reached {reached}, but TabLeak's method {_in_words(score, peer)}."
+        return [Doubt(BEATEN, text, SCORES, peer)]
+    if anchored in metrics and not _is_low(record, anchored):
+        text = (
+            f"The attack reached only {reached}, but a server that knew the offsets that batch "
+            f"norm hides would reach {_in_words(score, metrics[anchored])}."
+        )
+        return [Doubt(BEATEN, text, SCORES, metrics[anchored])]
+    touched = [*SCORES, anchored]
+    if metrics.get("label_accuracy") != 1:
+        touched.append("label_accuracy")
+    text = (
+        f"Not measured: the attack failed, and reached only {reached}. That is no sign of safety, "
+        "since a better attack, or a server that watches for longer, may recover more."
+    )
+    return [Doubt(NO_SIGNAL, text, touched)]
 
-    took_general_route = "usable_layers" in metrics
-    is_defended = defense.changes_gradients or defense.hides_indices
-    if not took_general_route or (is_defended and metrics["usable_layers"] > 0):
-        caution = "A low score shows that this attack failed, and is no sign of safety."
-        return [caution] if is_low else []
 
-    parties = record.tables.get("parties")
-    if parties is not None and (is_low or not metrics["explained"]):
-        found = parties["cell_accuracy"]
-        bars = _halfway_to_all(parties["baseline_cell_accuracy"])
-        parties["cell_accuracy"] = found.where(found >= bars)
-    if not is_low:
-        return []
-    metrics |= {name: None for name in SCORES if name in metrics}
-    record.details["conclusive"] = False
-    return [
-        f"Not measured: the attack failed on this model and reached only {reached}. That is no "
-        "sign of safety, so no score is given."
-    ]
+def _is_low(record: Record, metric: str) -> bool:
+    if metric.endswith("psnr"):
+        return record.metrics[metric] < RECOGNISABLE_DB
+    return record.metrics[metric] < _halfway_to_all(record.metrics["baseline_cell_accuracy"])
+
+
+def _in_words(score: str, value: float) -> str:
+    return f"{value:.1f} dB" if score == "psnr" else f"{value:.0%} of the cells"
+
+
+def _withhold_low_parties(parties: pd.DataFrame) -> None:
+    """The attack may have failed on some clients alone."""
+    found = parties["cell_accuracy"]
+    is_low = found < _halfway_to_all(parties["baseline_cell_accuracy"])
+    if is_low.any():
+        parties["attack_cell_accuracy"] = found
+        parties["cell_accuracy"] = found.mask(is_low)
 
 
 def _halfway_to_all(baseline: float) -> float:

@@ -15,7 +15,7 @@ from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.layouts import Layout, Vertical
 from vfl_repro.leakage.privacy import Privacy, privacy
-from vfl_repro.leakage.results import TableResults, withhold
+from vfl_repro.leakage.results import TableResults, withhold_failure
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.sources import LeakageSource, ShareSource, TileSource
 from vfl_repro.leakage.study import MAX_ROUNDS, LeakageStudy
@@ -65,9 +65,10 @@ class LeakageRun:
             record = self.source.results.record(trial, recovery, peer)
             record.metrics |= self._accuracies(model.eval())
         record.metrics |= guarantee
-        findings = [*withhold(record, self.defense), *recovery.findings]
-        record.details["findings"] = findings
-        record.notes = [*findings, *terms]
+        record.notes = list(recovery.findings)
+        withhold_failure(record, self.inversion)
+        record.details["findings"] = list(record.notes)
+        record.notes += terms
         if self.source.side_knowledge:
             record.details["side_knowledge"] = self.source.side_knowledge
             record.notes.append(self.source.side_knowledge)

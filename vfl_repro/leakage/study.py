@@ -47,6 +47,7 @@ METRICS = (
         compared=True,
     ),
     Metric("peer_cell_accuracy", "The same by TabLeak's method", compared=True),
+    Metric("attack_cell_accuracy", "The same by this attack, even if it failed", worse="higher"),
     Metric("row_accuracy", "Share of rows with every cell right", worse="higher"),
     Metric(
         "psnr",
@@ -58,6 +59,12 @@ METRICS = (
     ),
     Metric("anchored_psnr", "The same if the server knew the pixels' offsets (dB)", at_most=None),
     Metric("baseline_psnr", "The same for the mean image (dB)", at_most=None),
+    Metric(
+        "attack_psnr",
+        "The same by this attack, even if it failed (dB)",
+        worse="higher",
+        at_most=None,
+    ),
     Metric("psnr_min", "Worst PSNR (dB)", worse="higher", compared=True, at_most=None),
     Metric("psnr_paper", "Mean PSNR in the CAFE paper's form (dB)", worse="higher", at_most=None),
     Metric("ssim", "Mean SSIM", worse="higher"),
