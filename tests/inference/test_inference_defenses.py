@@ -104,13 +104,23 @@ def test_randomised_response_has_the_odds_that_it_claims(make_data):
     assert np.log(counts[2] / counts[[0, 1, 3]]) == pytest.approx(1.5, abs=0.03)
 
 
-def test_label_dp_holds_the_leak_to_its_bound_and_the_model_still_learns(measure):
-    metrics = measure("labels", LabelDP(1)).metrics
+def test_label_dp_holds_the_leak_to_its_bound_and_the_model_still_learns(measure, make_data):
+    # The gradients also carry what other clients' features tell, so here those tell nothing.
+    unrelated = make_data()
+    np.random.default_rng(0).shuffle(unrelated.train.labels)
+    metrics = measure("labels", LabelDP(1), data=unrelated).metrics
     assert metrics["epsilon"] == 1
-    assert metrics["leak_auc"] == pytest.approx(math.e / (1 + math.e), abs=0.06)
-    assert metrics["test_auc"] > 0.8
+    assert metrics["attack_auc"] == pytest.approx(math.e / (1 + math.e), abs=0.06)
+    assert measure("labels", LabelDP(1), ["norm"]).metrics["test_auc"] > 0.8
 
 
+@pytest.fixture
+def same_noise(monkeypatch):
+    """For comparing trainings on different rows, each of which would get noise of its own."""
+    monkeypatch.setattr("vfl_repro.inference.trial.noise_seed", lambda *_: 0)
+
+
+@pytest.mark.usefixtures("same_noise")
 def test_under_label_dp_no_true_label_reaches_the_training_or_the_choice_of_epoch(make_data):
     class Fixed(LabelDP):
         def protect_labels(self, labels, generator):
@@ -241,6 +251,7 @@ def test_compression_acts_on_the_secrets_message():
         assert (torch.autograd.grad(up.sum(), values)[0] == 1).all()
 
 
+@pytest.mark.usefixtures("same_noise")
 def test_epsilon_covers_every_release_and_needs_a_frozen_bottom(measure, make_data):
     attacks, model = {"decoder": Decoder(0)}, SmallModel(epochs=3)
     trained = measure("features", EmbeddingNoise(sigma=4), attacks, model=model)

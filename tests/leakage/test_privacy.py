@@ -58,12 +58,30 @@ def test_the_noise_is_sigma_clips_on_the_sum(workers):
 
 def test_epsilon_counts_every_release_and_no_gain_from_sampling(workers):
     side = workers(defense=SampleClipping(sigma=20))
-    metrics, (terms,) = privacy(side, [(side.setting, 30), (side.setting, 45)])
+    metrics, (terms, public) = privacy(side, [(side.setting, 30), (side.setting, 45)])
     # 25 Gaussian releases of sensitivity 2 and spread 20 are one with μ = 0.5.
     tight = 1.99
     classic = 0.5**2 / 2 + 0.5 * math.sqrt(2 * math.log(1e5))
     assert tight < metrics["epsilon"] < classic
     assert "25 batches" in terms
+    assert "the split" in public
+
+
+def test_the_noise_follows_from_the_images_and_not_from_the_seed_alone(workers, photos):
+    def noise(defense, images):
+        side = workers(images=images, defense=defense)
+        return flat(side.respond(0)[0].gradients.values())
+
+    images = photos(12, 8, 16)
+    other = images.clone()
+    other[0, 0, 0, 0] ^= 1
+    private = SampleClipping(sigma=100)
+    assert noise(private, images).equal(noise(private, images.clone()))
+    pair = torch.stack([noise(private, images), noise(private, other)])
+    assert abs(pair.corrcoef()[0, 1]) < 0.02
+    # A defence without an ε keeps the noise of its seed.
+    plain = ClippedNoise(sigma=100)
+    torch.testing.assert_close(noise(plain, images), noise(plain, other), atol=0.01, rtol=0)
 
 
 def test_a_filled_up_batch_releases_a_sample_twice(workers):

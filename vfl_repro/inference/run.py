@@ -1,6 +1,5 @@
 """One measurement from start to record. The command and the Python call both end up here."""
 
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.check import NOTABLE, WIDEST
 from vfl_repro.federation.defense import TrainingDefense, defense_for
+from vfl_repro.federation.privacy import Privacy, privacy_of_a_person, starts_fresh
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.features import leak as features
 from vfl_repro.inference.features.attacks import Decoder, Inversion, UnSplit
@@ -165,7 +165,7 @@ class Inference:
             seconds = {"training_seconds": trial.seconds}
             seconds["attack_seconds"] = time.perf_counter() - started
             utility, cautions = _utility(trial)
-        privacy, terms = self._privacy(trial.defense, model)
+        privacy, terms = self._privacy(trial.defense, model, data)
         leak.by_epoch.insert(0, "round", leak.by_epoch["epoch"] * trial.rounds_per_epoch)
         findings = [*leak.notes, *cautions, *terms]
         about = {"secret": self.secret, "party": data.clients[party].name, "findings": findings}
@@ -194,21 +194,17 @@ class Inference:
             withhold(record, _doubts_on_labels(record, kinds, counts))
 
     def _privacy(
-        self, defense: TrainingDefense, model: TrainedModel
-    ) -> tuple[dict[str, float | None], list[str]]:
+        self, defense: TrainingDefense, model: TrainedModel, data: VerticalData
+    ) -> Privacy:
         notes = list(defense.notes)
         if defense.protects not in (None, self.secret):
             notes.append(
                 f"This defence is meant for the {defense.protects}, not the {self.secret}."
             )
         elif guarantee := defense.guarantee():
-            if guarantee.epsilon is not None and getattr(model, "kept", None):
-                notes.append("There is no ε: weights that stay may have learnt from these rows.")
-            elif guarantee.epsilon is not None and math.isfinite(guarantee.epsilon):
-                metrics = {"epsilon": guarantee.epsilon, "delta": guarantee.delta}
-                return {**metrics}, [*notes, guarantee.terms]
-            else:
-                notes.append(guarantee.terms)
+            fresh_weights = starts_fresh(model, lambda: model.build(data))
+            metrics, terms = privacy_of_a_person(guarantee, data.largest_group, fresh_weights)
+            return metrics, [*notes, *terms]
         return {"epsilon": None}, notes
 
 

@@ -16,6 +16,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import batch_count, embed, in_order, take
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange, Listener, Message
+from vfl_repro.federation.privacy import noise_seed
 from vfl_repro.federation.subject import defenders_seed
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.cache import digest
@@ -138,7 +139,8 @@ class Trial:
         self.tape = tapes[0]
         self._curves = curves
         numbering = torch.from_numpy(np.argsort(self.rows))
-        self._exchange = Exchange([self.defense], tapes, defenders_seed(seed), numbering)
+        noise = noise_seed(self.defense, defenders_seed(seed), data.train)
+        self._exchange = Exchange([self.defense], tapes, noise, numbering)
         self._tapes = {tape.party: tape for tape in tapes}
         started = time.perf_counter()
         self.federation = model.federation(data, device, self._exchange, checkpoint)

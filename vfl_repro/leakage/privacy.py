@@ -1,6 +1,5 @@
 """Clipping each sample's gradient and adding noise (Abadi et al. 2016), and the ε that it earns."""
 
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,10 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.federation.defense import Gradients
+from vfl_repro.federation.defense import Gradients, Guarantee
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import is_patched
-from vfl_repro.federation.privacy import gaussian_epsilon, keeps_samples_apart
+from vfl_repro.federation.privacy import (
+    GaussianGuarantee,
+    Privacy,
+    keeps_samples_apart,
+    no_epsilon,
+    privacy_of_a_person,
+)
 from vfl_repro.leakage.defenses import ClippedNoise, GradientDefense, with_noise
 from vfl_repro.leakage.network import is_plain_convolution, trainable
 from vfl_repro.leakage.server import Setting
@@ -24,9 +29,6 @@ from vfl_repro.records.notes import Note
 WEIGHTED = (nn.Linear, nn.Conv2d, FourierConv)
 PLAIN = (nn.Sequential, nn.Identity, nn.Flatten, nn.MaxPool2d, nn.ReLU, nn.Sigmoid, nn.Tanh)
 PROBE_SAMPLES = 8
-
-# A record's metrics and notes.
-Privacy = tuple[dict[str, float | None], list[str]]
 
 
 class SampleClipping(SampleClippingSettings, GradientDefense):
@@ -68,46 +70,45 @@ class SampleClipping(SampleClippingSettings, GradientDefense):
         }
         return sent, losses.mean()
 
+    def guarantee(self, releases: int = 1) -> Guarantee:
+        """For a sample in so many batches, if samples do not interact."""
+        if not self.sigma:
+            return Guarantee(None, "There is no ε: no noise is added.")
+        holds = f"ε holds with δ={self.delta:g} for one sample, over the"
+        limits = (
+            "Each further round adds to it. It does not cover the embeddings at the cut layer, or "
+            "what the server is given: its side knowledge, and with labels_given the labels."
+        )
+        terms = Note(
+            f"{holds} {releases:,} batches that hold it at most. {limits}",
+            caption=f"{holds} batches that hold it. {limits}",
+        )
+        return GaussianGuarantee.of(
+            terms, sigma=self.sigma, releases=releases, delta=self.delta, summed=True
+        )
+
 
 def privacy(
-    workers: Workers, played: Sequence[tuple[Setting, int]], fresh_weights: bool = True
+    workers: Workers,
+    played: Sequence[tuple[Setting, int]],
+    fresh_weights: bool = True,
+    largest_group: int = 1,
 ) -> Privacy:
     """The record's metrics and notes. `played` has each training's setting and number of rounds."""
     defense = workers.defense
     if isinstance(defense, ClippedNoise):
-        return _no_epsilon("the batch is clipped, and not each sample. Use defense=sample_clipping")
+        return no_epsilon("the batch is clipped, and not each sample. Use defense=sample_clipping")
     if not isinstance(defense, SampleClipping):
         return {"epsilon": None}, []
     if type(defense) is not SampleClipping:
-        return _no_epsilon("a subclass of the defence may send something else")
-    if not defense.sigma:
-        return _no_epsilon("no noise is added")
+        return no_epsilon("a subclass of the defence may send something else")
     if not _keeps_samples_apart(workers):
-        return _no_epsilon(
+        return no_epsilon(
             "a sample changes other samples' gradients, as through batch norm in training mode. "
             "batch_statistics=false stops that"
         )
-    if not fresh_weights:
-        return _no_epsilon("the model's weights may have learnt from these samples")
     releases = sum(most_releases(setting, rounds) for setting, rounds in played)
-    epsilon = gaussian_epsilon(defense.sigma, releases, defense.delta)
-    if not math.isfinite(epsilon):
-        return _no_epsilon("the noise is too small")
-    public = "the labels, " if workers.setting.labels_given else ""
-    holds = f"ε holds with δ={defense.delta:g} for one sample, over the"
-    limits = (
-        f"Each further round adds to it. It takes {public}the batches' indices and the features' "
-        "scaling as public, and does not cover the embeddings at the cut layer."
-    )
-    terms = Note(
-        f"{holds} {releases:,} batches that hold it at most. {limits}",
-        caption=f"{holds} batches that hold it. {limits}",
-    )
-    return {"epsilon": epsilon, "delta": defense.delta}, [terms]
-
-
-def _no_epsilon(reason: str) -> Privacy:
-    return {"epsilon": None}, [f"There is no ε: {reason}."]
+    return privacy_of_a_person(defense.guarantee(releases), largest_group, fresh_weights)
 
 
 def most_releases(setting: Setting, rounds: int) -> int:

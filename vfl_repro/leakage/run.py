@@ -10,11 +10,12 @@ from torch import nn
 
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import safe_copy
+from vfl_repro.federation.privacy import Privacy, claims_guarantee
 from vfl_repro.federation.subject import ImageSubject, Subject
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion, Recovery
 from vfl_repro.leakage.layouts import Layout, Vertical
-from vfl_repro.leakage.privacy import Privacy, privacy
+from vfl_repro.leakage.privacy import privacy
 from vfl_repro.leakage.results import TableResults, withhold_failure
 from vfl_repro.leakage.server import Setting
 from vfl_repro.leakage.sources import LeakageSource, ShareSource, TileSource
@@ -128,7 +129,8 @@ class LeakageRun:
         if rounds := self.study.trained_rounds:
             _, labels = self.source.training(rounds)
             played.append((training_setting(setting, len(labels)), rounds))
-        return privacy(trial.workers, played, self.source.has_fresh_weights)
+        fresh_weights = claims_guarantee(self.defense) and self.source.starts_fresh()
+        return privacy(trial.workers, played, fresh_weights, self.source.largest_group)
 
     def _accuracies(self, attacked: Federation) -> dict[str, float]:
         test = self.source.test

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 
 import torch
+from torch import nn
 
 from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import safe_copy
+from vfl_repro.federation.privacy import starts_fresh
 from vfl_repro.federation.subject import ImageSubject, Subject
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.leakage.cafe import Cafe
@@ -35,7 +37,7 @@ class LeakageSource(ABC):
         test: Those on which accuracy is measured, if the data has any.
         results: Scores a recovery of `private`.
         batch_statistics: Whether batch norm is in training mode.
-        has_fresh_weights: Whether no weight can have learnt from the samples before this run.
+        largest_group: The most training samples that belong together.
         side_knowledge: The sentence that says what the server knows of the population, if anything.
         notes: On the data and the model.
     """
@@ -45,13 +47,17 @@ class LeakageSource(ABC):
     test: Labelled | None
     results: Results
     batch_statistics: bool
-    has_fresh_weights: bool
+    largest_group: int
     side_knowledge: str | None
     notes: list[str]
 
     @abstractmethod
     def model(self) -> Federation:
         """A new copy of the federation as it is before any training of this run."""
+
+    @abstractmethod
+    def starts_fresh(self) -> bool:
+        """Whether that federation cannot have learnt anything from the samples."""
 
     @abstractmethod
     def training(self, rounds: int) -> Labelled:
@@ -66,7 +72,7 @@ class TileSource(LeakageSource):
     """Whole images, which the layout cuts into the tiles that the model is built for."""
 
     batch_statistics = False
-    has_fresh_weights = True
+    largest_group = 1
     side_knowledge = None
 
     def __init__(self, study: LeakageStudy, subject: ImageSubject, layout: Layout) -> None:
@@ -99,6 +105,17 @@ class TileSource(LeakageSource):
     def model(self) -> Federation:
         return build_federation(self._subject.architecture, self.setting).to(self._subject.device)
 
+    def starts_fresh(self) -> bool:
+        architecture = self._subject.architecture
+        setting = self.setting
+
+        def build() -> nn.Module:
+            parts = setting.layout.parts
+            bottoms, top = architecture.networks(setting.part_shape, parts, setting.classes)
+            return nn.ModuleList([*bottoms, top])
+
+        return starts_fresh(architecture, build)
+
     def training(self, rounds: int) -> Labelled:
         return self._sample.train
 
@@ -126,15 +143,15 @@ class ShareSource(LeakageSource):
         self.private = population.training(study.images)
         self.test = population.test()
         self.batch_statistics = study.batch_statistics
+        self.largest_group = subject.data.largest_group
 
         start = subject.starting_point()
+        self._architecture = start if isinstance(start, TrainedModel) else None
         if isinstance(start, TrainedModel):
             with seeded(stream_seed(study.seed, "model")):
                 self._start = start.build(subject.data)
-            self.has_fresh_weights = not getattr(start, "kept", None)
         else:
             self._start = start
-            self.has_fresh_weights = False
         self.notes = [*subject.data.notes, *_model_notes(start, study.trained_rounds)]
 
         self.setting = Setting(
@@ -152,6 +169,12 @@ class ShareSource(LeakageSource):
 
     def model(self) -> Federation:
         return safe_copy(self._start).to(self._device).eval()
+
+    def starts_fresh(self) -> bool:
+        architecture = self._architecture
+        if architecture is None:
+            return False
+        return starts_fresh(architecture, lambda: architecture.build(self._population.data))
 
     def training(self, rounds: int) -> Labelled:
         """No more rows than the rounds can use, since these are held in float64."""

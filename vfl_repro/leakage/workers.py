@@ -8,6 +8,7 @@ from torch import Tensor
 from vfl_repro.errors import UserError
 from vfl_repro.federation.exchange import Batch, Exchange
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.privacy import noise_seed
 from vfl_repro.federation.training import Training
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Diverged, State
@@ -65,7 +66,9 @@ class Workers:
         rate = checked("learning_rate", learning_rate, LearningRate)
         kind = OPTIMIZERS[checked("optimizer", optimizer, OptimizerName)]
         self.optimizer = kind(model.parameters(), lr=rate, fused=True) if rate else None
-        self.training = Training(model, Exchange([self.defense], seed=setting.seed), self.optimizer)
+        private = [stored.detach().cpu().numpy(), self.labels.cpu().numpy()]
+        exchange = Exchange([self.defense], seed=noise_seed(self.defense, setting.seed, private))
+        self.training = Training(model, exchange, self.optimizer)
 
     def batch(self, number: int) -> Tensor:
         """The indices of the images in that round, counted from 0."""

@@ -10,7 +10,7 @@ from vfl_repro.data.types import Features
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.defense import Guarantee, Plan
 from vfl_repro.federation.modules import Federation, TopModel
-from vfl_repro.federation.privacy import gaussian_epsilon, keeps_samples_apart
+from vfl_repro.federation.privacy import GaussianGuarantee, keeps_samples_apart
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
 from vfl_repro.inference.settings import (
     ClientVotesSettings,
@@ -75,13 +75,13 @@ class EmbeddingNoise(EmbeddingNoiseSettings, InferenceDefense):
                 "There is no ε, because a row reaches other rows' embeddings without noise, "
                 "through the bottom's training or its batch norm. defense.frozen=true stops both.",
             )
-        epsilon = gaussian_epsilon(self.sigma, self._releases, self.delta)
         terms = (
             f"ε holds with δ={self.delta:g} for one row's features at one client, over the "
-            f"{self._releases} times that it is sent. Each further prediction adds to it. It takes "
-            "the features' scaling and the bottom's initial weights as public."
+            f"{self._releases} times that it is sent. Each further prediction adds to it."
         )
-        return Guarantee(epsilon, terms, self.delta)
+        return GaussianGuarantee.of(
+            terms, sigma=self.sigma, releases=self._releases, delta=self.delta, summed=False
+        )
 
 
 def _keeps_rows_apart(bottom: nn.Module, share: Features, device: torch.device) -> bool:

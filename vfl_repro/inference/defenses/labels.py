@@ -192,7 +192,7 @@ class LabelDP(LabelDPSettings, InferenceDefense):
         return Guarantee(
             self.epsilon,
             "ε covers each label in all that the clients see, and the choice of the epoch. It does "
-            "not hide what the features tell of the label, and takes initial weights as public.",
+            "not hide what any client's features tell of the label, which the gradients carry.",
         )
 
 
