@@ -12,7 +12,7 @@ from torch import nn
 from vfl_repro import audit_inference
 from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.federation.defense import Guarantee
-from vfl_repro.federation.privacy import privacy_of_a_person, starts_fresh
+from vfl_repro.federation.guarantees import privacy_of_a_person, starts_fresh
 from vfl_repro.federation.subject import defenders_seed
 from vfl_repro.inference import LabelDP, Norm
 from vfl_repro.inference.trial import Trial

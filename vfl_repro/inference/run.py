@@ -14,7 +14,7 @@ from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.check import NOTABLE, WIDEST
 from vfl_repro.federation.defense import TrainingDefense, defense_for
-from vfl_repro.federation.privacy import Privacy, privacy_of_a_person, starts_fresh
+from vfl_repro.federation.guarantees import Privacy, privacy_of_a_person, starts_fresh
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.features import leak as features
 from vfl_repro.inference.features.attacks import Decoder, Inversion, UnSplit

@@ -16,7 +16,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import batch_count, embed, in_order, take
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange, Listener, Message
-from vfl_repro.federation.privacy import noise_seed
+from vfl_repro.federation.guarantees import noise_seed
 from vfl_repro.federation.subject import defenders_seed
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.cache import digest

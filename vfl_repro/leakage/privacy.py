@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.federation.defense import Gradients, Guarantee
-from vfl_repro.federation.modules import Federation
-from vfl_repro.federation.own.copies import is_patched
-from vfl_repro.federation.privacy import (
+from vfl_repro.federation.guarantees import (
     GaussianGuarantee,
     Privacy,
-    keeps_samples_apart,
     no_epsilon,
     privacy_of_a_person,
 )
+from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.own.copies import is_patched
+from vfl_repro.federation.privacy import keeps_samples_apart
 from vfl_repro.leakage.defenses import ClippedNoise, GradientDefense, with_noise
 from vfl_repro.leakage.network import is_plain_convolution, trainable
 from vfl_repro.leakage.server import Setting

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from vfl_repro.federation.guarantees import Privacy, claims_guarantee
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import safe_copy
-from vfl_repro.federation.privacy import Privacy, claims_guarantee
 from vfl_repro.federation.subject import ImageSubject, Subject
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion, Recovery

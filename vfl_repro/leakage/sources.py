@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.guarantees import starts_fresh
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.copies import safe_copy
-from vfl_repro.federation.privacy import starts_fresh
 from vfl_repro.federation.subject import ImageSubject, Subject
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.leakage.cafe import Cafe

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vfl_repro.errors import UserError
 from vfl_repro.federation.exchange import Batch, Exchange
+from vfl_repro.federation.guarantees import noise_seed
 from vfl_repro.federation.modules import Federation
-from vfl_repro.federation.privacy import noise_seed
 from vfl_repro.federation.training import Training
 from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Diverged, State

@@ -9,8 +9,9 @@ from torch import Generator, Tensor, nn
 from vfl_repro.data.types import Features
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.defense import Guarantee, Plan
+from vfl_repro.federation.guarantees import GaussianGuarantee
 from vfl_repro.federation.modules import Federation, TopModel
-from vfl_repro.federation.privacy import GaussianGuarantee, keeps_samples_apart
+from vfl_repro.federation.privacy import keeps_samples_apart
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
 from vfl_repro.inference.settings import (
     ClientVotesSettings,
