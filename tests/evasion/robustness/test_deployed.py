@@ -24,6 +24,11 @@ class Autocast(nn.Sequential):
             return super().forward(rows).float()
 
 
+class Halved(nn.Module):
+    def forward(self, rows):
+        return rows.half()
+
+
 class Noisy(nn.Module):
     def forward(self, rows):
         return rows + 1e-3 * torch.randn_like(rows)
@@ -42,6 +47,7 @@ CHANGES = {
     "a top in half precision": lambda net: net.top.bfloat16(),
     "a bottom in half precision": lambda net: net.bottoms[1].half(),
     "autocast": lambda net: setattr(net, "top", Autocast(*net.top)),
+    "a bottom in half": lambda net: net.bottoms[1].append(Halved()),
     "a random bottom": lambda net: net.bottoms[1].append(Noisy()),
     "answers that depend on the batch": lambda net: net.bottoms[1].append(Centred()),
     "a quantised bottom": quantised,

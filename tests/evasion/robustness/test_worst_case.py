@@ -104,6 +104,15 @@ def test_without_every_arm_there_is_no_robust_accuracy(given):
     assert "No robust_accuracy" in notes(record)
 
 
+def test_with_many_arms_robust_accuracy_must_be_asked_for(monkeypatch):
+    assert audited({}, rounds=15).metrics["robust_accuracy"] is not None
+    monkeypatch.setattr("vfl_repro.evasion.rounds.robustness.FEW_ARMS", 2)
+    record = audited({}, rounds=15)
+    assert record.details["all_arms_measured"]
+    assert record.metrics["robust_accuracy"] is None
+    assert "measure_arms=true" in notes(record)
+
+
 def test_a_targeted_attack_alone_gives_no_robust_accuracy():
     assert audited({"goal": "targeted"}, measure_arms=True).metrics["robust_accuracy"] is None
 

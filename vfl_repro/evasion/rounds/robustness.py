@@ -30,14 +30,15 @@ from vfl_repro.records.notes import HINT, Note
 from vfl_repro.records.record import Record
 
 MAX_PAIRS = 2**27  # of an arm and a sample
+FEW_ARMS = 10  # with more, the worst case would slow a run that did not ask for it
 MULTIPLES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # of the run's own bound, in the bracket
 NOISE_COUNTS = (
     "Against a randomised server every arm and attack is one more draw, so robust_accuracy also "
     "counts the flips of the server's own noise."
 )
 NO_ROBUST_ACCURACY = Note(
-    "No robust_accuracy: it needs an untargeted attack on every sample through every arm. Set "
-    "cross_check=[white_box] or [square], or for an untargeted run measure_arms=true.",
+    "No robust_accuracy: it needs the strongest attacks on every sample through every arm. Set "
+    "cross_check=[square], or for an untargeted run measure_arms=true.",
     HINT,
 )
 
@@ -69,7 +70,8 @@ def add_worst_case(
     certifier = _certifier(record, attacker)
     names = settings.cross_check
     asked = bool(names) or (certifier is not None and settings.measure_arms is not False)
-    complete = asked or (measured and not attacker.threat.targeted)
+    affordable = bool(settings.measure_arms) or attacker.arms.count <= FEW_ARMS
+    complete = asked or (measured and affordable and not attacker.threat.targeted)
     if not complete:
         record.notes.append(NO_ROBUST_ACCURACY)
     if not complete and certifier is None:

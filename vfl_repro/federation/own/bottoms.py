@@ -131,6 +131,8 @@ class OwnClient:
             )
         if not embedding.numel():
             raise UserError(f"{self.what} returns no values. Leave this client out.")
+        if embedding.dtype in HALVES and not bottom.half_type:  # as a function or autocast gives
+            self.found.unsteady.append("a bottom in half precision")
         flat = embedding.reshape(len(rows), -1)
         bottom.shape = tuple((embedding if len(embedding) == len(rows) else flat).shape[1:])
         if len(tensors) > 1:
