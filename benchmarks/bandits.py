@@ -15,7 +15,7 @@ from vfl_repro.bandits.simulation import GaussianArms, simulate
 from vfl_repro.evasion import Server, SignHunter, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.callback import arrivals
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 
 # Plays a bandit with a seed, and gives the true mean of the arm played in each round.
 Play = Callable[[Bandit, int], np.ndarray]
@@ -49,7 +49,7 @@ class Replay:
         threat = Threat("untargeted", corrupt, beta, queries=BUDGET)
         model = f"{SMALL} dataset.clients={CLIENTS} dataset.layout=pixels"
         attacker = Attacker(
-            victim(model, split), Server(), SignHunter(), threat, Settings(pool=POOL)
+            victim(model, split), Server(), SignHunter(), threat, RoundSettings(pool=POOL)
         )
         self.arms = attacker.arms
         self.attackable = attacker.attackable

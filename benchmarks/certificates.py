@@ -4,7 +4,7 @@ from benchmarks.common import SMALL, Row, timed, victim
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.certifier import Certifier
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.worst_case import Standing
 
 BETAS = (0.05, 0.15)
@@ -17,7 +17,7 @@ def run() -> list[Row]:
 
 def _measure(beta: float) -> Row:
     threat = Threat(corrupt=2, beta=beta)
-    settings = Settings(pool=POOL, store=False)
+    settings = RoundSettings(pool=POOL, store=False)
     attacker = Attacker(victim(SMALL), Server(), Nes(), threat, settings)
     right = attacker.attackable
     standing, crown_seconds = timed(lambda: Standing(attacker, threat, right, Certifier(attacker)))

@@ -15,7 +15,7 @@ from scipy.stats import bootstrap
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.victim import Victim, victim_of
 from vfl_repro.records.record import Record
 from vfl_repro.studies.configs import compose
@@ -79,7 +79,7 @@ def attack_outer_pair(
     server: Server | None = None,
 ) -> Outcomes:
     """A fresh run on the first and last client. The seed draws samples, targets and noise."""
-    settings = Settings(pool=pool, pool_seed=seed, attack_seed=seed)
+    settings = RoundSettings(pool=pool, pool_seed=seed, attack_seed=seed)
     attacker = Attacker(target, server or Server(), attack, threat, settings)
     arm = attacker.arms.number([0, attacker.arms.clients - 1])
     samples = np.flatnonzero(attacker.attackable)

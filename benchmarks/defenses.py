@@ -17,7 +17,7 @@ from benchmarks.common import (
 from vfl_repro import evasion
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 
 BETA = 0.15
 BUDGET = 250
@@ -48,7 +48,7 @@ ATTACKS: dict[str, list[Attack]] = {
 def run() -> list[Row]:
     rows = []
     for defense, make in DEFENSES.items():
-        attacker = Attacker(victim(SMALL), make(), evasion.Nes(), Threat(), Settings())
+        attacker = Attacker(victim(SMALL), make(), evasion.Nes(), Threat(), RoundSettings())
         accuracy = round((attacker.predictions == victim(SMALL).labels).mean(), 4)
         found = [{"attack": name} | _measure(options, make) for name, options in ATTACKS.items()]
         best = max(row["asr"] for row in found if row["attack"] != "white_box")

@@ -13,7 +13,7 @@ import torch
 from benchmarks.common import SMALL, WIDE, Row, timed, victim
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.victim import Victim
 
 BATCH = 128
@@ -82,7 +82,7 @@ def straightforward_rate(target: Victim, steps: int) -> float:
 def table_rate(target: Victim, threat: Threat) -> float:
     """Queries a second while some arms of an empty store are filled, its files included."""
     with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, VFL_REPRO_HOME=home):
-        attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=TABLE_POOL))
+        attacker = Attacker(target, Server(), Nes(), threat, RoundSettings(pool=TABLE_POOL))
         samples = np.flatnonzero(attacker.attackable)
         found, seconds = timed(lambda: [attacker.outcomes(arm, samples) for arm in TABLE_ARMS])
     return sum(outcomes.queries.sum() for outcomes in found) / seconds
@@ -101,7 +101,7 @@ def _measure(name: str, case: Case) -> Row:
     threat = Threat("targeted", beta=BETA, queries=queries + 1)
     rates = []
     for _ in range(REPEATS):
-        attacker = Attacker(target, Server(), Nes(), threat, Settings(pool=BATCH, store=False))
+        attacker = Attacker(target, Server(), Nes(), threat, RoundSettings(pool=BATCH, store=False))
         arm = attacker.arms.number(CLIENTS)
         samples = np.flatnonzero(attacker.attackable)
         found, seconds = timed(partial(attacker.outcomes, arm, samples))

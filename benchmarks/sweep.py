@@ -16,7 +16,7 @@ from benchmarks.processes import command_cost
 from benchmarks.speed import BATCH, straightforward_rate
 from vfl_repro.evasion import Nes, Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.support import cache
 
 JOBS = 30
@@ -52,7 +52,7 @@ def _sweep_seconds(home: Path, name: str, pool: int) -> float:
 
 def _pool_error() -> Row:
     """On the small model, where the whole test set is affordable: 1,000 pools against it."""
-    attacker = Attacker(victim(SMALL), Server(), Nes(), Threat(), Settings())
+    attacker = Attacker(victim(SMALL), Server(), Nes(), Threat(), RoundSettings())
     samples = np.flatnonzero(attacker.attackable)
     wins = np.array([attacker.outcomes(arm, samples).success for arm in range(attacker.arms.count)])
     truth = wins.mean(1)

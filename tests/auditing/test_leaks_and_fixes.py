@@ -8,11 +8,14 @@ from tests.auditing.federations import QUICK, linear
 from vfl_repro import audit_federation
 from vfl_repro.analysis.pages.audit import Changes
 from vfl_repro.analysis.pages.audit_words import percent
+from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.fixes import swapped
 from vfl_repro.data import Digits
 from vfl_repro.evasion.study import EVASION
 from vfl_repro.federation import Finding
+from vfl_repro.inference import NoGradients
 from vfl_repro.inference.study import LABELS
+from vfl_repro.records.doubts import Doubt
 
 SMALL = ["dataset.clients=3", "dataset.samples=300", "model.epochs=3", "model.batch_size=16"]
 
@@ -32,6 +35,26 @@ def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
     assert cost == pytest.approx(finding["cost"])
     changes = Changes(record, fixed).numbers().set_index("id")["change"]
     assert (changes["labels"], changes["features"]) == ("better", "not tested in both")
+
+
+def test_a_fix_whose_result_is_doubted_promises_no_figure(run, monkeypatch, empty_home):
+    shared = {"baseline": 0.1, "samples": 100, "accuracy": 0.9, "balanced_accuracy": 0.9}
+
+    def measure(examination, party):
+        if isinstance(examination.defense, NoGradients):
+            doubts = [Doubt("no_signal", "The attack gave up.", ["leak_accuracy"])]
+            return Finding(
+                metric="leak_accuracy", value=0.1, low=0, high=0.2, doubts=doubts, **shared
+            )
+        return Finding(metric="leak_accuracy", value=1.0, low=0.9, high=1.0, **shared)
+
+    monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[:1])
+    monkeypatch.setitem(vars(LABELS), "measure", measure)
+    record = run("study=audit", *SMALL, "checks=[labels]", "threat.trusted=[1]")
+    finding = record.tables["findings"].iloc[0]
+    assert finding["fix"] == "defense=no_gradients"
+    assert finding[["fix_value", "fix_low", "fix_high"]].isna().all()
+    assert "no figure is promised" in run_report(record, False)
 
 
 def test_a_vote_keeps_its_promise(run, monkeypatch):

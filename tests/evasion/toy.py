@@ -7,7 +7,7 @@ from torch import nn
 from vfl_repro.data.types import Client
 from vfl_repro.evasion import Server, Threat
 from vfl_repro.evasion.rounds.attacker import Attacker
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.support.runtime import seeded
@@ -39,7 +39,7 @@ def toy_victim(seed=0, samples=24, classes=4, recorded=False):
 
 
 def attacker(victim, attack, server=None, threat=None, **settings):
-    settings = Settings(**{"store": False, **settings})
+    settings = RoundSettings(**{"store": False, **settings})
     return Attacker(victim, server or Server(), attack, threat or toy_threat(), settings)
 
 

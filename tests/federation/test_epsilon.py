@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from scipy import optimize, stats
 from torch import nn
 
@@ -15,7 +16,7 @@ from vfl_repro.federation.defense import Guarantee
 from vfl_repro.federation.guarantees import privacy_of_a_person, starts_fresh
 from vfl_repro.federation.subject import defenders_seed
 from vfl_repro.inference import LabelDP, Norm
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.models import SmallModel
 from vfl_repro.support.randomness import numpy_stream, secret_seed, stream_seed, torch_stream
 
@@ -47,7 +48,21 @@ def exact_epsilon(shift, delta=1e-5):
 def test_label_privacy_covers_all_of_a_customers_rows(run, visits):
     record = run(*INFERENCE, *visits, "defense=label_dp", "defense.epsilon=1")
     assert (record.metrics["epsilon"], record.metrics["delta"]) == (VISITS, 0)
-    assert "Up to 20 training rows belong together" in " ".join(record.notes)
+    assert "Up to 20 rows belong together" in " ".join(record.notes)
+
+
+def test_copies_of_an_image_count_together_on_tiles(run, tmp_path):
+    pictures = np.random.default_rng(0).integers(0, 256, (8, 8, 8), dtype=np.uint8)
+    pictures[2] = pictures[4] = pictures[0]
+    for number, picture in enumerate(pictures):
+        folder = tmp_path / "images" / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{number}.png")
+    record = run(
+        *("study=leakage", "dataset=image_folder", f"dataset.path={tmp_path / 'images'}"),
+        *("images=4", "batch_size=2", "rounds=2", "inversion=cafe", "defense=sample_clipping"),
+    )
+    assert "Up to 3 rows belong together" in " ".join(record.notes)
 
 
 def test_noisy_embeddings_compose_over_a_customers_rows(run, visits):
@@ -135,7 +150,7 @@ def test_counting_seeds_does_not_undo_randomised_labels():
         data = VerticalData("", split, split, split, (Client("bank"),), ("no", "yes"), "")
         cpu = torch.device("cpu")
         model = SmallModel(epochs=1)
-        Trial(model, data, Watched(0.1), party=0, gradients=True, seed=3, device=cpu)
+        TapedTraining(model, data, Watched(0.1), party=0, gradients=True, seed=3, device=cpu)
         return drawn[0]
 
     drawn = []

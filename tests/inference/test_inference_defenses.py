@@ -31,7 +31,7 @@ from vfl_repro.inference import (
 from vfl_repro.inference.defenses.labels import solve
 from vfl_repro.inference.defenses.penalties import distance_correlation
 from vfl_repro.inference.run import as_defense
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.leakage.defenses import Pruning, Quantization
 from vfl_repro.models import SmallModel
 
@@ -99,7 +99,9 @@ def test_max_norm_evens_out_the_norms_and_isotropic_noise_has_its_size():
 
 
 def test_randomised_response_has_the_odds_that_it_claims(make_data):
-    defense = Trial(SmallModel(epochs=1), make_data(4), LabelDP(1.5), 0, True, 0, CPU).defense
+    defense = TapedTraining(
+        SmallModel(epochs=1), make_data(4), LabelDP(1.5), 0, True, 0, CPU
+    ).defense
     counts = np.bincount(defense.protect_labels(np.full(200_000, 2), np.random.default_rng(0)))
     assert np.log(counts[2] / counts[[0, 1, 3]]) == pytest.approx(1.5, abs=0.03)
 
@@ -129,7 +131,9 @@ def test_under_label_dp_no_true_label_reaches_the_training_or_the_choice_of_epoc
     data, flipped = make_data(), make_data()
     for split in (flipped.train, flipped.validation):
         split.labels[:] = 1 - split.labels
-    trials = [Trial(SmallModel(epochs=3), d, Fixed(), 0, True, 0, CPU) for d in (data, flipped)]
+    trials = [
+        TapedTraining(SmallModel(epochs=3), d, Fixed(), 0, True, 0, CPU) for d in (data, flipped)
+    ]
     assert trials[0].tape.values.equal(trials[1].tape.values)
     torch.testing.assert_close(*(trial.federation.state_dict() for trial in trials), rtol=0, atol=0)
 
@@ -143,7 +147,7 @@ def test_no_gradients_leaves_nothing_to_read(measure):
 
 def test_listening_without_a_defence_leaves_the_weights_of_plain_training(make_data):
     model, data = SmallModel(epochs=2), make_data()
-    heard = Trial(model, data, InferenceDefense(), 0, True, 7, CPU).federation
+    heard = TapedTraining(model, data, InferenceDefense(), 0, True, 7, CPU).federation
     plain = model.federation(data, CPU, Exchange())
     torch.testing.assert_close(heard.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
@@ -164,7 +168,7 @@ def test_distance_correlation_is_szekelys():
 @pytest.mark.parametrize("defense", [DistanceCorrelation(3), Bottleneck(1)], ids=type)
 def test_a_penalty_for_the_labels_changes_the_gradients_and_not_the_embeddings(defense, make_data):
     def first_round(chosen, gradients):
-        tape = Trial(SmallModel(epochs=1), make_data(), chosen, 1, gradients, 0, CPU).tape
+        tape = TapedTraining(SmallModel(epochs=1), make_data(), chosen, 1, gradients, 0, CPU).tape
         return tape.values[tape.rounds == 0]
 
     assert first_round(defense, False).equal(first_round(InferenceDefense(), False))
@@ -190,7 +194,9 @@ def test_feature_defences_lower_the_leak(defense, measure):
 
 def test_clients_lower_their_distance_correlation_with_their_features(make_data):
     def correlation(defense):
-        trial = Trial(SmallModel(epochs=3, learning_rate=0.01), data, defense, 0, False, 0, CPU)
+        trial = TapedTraining(
+            SmallModel(epochs=3, learning_rate=0.01), data, defense, 0, False, 0, CPU
+        )
         features = torch.tensor(data.train.features[0][:200])
         return distance_correlation(trial.sent(np.arange(200))[0], features)
 
@@ -272,7 +278,7 @@ def test_epsilon_covers_every_release_and_needs_a_frozen_bottom(measure, make_da
 
     data, changed = make_data(), make_data()
     changed.train.features[0][0] = 1000
-    trials = [Trial(model, rows, frozen, 0, False, 0, CPU) for rows in (data, changed)]
+    trials = [TapedTraining(model, rows, frozen, 0, False, 0, CPU) for rows in (data, changed)]
     moved = (trials[0].tape.values - trials[1].tape.values).norm(dim=2)
     assert (moved > 1e-5).sum(1).tolist() == [1, 1, 1]
     assert moved.max() <= 2 * 0.5

@@ -27,7 +27,7 @@ from vfl_repro.inference.labels import leak
 from vfl_repro.inference.labels.attacks import Mixture, Pursuit
 from vfl_repro.inference.labels.leak import score_guess
 from vfl_repro.inference.run import default_attacks
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.models import SmallModel
 from vfl_repro.support import progress
 
@@ -165,7 +165,7 @@ def test_gradients_from_a_training_on_shuffled_labels_give_chance(classes, make_
     shuffled = np.random.default_rng(1).permutation(data.train.labels)
     other = replace(data, train=replace(data.train, labels=shuffled))
     model = SmallModel(width=16, epochs=2)
-    trial = Trial(model, other, InferenceDefense(), 0, True, 0, torch.device("cpu"))
+    trial = TapedTraining(model, other, InferenceDefense(), 0, True, 0, torch.device("cpu"))
     attacks, kind = default_attacks("labels"), "auc" if classes == 2 else "accuracy"
     assert leak.measure(trial, attacks).metrics[f"leak_{kind}"] > 0.8
     trial.data = data

@@ -22,11 +22,11 @@ from vfl_repro.inference import (
 )
 from vfl_repro.inference.features.view import SIDE_KNOWLEDGE
 from vfl_repro.inference.labels.leak import view_of
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.models import SmallModel
 from vfl_repro.support.randomness import numpy_stream, stream_seed, torch_stream
 
-PRIVATE = (Trial, Exchange, TrainingDefense, Federation, TopModel, VerticalData, Split)
+PRIVATE = (TapedTraining, Exchange, TrainingDefense, Federation, TopModel, VerticalData, Split)
 PRIVATE += (torch.Generator, np.random.Generator)
 ONE_EPOCH = SmallModel(width=8, epochs=1)
 
@@ -72,7 +72,7 @@ def test_a_clients_tape_has_no_other_clients_message(make_data):
         def protect_gradient(self, gradient, labels, client, generator):
             return torch.full_like(gradient, client + 1)
 
-    trial = Trial(ONE_EPOCH, make_data(), Marked(), 1, True, 0, torch.device("cpu"))
+    trial = TapedTraining(ONE_EPOCH, make_data(), Marked(), 1, True, 0, torch.device("cpu"))
     assert (view_of(trial)[0].gradients == 2).all()
 
 
@@ -96,7 +96,7 @@ def test_no_seed_in_an_attackers_hands_replays_the_defenders_draws(make_data):
         def protect_gradient(self, gradient, labels, client, generator):
             return torch.randn(1, generator=generator).expand_as(gradient) if client else gradient
 
-    trial = Trial(ONE_EPOCH, make_data(), OnlyNoise(), 1, True, 0, torch.device("cpu"))
+    trial = TapedTraining(ONE_EPOCH, make_data(), OnlyNoise(), 1, True, 0, torch.device("cpu"))
     view = view_of(trial)[0]
 
     def replays(seed):

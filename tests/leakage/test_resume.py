@@ -54,7 +54,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(workers, tmp_path, make, pieces):
 @pytest.mark.parametrize(
     ("defense", "pieces"), [(Pruning(0.5), 23), (Quantization(), 23), (None, 20), (None, 33)]
 )
-def test_a_patient_solve_resumes_too(workers, tmp_path, defense, pieces):
+def test_a_solve_that_watches_for_long_resumes_too(workers, tmp_path, defense, pieces):
     def trial(checkpoint=None):
         side = workers(Horizontal(1), 4, 2, model=CafeModel((16, 8), (16,), (16,)), defense=defense)
         return Trial(side, Solve(36), 30, checkpoint)

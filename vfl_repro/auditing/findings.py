@@ -258,18 +258,20 @@ class _Tables:
         if remedy.failure or all(np.isnan(tried.cost) for tried in remedy.tried):
             flaws = dict.fromkeys(str(tried.flaw) for tried in remedy.tried)
             return _no_fix(f"No change could be measured. {remedy.failure or ' '.join(flaws)}")
-        if remedy.chosen is None or remedy.after is None:
+        if remedy.chosen is None:
             return _no_fix("None of the changes that were tried helped enough for its cost.")
-        return {
+        row = {
             "fix": " ".join(remedy.chosen.overrides),
             "advice": remedy.chosen.advice,
-            "fix_value": remedy.after.value,
-            "fix_low": remedy.after.low,
-            "fix_high": remedy.after.high,
             "cost": remedy.cost,
             "balanced_cost": remedy.balanced_cost,
             "command": remedy.command,
         }
+        if remedy.after is not None:
+            row["fix_value"] = remedy.after.value
+            row["fix_low"] = remedy.after.low
+            row["fix_high"] = remedy.after.high
+        return row
 
 
 def _no_fix(reason: str) -> Row:

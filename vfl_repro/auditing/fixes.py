@@ -57,7 +57,10 @@ class Tried:
 
 @dataclass
 class Remedy:
-    """The `chosen` fix, with its figure and costs on the finding's own samples."""
+    """The `chosen` fix, with its figure and costs on the finding's own samples.
+
+    The figure `after` is None where it is doubted.
+    """
 
     tried: list[Tried] = field(default_factory=list)
     chosen: Fix | None = None
@@ -172,7 +175,8 @@ class Fixer:
         if remedy.chosen:
             after = examined(remedy.chosen, self.subject, self.scope.untrusted)
             remedy.finding = after
-            remedy.after = Estimate(after.at_worst, after.low, max(after.high, after.at_worst))
+            if after.status != "not tested":
+                remedy.after = Estimate(after.at_worst, after.low, max(after.high, after.at_worst))
             remedy.cost = _fall(found.accuracy, after.accuracy)
             remedy.balanced_cost = _fall(found.balanced_accuracy, after.balanced_accuracy)
             remedy.command = self.context.command_for(remedy.chosen, {})

@@ -19,7 +19,7 @@ from vfl_repro.evasion.reach import is_clipped
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim, make_victim
 from vfl_repro.evasion.worst_case import AUDIT, GLANCE, Prove, worst_case
@@ -92,7 +92,7 @@ class Target:
         """On all the samples, as the server receives them under this threat."""
         clips = is_clipped(self.victim, threat)
         if clips not in self._attackers:
-            settings = Settings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
+            settings = RoundSettings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
             self._attackers[clips] = Attacker(
                 self.victim, Server(), Square(), threat=threat, settings=settings
             )

@@ -46,10 +46,11 @@ class Groups(NamedTuple):
     notes: tuple[str, ...] = ()
     keys: tuple[np.ndarray, ...] = ()
 
-    def largest(self, rows: np.ndarray) -> int:
-        """The most of these `rows` that belong together."""
+    @property
+    def largest(self) -> int:
+        """The most rows that belong together. Validation and test rows send messages too."""
         keys = self.keys if self.numbers is None else (self.numbers, *self.keys)
-        return max((int(_group_sizes(key[rows]).max()) for key in keys), default=1)
+        return max((int(_group_sizes(key).max()) for key in keys), default=1)
 
 
 def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:

@@ -100,8 +100,7 @@ class VerticalData:
         notes: A sentence for each departure from the published dataset: a sample, a stand-in, a
             dropped column.
         label_holder: The name of the client whose file holds the label, if one does.
-        largest_group: The most training rows that belong together, as one person's rows or as
-            copies do.
+        largest_group: The most rows that belong together, as one person's rows or as copies do.
         schema: How a table's columns became these features. None for other data.
         drift: What is unlike the training rows of a schema that was fitted on another file.
     """
@@ -132,6 +131,7 @@ class ImageSet:
         class_names: A name for each class.
         checksum: Names the content as read, whatever its file format.
         notes: A sentence for each departure from the published dataset.
+        largest_group: The most images that belong together, as copies do.
     """
 
     name: str
@@ -141,6 +141,7 @@ class ImageSet:
     class_names: tuple[str, ...]
     checksum: str
     notes: tuple[str, ...] = ()
+    largest_group: int = 1
 
 
 @runtime_checkable

@@ -17,9 +17,9 @@ from vfl_repro.support.settings import (
     Positive,
     Proportion,
     Seed,
+    Settings,
     whole_number,
 )
-from vfl_repro.support.settings import Settings as BaseSettings
 
 MAX_ROUNDS = 1_000_000
 MAX_RESAMPLED = 1_000_000  # in a round; without replacement the pool is the limit
@@ -32,7 +32,7 @@ Length = Annotated[float, Field(gt=0, le=1000)]
 
 
 @dataclass(frozen=True)
-class Settings(BaseSettings):
+class RoundSettings(Settings):
     """How a run is carried out, apart from what is attacked and by what.
 
     The fields are the config keys of the same names; see docs/configuration.md.
@@ -65,7 +65,7 @@ class Settings(BaseSettings):
 
 
 @dataclass(eq=False)
-class NesSettings(BaseSettings):
+class NesSettings(Settings):
     group = "attack"
 
     population: TwoOrMore = 20
@@ -86,19 +86,19 @@ class NesSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class SquareSettings(BaseSettings):
+class SquareSettings(Settings):
     group = "attack"
 
     share: Annotated[float, Field(gt=0, le=1)] = 0.1
 
 
 @dataclass(eq=False)
-class SignHunterSettings(BaseSettings):
+class SignHunterSettings(Settings):
     group = "attack"
 
 
 @dataclass(eq=False)
-class CornerSettings(BaseSettings):
+class CornerSettings(Settings):
     group = "attack"
 
     blocks: Count = 48
@@ -107,7 +107,7 @@ class CornerSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class LabelSearchSettings(BaseSettings):
+class LabelSearchSettings(Settings):
     group = "attack"
 
     noise: NonNegative = 1.0
@@ -115,7 +115,7 @@ class LabelSearchSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class WhiteBoxSettings(BaseSettings):
+class WhiteBoxSettings(Settings):
     group = "attack"
 
     steps: TwoOrMore = 30
@@ -126,7 +126,7 @@ class WhiteBoxSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class SmoothingSettings(BaseSettings):
+class SmoothingSettings(Settings):
     group = "defense"
 
     sigma: NonNegative = 0.5
@@ -134,26 +134,26 @@ class SmoothingSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class InferenceDropoutSettings(BaseSettings):
+class InferenceDropoutSettings(Settings):
     group = "defense"
 
     rate: Annotated[float, Field(ge=0, lt=1)] = 0.3
 
 
 @dataclass(eq=False)
-class ReplyNoiseSettings(BaseSettings):
+class ReplyNoiseSettings(Settings):
     group = "defense"
 
     sigma: NonNegative = 0.3
 
 
 @dataclass(eq=False)
-class LabelOnlySettings(BaseSettings):
+class LabelOnlySettings(Settings):
     group = "defense"
 
 
 @dataclass(eq=False)
-class RepeatGuardSettings(BaseSettings):
+class RepeatGuardSettings(Settings):
     group = "defense"
 
     radius: NonNegative = 0.1
@@ -162,7 +162,7 @@ class RepeatGuardSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class ManifoldProjectionSettings(BaseSettings):
+class ManifoldProjectionSettings(Settings):
     group = "defense"
 
     width: Width = 32
@@ -174,12 +174,12 @@ class ManifoldProjectionSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class ClippingSettings(BaseSettings):
+class ClippingSettings(Settings):
     group = "defense"
 
 
 @dataclass(eq=False)
-class AdversarialTrainingSettings(BaseSettings):
+class AdversarialTrainingSettings(Settings):
     group = "defense"
 
     steps: Annotated[int, Field(ge=1, le=1000)] = 3
@@ -194,7 +194,7 @@ class AdversarialTrainingSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class CertifiedTrainingSettings(BaseSettings):
+class CertifiedTrainingSettings(Settings):
     group = "defense"
 
     crown: Proportion = 1.0
@@ -209,7 +209,7 @@ class CertifiedTrainingSettings(BaseSettings):
 
 
 @dataclass(eq=False)
-class BoundedVoteSettings(BaseSettings):
+class BoundedVoteSettings(Settings):
     group = "defense"
 
     width: Width = 128

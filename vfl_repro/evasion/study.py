@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from vfl_repro.bandits import Arms
 from vfl_repro.bandits.study import COMPETITIVE, REGRET
-from vfl_repro.evasion.settings import Settings as RoundSettings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.declaration import (
     Check,

@@ -50,7 +50,7 @@ def privacy_of_a_person(guarantee: Guarantee, largest_group: int, fresh_weights:
 
     Args:
         guarantee: For one row.
-        largest_group: The most training rows that belong together. ε and δ cover them all.
+        largest_group: The most rows that belong together. ε and δ cover them all.
         fresh_weights: Whether the training started from a model that holds nothing of the rows.
     """
     if guarantee.epsilon is None:
@@ -65,7 +65,7 @@ def privacy_of_a_person(guarantee: Guarantee, largest_group: int, fresh_weights:
         return no_epsilon(f"the noise is too small to promise anything for {whom}")
     notes = [guarantee.terms, PUBLIC]
     if largest_group > 1:
-        covered = f"Up to {largest_group:,} training rows belong together. ε and δ cover them all."
+        covered = f"Up to {largest_group:,} rows belong together. ε and δ cover them all."
         notes.append(
             Note(f"{covered} One row alone has ε={guarantee.epsilon:.3g}.", caption=covered)
         )

@@ -9,7 +9,7 @@ from vfl_repro.federation.batches import widths
 from vfl_repro.federation.check import Examination, Finding, balanced_accuracy
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.run import Inference, default_attacks
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.record import Record
 from vfl_repro.support import cache
@@ -57,12 +57,12 @@ def _taped_with(party: int, model: TrainedModel, examination: Examination) -> tu
 
 def _listen(
     secret: str, model: TrainedModel, examination: Examination, parties: tuple[int, ...]
-) -> Trial:
+) -> TapedTraining:
     checkpoint = None
     if examination.key:
         checkpoint = Checkpoint(cache.entry("checkpoints", cache.digest(examination.key, parties)))
     with full_precision():
-        trial = Trial(
+        trial = TapedTraining(
             model,
             examination.subject.data,
             examination.defense,

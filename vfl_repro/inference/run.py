@@ -34,7 +34,7 @@ from vfl_repro.inference.labels.attacks import (
 )
 from vfl_repro.inference.labels.leak import score
 from vfl_repro.inference.labels.view import LabelAttack
-from vfl_repro.inference.trial import Trial
+from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.records.doubts import BEATEN, FEW_SAMPLES, Doubt, withhold
 from vfl_repro.records.record import Record
 from vfl_repro.support.checkpoint import Checkpoint
@@ -132,7 +132,7 @@ class Inference:
         of_labels = self.secret == "labels"
         self.check(data, party)
         with full_precision():
-            trial = Trial(
+            trial = TapedTraining(
                 model,
                 data,
                 self.defense,
@@ -151,7 +151,7 @@ class Inference:
         if self.secret == "features":
             features.RowCounts.of(data, party, self.known_rows, self.scored_rows)
 
-    def measure(self, trial: Trial, model: TrainedModel) -> Record:
+    def measure(self, trial: TapedTraining, model: TrainedModel) -> Record:
         """Attack a finished training of `model`, for the trial's party."""
         data = trial.data
         party = trial.party
@@ -243,7 +243,7 @@ def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> l
     return doubts
 
 
-def _utility(trial: Trial) -> tuple[dict[str, float], list[str]]:
+def _utility(trial: TapedTraining) -> tuple[dict[str, float], list[str]]:
     test = trial.data.test.labels
     found = score(trial.test_scores(), test)
     majority = float((test == np.bincount(trial.data.train.labels).argmax()).mean())

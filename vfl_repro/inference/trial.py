@@ -105,7 +105,7 @@ class Leak:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-class Trial:
+class TapedTraining:
     """Trains at once. The `tape` has client `party`'s `gradients`, or else its embeddings.
 
     Its row n is the training split's `rows[n]`. A split's own order would give labels away. The
@@ -148,7 +148,7 @@ class Trial:
         if not all(epoch.isfinite().all() for tape in tapes for epoch in tape.values):
             raise UserError("Training diverged. Lower model.learning_rate, or weaken the defence.")
 
-    def of(self, party: int) -> "Trial":
+    def of(self, party: int) -> "TapedTraining":
         """The same training, as another taped party had it."""
         trial = copy.copy(self)
         trial.party = party

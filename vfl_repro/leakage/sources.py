@@ -37,7 +37,7 @@ class LeakageSource(ABC):
         test: Those on which accuracy is measured, if the data has any.
         results: Scores a recovery of `private`.
         batch_statistics: Whether batch norm is in training mode.
-        largest_group: The most training samples that belong together.
+        largest_group: The most samples that belong together.
         side_knowledge: The sentence that says what the server knows of the population, if anything.
         notes: On the data and the model.
     """
@@ -72,7 +72,6 @@ class TileSource(LeakageSource):
     """Whole images, which the layout cuts into the tiles that the model is built for."""
 
     batch_statistics = False
-    largest_group = 1
     side_knowledge = None
 
     def __init__(self, study: LeakageStudy, subject: ImageSubject, layout: Layout) -> None:
@@ -99,6 +98,7 @@ class TileSource(LeakageSource):
         )
         self.private = self._sample.private
         self.test = self._sample.test
+        self.largest_group = data.largest_group
         self.results = ImageResults(self.private, self._sample.indices)
         self.notes = [*data.notes, *getattr(subject.architecture, "notes", ())]
 

@@ -131,10 +131,10 @@ class JobProbes:
 
     def _attacker(self, server: Any, attack: Any) -> "Attacker":
         from vfl_repro.evasion.rounds.attacker import Attacker
-        from vfl_repro.evasion.settings import Settings
+        from vfl_repro.evasion.settings import RoundSettings
 
         threat = self._study.threat
-        return Attacker(self._victim, server, attack, threat, Settings(store=False))
+        return Attacker(self._victim, server, attack, threat, RoundSettings(store=False))
 
 
 def _audited_threat(keys: dict[str, Any], subject: Any) -> Any:

@@ -130,7 +130,7 @@ def test_a_grouped_split_has_every_row_once_and_keeps_its_shares(sizes, seed):
 def split_keeping_copies(shares, labels, seed):
     groups = groups_of_shares(shares)
     rows = split_rows(labels, seed, groups=groups.numbers)
-    return rows, groups.largest(rows.train)
+    return rows, groups.largest
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
@@ -149,13 +149,13 @@ def test_plain_shares_are_split_with_their_copies_together(form):
     assert sum(len(set(original[part])) for part in rows) == 50
 
 
-def test_the_largest_group_counts_one_person_s_training_rows(load):
+def test_the_largest_group_counts_one_person_s_rows_in_every_split(load):
     frame, person = visits(150, 4)
     assert load(frame).largest_group == 1
     assert load(frame.assign(patient=person)).largest_group == 4
-    # A group that is too large for one split still has many training rows.
+    # A group that is too large for one split still counts.
     crowded = load(frame.assign(id=np.where(person < 75, 0, person)))
-    assert crowded.largest_group == pytest.approx(0.6 * 300, abs=20)
+    assert crowded.largest_group == 300
 
 
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.integers(0, 99))

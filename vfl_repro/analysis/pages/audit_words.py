@@ -126,11 +126,15 @@ def helps(row: Row) -> bool:
     """Whether the chosen change held up on the samples that it was not chosen on."""
     if not known(row["fix"]):
         return False
+    if not known(row["fix_value"]):  # it was chosen, and a doubt withholds its figure
+        return True
     return bool((row["fix_value"] - row["value"]) * (1 if row["check"] == "evasion" else -1) > 0)
 
 
 def caveat(row: Row) -> str:
     """What the chosen change leaves open."""
+    if not known(row["fix_value"]):
+        return " The leak is then in doubt, so no figure is promised."
     if row["check"] != "evasion":
         return " It still leaks." if row["fix_low"] > row["fix_baseline"] + STILL_LEAKS else ""
     return f" Classes left exposed: {row['unprotected']}." if known(row["unprotected"]) else ""
@@ -138,22 +142,25 @@ def caveat(row: Row) -> str:
 
 def promise(row: Row, uneven: bool) -> str:
     """What the chosen change gains and costs."""
+    text = _figure_after(row) if known(row["fix_value"]) else ""
+    text = (text + caveat(row)).strip()
+    text += f" Accuracy {points(row['cost'])}"
+    text += f"; its mean over the classes {points(row['balanced_cost'])}." if uneven else "."
+    return text if helps(row) else f"It looked best, but did not help on fresh samples. {text}"
+
+
+def _figure_after(row: Row) -> str:
     metric = row["metric"]
     after = ranged(metric, row["fix_value"], row["fix_low"], row["fix_high"])
     now = figure(metric, row["value"])
     if row["check"] == "evasion":
         proved = percent(row["fix_proved"]) if known(row["fix_proved"]) else "none"
-        text = (
+        return (
             f"Then {after} of all decisions stay right under these attacks, against {now} now, "
-            f"and {proved} are proved safe.{caveat(row)}"
+            f"and {proved} are proved safe."
         )
-    else:
-        baseline = figure(metric, row["fix_baseline"])
-        text = f"Then the highest leak is {after}, against {now} now and a baseline of {baseline}."
-        text += caveat(row)
-    text += f" Accuracy {points(row['cost'])}"
-    text += f"; its mean over the classes {points(row['balanced_cost'])}." if uneven else "."
-    return text if helps(row) else f"It looked best, but did not help on fresh samples. {text}"
+    baseline = figure(metric, row["fix_baseline"])
+    return f"Then the highest leak is {after}, against {now} now and a baseline of {baseline}."
 
 
 def change(size: float) -> str:

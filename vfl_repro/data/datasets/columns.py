@@ -96,7 +96,7 @@ class ColumnTask(Task):
             class_names=schema.class_names,
             checksum=checksum,
             notes=(*notes, *map(str, drift), *groups.notes),
-            largest_group=groups.largest(rows.train),
+            largest_group=groups.largest,
             schema=schema,
             drift=drift,
         )

@@ -76,6 +76,7 @@ class ImageTask(Task, ABC):
             class_names=pictures.class_names,
             checksum=digest(images, labels, is_train),
             notes=pictures.notes + sampled,
+            largest_group=self.find_groups(images).largest,
         )
 
     def load(self) -> VerticalData:
@@ -110,7 +111,7 @@ class ImageTask(Task, ABC):
             class_names=whole.class_names,
             checksum=whole.checksum,
             notes=whole.notes + notes,
-            largest_group=groups.largest(rows.train),
+            largest_group=groups.largest,
         )
 
 

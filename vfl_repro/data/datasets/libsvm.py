@@ -60,7 +60,7 @@ class _SparseTask(Task):
             class_names=class_names,
             checksum=checksum,
             notes=notes,
-            largest_group=groups.largest(rows.train),
+            largest_group=groups.largest,
         )
 
 

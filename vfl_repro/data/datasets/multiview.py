@@ -77,7 +77,7 @@ class _ViewTask(Task):
             class_names=class_names,
             checksum=digest(views, labels),
             notes=notes + sampled + groups.notes,
-            largest_group=groups.largest(rows.train),
+            largest_group=groups.largest,
         )
 
 

@@ -13,7 +13,7 @@ from vfl_repro.evasion.deliverables import Witnesses
 from vfl_repro.evasion.oracle import Oracle, Outcomes, WhiteBoxOracle
 from vfl_repro.evasion.reach import Space
 from vfl_repro.evasion.server import Server, decisions
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.student import Student
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.top import Inputs, Queries, Top
@@ -45,7 +45,9 @@ def check_budget(attack: Attack, threat: Threat) -> None:
         )
 
 
-def has_fixed_outcomes(attack: Attack, server: Server, threat: Threat, settings: Settings) -> bool:
+def has_fixed_outcomes(
+    attack: Attack, server: Server, threat: Threat, settings: RoundSettings
+) -> bool:
     """Whether a sample meets the same end through an arm whenever it is attacked."""
     return not (
         attack.has_memory or server.randomised or threat.range_over(settings.pool) == "batch"
@@ -76,7 +78,7 @@ class Attacker:
         server: Server,
         attack: Attack,
         threat: Threat,
-        settings: Settings,
+        settings: RoundSettings,
         witnesses: Witnesses | None = None,
     ) -> None:
         check_budget(attack, threat)

@@ -17,7 +17,7 @@ from vfl_repro.evasion.rounds.callback import play_rounds
 from vfl_repro.evasion.rounds.metrics import Tally
 from vfl_repro.evasion.rounds.robustness import add_worst_case, check_size
 from vfl_repro.evasion.server import Server
-from vfl_repro.evasion.settings import Settings
+from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.records.record import Record
@@ -45,7 +45,7 @@ class Campaign:
         attack: Attack,
         server: Server,
         threat: Threat,
-        settings: Settings,
+        settings: RoundSettings,
     ) -> None:
         self.bandit = bandit
         self.attack = attack

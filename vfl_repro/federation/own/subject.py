@@ -161,13 +161,11 @@ class OwnSubject(Subject):
         labels = checked.test.labels
         groups = self._groups(shares, labels)
         if self._keeps_all_rows:
-            trained_on = np.arange(len(labels))
             nothing = Split(tuple(share[:0] for share in shares), labels[:0])
             splits = (Split(tuple(shares), labels), nothing, nothing)
             notes = checked.notes
         else:
             rows = split_rows(labels, self._seed, groups=groups.numbers)
-            trained_on = rows.train
             splits = gather(shares, labels, rows)
             notes = [note for note in checked.notes if as_note(note).kind != OWN_TOP]
         train, validation, test = splits
@@ -180,7 +178,7 @@ class OwnSubject(Subject):
             class_names=_class_names(checked),
             checksum=digest(shares, labels),
             notes=(*notes, *groups.notes),
-            largest_group=groups.largest(trained_on),
+            largest_group=groups.largest,
         )
 
     def _groups(self, shares: Sequence[Features], labels: np.ndarray) -> Groups:

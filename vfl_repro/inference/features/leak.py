@@ -27,7 +27,7 @@ from vfl_repro.inference.features.view import (
     ServerView,
     SideKnowledge,
 )
-from vfl_repro.inference.trial import Leak, Trial
+from vfl_repro.inference.trial import Leak, TapedTraining
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import seeded
 from vfl_repro.support.settings import checked, whole_number
@@ -66,7 +66,7 @@ class RowCounts:
         return cls(known, scored)
 
 
-def measure(trial: Trial, attacks: Mapping[str, FeatureAttack], rows: RowCounts) -> Leak:
+def measure(trial: TapedTraining, attacks: Mapping[str, FeatureAttack], rows: RowCounts) -> Leak:
     """Run the attacks as the server, on the trial's party."""
     view, side, scorer = views_of(trial, rows)
     results = {name: _run(name, attack, view, side) for name, attack in attacks.items()}
@@ -109,7 +109,7 @@ def measure(trial: Trial, attacks: Mapping[str, FeatureAttack], rows: RowCounts)
     )
 
 
-def views_of(trial: Trial, rows: RowCounts) -> tuple[ServerView, SideKnowledge, Scorer]:
+def views_of(trial: TapedTraining, rows: RowCounts) -> tuple[ServerView, SideKnowledge, Scorer]:
     """The server's view of the scored rows, all the side knowledge there is, and the truth."""
     data = trial.data
     share = data.train.features[trial.party]

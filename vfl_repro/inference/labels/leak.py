@@ -23,7 +23,7 @@ from vfl_repro.inference.labels.attacks import GradientAttack, beyond_own_knowle
 from vfl_repro.inference.labels.grouping import components
 from vfl_repro.inference.labels.mixture import own_knowledge
 from vfl_repro.inference.labels.view import ClientView, Guess, KnownLabels, LabelAttack
-from vfl_repro.inference.trial import Leak, Trial
+from vfl_repro.inference.trial import Leak, TapedTraining
 from vfl_repro.support.progress import check_time, progress
 from vfl_repro.support.randomness import numpy_stream
 
@@ -32,7 +32,7 @@ MANY_KNOWN = 1000  # labels, which need only one draw
 PROBE_INPUTS = 24
 
 
-def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
+def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     """Run the attacks as the trial's party."""
     view, labels = view_of(trial)
     kinds = ["auc", "accuracy"] if view.classes == 2 else ["accuracy"]
@@ -72,7 +72,7 @@ def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
     return Leak(metrics, curves, {"attacks": table}, notes, details={"not_applicable": skipped})
 
 
-def view_of(trial: Trial) -> tuple[ClientView, np.ndarray]:
+def view_of(trial: TapedTraining) -> tuple[ClientView, np.ndarray]:
     """The curious client's view, and the true labels in its order."""
     train = trial.data.train
     test = trial.data.test
