@@ -153,11 +153,10 @@ def worst_case(
 
     def follow(certifier: Certifier | None) -> Standing:
         standing = Standing(attacker, threat or attacker.threat, wanted, certifier)
-        standing.witnessed = witnessed
         if broken is not None:
             standing.add(OWN, broken)
         for step in schedule:
-            standing.take(step)
+            standing.take(step, witnessed)
         proved = standing.proved & wanted
         check_sound(proved, controls.flips_when_deployed(standing.attacker, proved), attacker)
         return standing
@@ -184,7 +183,6 @@ class Standing:
         proved: (arms, samples): whether none can.
         broken_by: For each attack that had anything to try, which samples it flipped.
         doubts: Why the samples that have not fallen may be less safe than they look.
-        witnessed: Whether successes go into the attacker's evidence.
     """
 
     def __init__(
@@ -194,7 +192,7 @@ class Standing:
         same = self.threat == attacker.threat
         self.attacker = attacker if same else attacker.variant(attacker.attack, self.threat)
         self.doubts: list[Doubt] = []
-        self.witnessed = True
+        self._witnessed = True  # whether the current attack's successes go into the evidence
         self.wanted = wanted
         self.broken = np.zeros((attacker.arms.count, len(wanted)), bool)
         self.broken_by: dict[str, np.ndarray] = {}
@@ -237,18 +235,19 @@ class Standing:
         self.broken_by[name] = self.broken_by.get(name, False) | (broken.any(0) & self.wanted)
         check_sound(self.proved, self.broken, self.attacker)
 
-    def take(self, step: Try | Prove | Persist) -> None:
+    def take(self, step: Try | Prove | Persist, witnessed: bool) -> None:
         if isinstance(step, Persist):
-            self._persist()
+            self._persist(witnessed)
         elif isinstance(step, Prove):
             if not step.only_if_few_left or 0 < self.open.sum() <= FEW_LEFT:
                 self.prove(step.branch)
         elif not step.only_without_gradients or self.is_blind:
             for name in step.attacks:
-                self.attack(name, step.queries)
+                self.attack(name, witnessed, step.queries)
 
-    def attack(self, name: str, queries: int | None = None) -> None:
+    def attack(self, name: str, witnessed: bool, queries: int | None = None) -> None:
         """Only those of `BLACK_BOX` have the threat's budget, or `queries` if that is less."""
+        self._witnessed = witnessed
         if name == "white_box":
             if self.has_gradients:
                 self._descend(name, self.attacker)
@@ -293,7 +292,7 @@ class Standing:
         threat = self.threat
         if queries is not None:
             threat = replace(threat, queries=queries, repeats=1, success="any_row")
-        attacker = base.variant(attack, threat, self.witnessed)
+        attacker = base.variant(attack, threat, self._witnessed)
         broken = _sweep(attacker, worth, self.weakest_first())
         self.add(name, broken)
         return int(broken.any(0).sum())
@@ -342,7 +341,8 @@ class Standing:
                 self.doubts.append(Doubt(NO_SIGNAL, text, ROBUST))
                 return
 
-    def _persist(self) -> None:
+    def _persist(self, witnessed: bool) -> None:
+        self._witnessed = witnessed
         missed = self.fallen & ~self.broken_by.get("white_box", np.False_)
         reasons = []
         if self.open.any() and (self.is_blind or self._is_notable(missed.sum())):
@@ -364,7 +364,7 @@ class Standing:
     def _search_blindly(self) -> str | None:
         """For a top with no gradients, or masked ones. Returns why it may still have failed."""
         if "student" not in self.broken_by:
-            self.attack("student")
+            self._follow_student()
         self._scatter("scatter", self.attacker, BLIND_CORNERS)
         flat = controls.without_signal(self.attacker, self.open)
         if flat.any():
