@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vfl_repro.errors import UserError
 from vfl_repro.records.declaration import Context, Declared, Study, built_in_studies
 from vfl_repro.records.record import FAILED, REPORT, Record, plain, write_record
 from vfl_repro.support import cache
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 def finish(record: Record, study: Study, subject: Any, context: Context) -> Record:
     """`subject` is None for a study without one. Nothing is written without a `context.folder`."""
+    if not isinstance(record, Record):
+        raise UserError(f"The `run` of the study {study.name} must return a Record.")
     record.study = study.name
     record.metrics = plain(record.metrics)
     record.config = context.config

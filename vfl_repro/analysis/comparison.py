@@ -12,7 +12,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from vfl_repro.analysis.formatting import show, show_interval
-from vfl_repro.analysis.grouping import UNKNOWN, Group, group_runs, labels, needed_keys, seeds_of
+from vfl_repro.analysis.grouping import (
+    UNKNOWN,
+    Group,
+    changed_parts,
+    group_runs,
+    labels,
+    needed_keys,
+    seeds_of,
+)
 from vfl_repro.analysis.pages import Section, table_of
 from vfl_repro.analysis.statistics import Interval, block_means, student, thinning
 from vfl_repro.analysis.style import (
@@ -95,6 +103,11 @@ class Comparison:
                     f"{group.label} may average different versions of its {', '.join(unknown)}, "
                     "which could not be identified."
                 )
+        found += [
+            f"These runs were made with different versions of the {part}, which may be why they "
+            "differ. Run them all again."
+            for part in changed_parts(self.records)
+        ]
         if self.repeats:
             found.append(
                 f"{self.repeats} runs repeat another's settings and seeds, and count once."

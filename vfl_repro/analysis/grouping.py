@@ -64,6 +64,16 @@ def group_runs(records: Sequence[Record]) -> list[Group]:
     return groups
 
 
+def changed_parts(records: Sequence[Record]) -> list[str]:
+    """The parts, such as "attack", whose code or files differ between runs that set them alike."""
+    versions = defaultdict(set)
+    for record in records:
+        for part, digest in record.identity.items():
+            if part not in SHARED_PARTS and not digest.startswith(UNKNOWN):
+                versions[part, repr(record.config.get(part))].add(digest)
+    return sorted({part for (part, _), digests in versions.items() if len(digests) > 1})
+
+
 def needed_keys(
     settings: Sequence[Mapping[str, str]], candidates: Sequence[str], start: Sequence[str]
 ) -> list[str]:

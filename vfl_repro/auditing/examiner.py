@@ -13,7 +13,7 @@ from vfl_repro.evasion.defenses.harden import hardened, note_on
 from vfl_repro.evasion.defenses.hardening import Hardening
 from vfl_repro.evasion.victim import Victim, victim_of
 from vfl_repro.evasion.worst_case import UnsoundError
-from vfl_repro.federation.check import WIDEST, Examination, Finding
+from vfl_repro.federation.check import NOTABLE, WIDEST, Examination, Finding
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.declaration import Check
@@ -128,8 +128,7 @@ class Examiner:
             found = measure and measure(self.examination, party)
         if not isinstance(found, Finding):
             raise UserError(f"The `measure` of the check {self.check.name} must return a Finding.")
-        if not found.low <= found.high or math.isnan(found.value):
-            raise UserError(f"The check {self.check.name} found no number for {found.metric}.")
+        self._check_figures(found)
         doubts = list(found.doubts)
         if found.high - found.value > WIDEST and not found.is_doubted:
             text = (
@@ -141,9 +140,22 @@ class Examiner:
         return replace(
             found,
             party=self.examination.subject.names[party],
-            metrics={found.metric: found.value, **found.metrics},
+            metrics={**found.metrics, found.metric: found.value},
             doubts=doubts,
         )
+
+    def _check_figures(self, found: Finding) -> None:
+        name = self.check.name
+        if not found.low <= found.high or math.isnan(found.value) or math.isnan(found.baseline):
+            raise UserError(f"The check {name} found no number for {found.metric}.")
+        if found.value > found.high + NOTABLE:
+            raise UserError(f"The check {name} found a {found.metric} above its own interval.")
+        better_when_high = [metric.name for metric in self.check.metrics if metric.worse == "lower"]
+        if found.metric in better_when_high:
+            raise UserError(
+                f"The check {name} has {found.metric} as its main figure, of which higher must be "
+                "worse. Give the loss, such as an error rate."
+            )
 
 
 def highest(findings: Sequence[Finding]) -> Finding:

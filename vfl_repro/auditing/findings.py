@@ -373,6 +373,7 @@ class _Metrics:
             self.gaps |= {metric.name: reason for metric in check.metrics}
             return
         findings = self.audit.findings[check.name]
+        baselines = {metric.baseline for metric in check.metrics}
         for metric in check.metrics:
             self.values[metric.name] = highest(findings).metrics.get(metric.name)
         for metric in check.metrics:
@@ -385,6 +386,8 @@ class _Metrics:
                 self.values[metric.name] = worst.metrics[metric.name]
                 if metric.baseline:
                     self.values[metric.baseline] = worst.metrics.get(metric.baseline)
+            elif metric.name not in baselines and any(value != values[0] for value in values):
+                self.gaps[metric.name] = "It differs between parties. Declare which is `worse`."
         for finding in findings:
             for doubt in finding.doubts:
                 self.doubts.append(replace(doubt, text=f"For {finding.party}: {doubt.text}"))

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import PROBED_ARMS, PROBED_SAMPLES, STUCK_SHARE
-from vfl_repro.records.doubts import UNKNOWN_RANGES, Doubt
+from vfl_repro.records.doubts import NO_ROOM, UNKNOWN_RANGES, Doubt
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import full_precision
 
-NO_ROOM = "no_room"  # the kind of doubt where a threat lets a client move nothing
 ROBUST = (
     "robust_accuracy",
     "robust_accuracy_low",

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Generator, Tensor
 
-from vfl_repro.errors import UserError
+from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.defense import Gradients, Received, TrainingDefense
 from vfl_repro.federation.modules import Federation
 from vfl_repro.support.checkpoint import State
@@ -17,6 +18,7 @@ from vfl_repro.support.randomness import torch_stream
 
 Value = TypeVar("Value", Tensor, Gradients)
 SERVER = None
+MISSPELT = 0.9  # how alike a method's name is to the one that was meant
 
 
 class Batch(NamedTuple):
@@ -123,13 +125,15 @@ class Exchange:
         actors: Sequence[Actor] = (),
     ) -> None:
         self.defenses = [defense for defense in defenses if type(defense) is not TrainingDefense]
-        self.listeners = [*listeners, *actors]
+        self.actors = list(actors)
+        listeners = list(listeners)
+        _check_roles(listeners, self.actors)
+        self.listeners = [*listeners, *self.actors]
         self.seed = seed
         self.numbering = numbering
-        self.actors = actors
         self._loss_of = self._only_one_with("loss")
         self._gradients_of = self._only_one_with("differentiate")
-        if self._gradients_of and (len(self.defenses) > 1 or actors):
+        if self._gradients_of and (len(self.defenses) > 1 or self.actors):
             raise UserError(
                 f"{type(self._gradients_of).__name__} computes the gradients in its own way, so "
                 "nothing else can act at the cut layer. Use it alone."
@@ -155,6 +159,7 @@ class Exchange:
             # Nothing happens at the cut, and its hooks and generators would slow a small model.
             loss = federation.training_step((batch.features, batch.labels))
             return self._message(batch, SERVER, _gradients(loss, parameters)), loss.detach()
+        self._check_parties(len(batch.features))
         noise = torch_stream(self.seed, "noise", batch.round)
         computed = None
         if self._gradients_of:
@@ -167,6 +172,15 @@ class Exchange:
             copies = {name: value.clone() for name, value in gradients.items()}
             listener.on_parameter_gradients(self._message(batch, SERVER, copies))
         return self._message(batch, SERVER, gradients), loss.detach()
+
+    def _check_parties(self, clients: int) -> None:
+        for listener in self.listeners:
+            is_server = listener.party is SERVER and not isinstance(listener, Actor)
+            if not is_server and listener.party not in range(clients):
+                raise UserError(
+                    f"{type(listener).__name__} acts for client {listener.party}, but the clients "
+                    f"are numbered from 0 to {clients - 1}."
+                )
 
     @contextmanager
     def predicting(self, federation: Federation, occasion: str) -> Iterator[None]:
@@ -183,12 +197,6 @@ class Exchange:
     def _cross_the_cut(
         self, federation: Federation, batch: Batch, parameters: Mapping[str, Tensor]
     ) -> tuple[Gradients, Tensor]:
-        for actor in self.actors:
-            if actor.party not in range(len(batch.features)):
-                raise UserError(
-                    f"{type(actor).__name__} acts for client {actor.party}, but the clients are "
-                    f"numbered from 0 to {len(batch.features) - 1}."
-                )
         features = [
             self._altered("change_features", batch, client, share)
             for client, share in enumerate(batch.features)
@@ -252,6 +260,22 @@ class Exchange:
             return Message(batch.round, client, None, value)
         samples = batch.samples.clone() if self.numbering is None else self.numbering[batch.samples]
         return Message(batch.round, client, samples, value)
+
+
+def _check_roles(listeners: Sequence[Listener], actors: Sequence[Actor]) -> None:
+    """An attacker that is never called would make the model look safe."""
+    for listener in listeners:
+        if isinstance(listener, Actor):
+            name = type(listener).__name__
+            raise UserError(f"{name} would change nothing as a listener. Pass it in `actors`.")
+    known = [name for name in dir(Actor) if name.startswith("change_")]
+    for actor in actors:
+        others = [name for name in dir(type(actor)) if name not in known and name[0] != "_"]
+        for method in others:
+            if get_close_matches(method, known, cutoff=MISSPELT):
+                raise UserError(
+                    f"{type(actor).__name__}.{method} is never called.{did_you_mean(method, known)}"
+                )
 
 
 def _gradients(

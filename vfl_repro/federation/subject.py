@@ -211,7 +211,7 @@ class Subject:
 
     def trained(
         self,
-        defenses: Sequence[TrainingDefense] = (),
+        defenses: Sequence[TrainingDefense | None] = (),
         listeners: Sequence[Listener] = (),
         actors: Sequence[Actor] = (),
         seed: int = 0,
@@ -219,17 +219,18 @@ class Subject:
         """The architecture, trained from fresh weights on `data.train`, and frozen.
 
         Args:
-            defenses: Those that the honest parties apply.
+            defenses: Those that the honest parties apply. None, as from `defense=none`, is skipped.
             listeners: Those that overhear the training.
             actors: The clients that cheat in it.
             seed: Draws the defences' noise. `model.seed` draws the weights and the batches.
         """
         model = self.fresh()
-        for defense in defenses:
+        applied = [defense for defense in defenses if defense is not None]
+        for defense in applied:
             model = defense.scheduled(model, self.data)
-        exchange = Exchange(defenses, listeners, defenders_seed(seed), actors=actors)
+        exchange = Exchange(applied, listeners, defenders_seed(seed), actors=actors)
         federation = model.federation(self.data, self.device, exchange)
-        for defense in reversed(defenses):
+        for defense in reversed(applied):
             federation.top.net = defense.deployed(federation.top.net)
         return federation
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
 from vfl_repro.errors import UserError
-from vfl_repro.support.settings import Settings
+from vfl_repro.support.settings import Settings, checked
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vfl_repro.records.tracking import Tracker
 
 T = TypeVar("T")
+Worse = Literal["higher", "lower"]
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,13 @@ class Metric:
 
     name: str
     label: str = ""
-    worse: str | None = None
+    worse: Worse | None = None
     baseline: str | None = None
     compared: bool = False
     at_most: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        checked(f"The metric {self.name}: worse", self.worse, Worse | None)
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,16 @@ class Context:
         tracker: Its `log(row)` sends one round to wandb.
         folder: The run's own folder, if it has one.
         checkpoint_path: Where long work may save its state, until the record is written.
+        config: The run's resolved config.
+        choices: The option that was chosen in each config group.
+        overrides: Those of the command, as typed.
+        identity: A hash of each thing that the result depends on.
+        started: When the run began, by `time.monotonic`.
+        in_sweep: Whether it is a job of a sweep.
+        plots: Whether its report has plots.
+        public_data: Whether its rows may go to wandb.
+        command_for: The command that audits again with a fix, and with changes to the threat.
+        model_for: The model that this command would build, or None if it is the subject's.
     """
 
     tracker: "Tracker"
@@ -145,9 +159,7 @@ class Context:
     in_sweep: bool = False
     plots: bool = True
     public_data: bool = False
-    # How the user would audit again with a fix, and with these changes to the threat.
     command_for: Callable[[Fix, Mapping[str, Any]], str] = lambda fix, threat: ""
-    # The model that this command would build, or None if it is the subject's.
     model_for: Callable[[Fix], Any] = lambda fix: None
 
     def log_rounds(self, rounds: "pd.DataFrame") -> None:

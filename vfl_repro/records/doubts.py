@@ -18,6 +18,7 @@ BEATEN = "beaten"  # a reader with some help does better than the attacks
 MISSING_CLASS = "missing_class"  # a class has no test rows, or is never predicted
 FEW_SAMPLES = "few_samples"
 UNKNOWN_RANGES = "unknown_ranges"  # the threat rests on training rows that were not given
+NO_ROOM = "no_room"  # the threat lets a client move nothing
 CONTRADICTED = "contradicted"  # the user's own callable disagrees with a result
 
 WIDEST_BALANCED = 0.15  # half of the 95% interval of a mean over the classes
@@ -45,7 +46,7 @@ def withhold(record: Record, doubts: Iterable[Doubt]) -> None:
     """Store the doubts in the record, and set the metrics that they touch to None."""
     for doubt in doubts:
         record.details.setdefault("doubts", []).append(asdict(doubt))
-        touched = [name for name in doubt.metrics if name in record.metrics]
+        touched = [name for name in dict.fromkeys(doubt.metrics) if name in record.metrics]
         record.metrics |= dict.fromkeys(touched)
         opening = f"Withheld: {', '.join(touched)}. " if touched else ""
         record.notes.insert(0, Note(opening + doubt.text, DOUBT, reason=doubt.kind))

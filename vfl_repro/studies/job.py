@@ -57,6 +57,7 @@ class Job:
 
     def check(self) -> None:
         """Refuse bad settings before torch is loaded, which takes seconds."""
+        self._refuse_lists_of_options()
         study = self._study_without_parts()
         for key, node in self.config.items():
             _check_settings(key, node)
@@ -66,6 +67,18 @@ class Job:
             self._dataset()  # how it is loaded depends on the model, which needs torch
         else:
             study.check_data(self.data())
+
+    def _refuse_lists_of_options(self) -> None:
+        """Hydra merges the files of `defense=[a,b]`, which leaves only the last one's class."""
+        for override in self.overrides:
+            key, _, value = override.lstrip("+").partition("=")
+            built = self.config.get(key)
+            is_list = value.startswith("[") and "," in value
+            if is_list and isinstance(built, dict) and "_target_" in built:
+                raise UserError(
+                    f"{override} names several options, and a run takes one {key}. To compare "
+                    f"them, use -m {key}={value.strip('[]')}."
+                )
 
     def study(self) -> Study:
         """With the parts that its config groups build."""
