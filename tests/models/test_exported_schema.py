@@ -1,9 +1,12 @@
 """An export of a table's model works on next month's file."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 
 from vfl_repro import UserError, load_model, read_record
 from vfl_repro.data import Table
@@ -34,6 +37,11 @@ def test_rows_as_they_are_in_the_file_get_class_names(exported, tmp_path):
     assert (predicted == frame["y"]).mean() > 0.9
     by_party = dict.fromkeys(record.details["client_names"], frame.head(1))
     assert model.predict(by_party).tolist() == predicted[:1].tolist()
+    in_order = [frame[[column.name for column in held]] for held in model.schema.parties.values()]
+    assert model.predict(in_order).tolist() == predicted.tolist()
+    for unreadable in (frame.iloc[0], frame.to_numpy(), [frame], [frame.to_numpy()] * 2):
+        with pytest.raises(UserError, match="a dict with one for each party"):
+            model.predict(unreadable)
 
     test = Table(path=tmp_path / "t.csv", schema=tmp_path / "model/schema.yaml").load().test
     numbers = model.predict([torch.from_numpy(share) for share in test.features])
@@ -54,3 +62,16 @@ def test_what_is_unlike_training_is_reported_and_a_missing_column_refused(export
         run(*table, *own)
     with pytest.raises(UserError, match="trained on a table"):
         run(*own)
+
+
+def test_a_folder_that_lacks_a_class_is_refused(run, tmp_path):
+    rng = np.random.default_rng(0)
+    for name in ("ant", "bee", "cat"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        for number, pixels in enumerate(rng.integers(0, 256, (20, 8, 8), np.uint8)):
+            Image.fromarray(pixels).save(tmp_path / "photos" / name / f"{number}.png")
+    photos = ["dataset=image_folder", f"dataset.path='{tmp_path}/photos'", *BRIEF]
+    run(*photos, "model.epochs=1", "export=true", folder=tmp_path / "model")
+    shutil.rmtree(tmp_path / "photos/ant")
+    with pytest.raises(UserError, match="trained on the classes 'ant', 'bee', 'cat'"):
+        run(*photos, "model=own", f"model.weights='{tmp_path}/model'")

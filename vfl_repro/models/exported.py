@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from vfl_repro.data.names import listing
 from vfl_repro.data.tables.schema import Schema
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
@@ -40,6 +41,7 @@ BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
 WRAPPERS = ("module", "_module", "_orig_mod")
 ADAPTER_ARGUMENTS = ("shapes", "form", "dtype")
 ADAPTER_FLAGS = ("key", "pads", "unsaturates")
+TABLE = pd.DataFrame | str | Path
 
 
 class Network(nn.Module):
@@ -76,18 +78,29 @@ class Network(nn.Module):
         """Each row's class.
 
         Args:
-            features: For a model of a table, each party's pandas frame or file by its name, or
-                one table with all their columns, as the rows are in the files. That gives an
-                array of class names, and warns of cells that are unlike the training rows. A list
-                of prepared tensors, one for each client, gives a tensor of class numbers.
+            features: For a model of a table, each party's pandas frame or file, by its name or
+                in a list, or one table with all their columns, as the rows are in the files. That
+                gives an array of class names, in the order of the rows of the schema's first
+                party, and warns of cells that are unlike the training rows. A list of prepared
+                tensors, one for each client, gives a tensor of class numbers.
         """
-        if not isinstance(features, Mapping | pd.DataFrame | str | Path):
+        is_list = isinstance(features, list | tuple) and len(features) == len(self.bottoms)
+        if is_list and all(map(_is_prepared, features)):
             return self._classes(features)
+        lists_tables = is_list and all(isinstance(table, TABLE) for table in features)
+        if not lists_tables and not isinstance(features, Mapping | TABLE):
+            raise UserError(
+                f"predict cannot read this {type(features).__name__}. Give a pandas frame or a "
+                "file with all columns, a dict with one for each party, a list with one for each "
+                f"of the {len(self.bottoms)} parties in order, or such a list of prepared tensors."
+            )
         if self.schema is None:
             raise UserError(
                 "This export was not made from a table's file, so it knows no columns. Give a list "
                 "with a tensor for each client, prepared as in training."
             )
+        if lists_tables:
+            features = dict(zip(self.schema.parties, features, strict=True))
         shares, drift = self.schema.apply(features)
         for found in drift:
             warnings.warn(str(found), stacklevel=3)
@@ -107,15 +120,29 @@ class Network(nn.Module):
         return (scores[:, 0] > (0 if self.outputs == "logits" else 0.5)).long()
 
 
+def _is_prepared(share: object) -> bool:
+    """Whether it is a tensor, or the several inputs of one bottom."""
+    if isinstance(share, Mapping):
+        share = tuple(share.values())
+    if isinstance(share, tuple | list):
+        return any(map(_is_prepared, share))
+    return isinstance(share, Tensor)
+
+
 def _for_bottom(share: Tensor, bottom: nn.Module) -> Tensor:
     """In the precision of its weights."""
     return share.to(next(bottom.parameters(), share).dtype)
 
 
 def origin_of(subject: Subject) -> Recipe:
-    """What an export says of its subject: how to build its layers, and how its table is read."""
+    """What an export says of its subject: its layers, its classes, and how its table is read."""
     schema = subject.schema and subject.schema.to_data()
-    return {"architecture": _architecture(subject), "schema": schema}
+    data = getattr(subject, "data", None)  # arrays that are given in Python name no classes
+    return {
+        "architecture": _architecture(subject),
+        "schema": schema,
+        "trained_classes": data and list(data.class_names),
+    }
 
 
 def _architecture(subject: Subject) -> Recipe | None:
@@ -254,6 +281,7 @@ class OwnModel(OwnModelSettings):
         path = file_in(str(self.weights), "export")
         about = read_about(path, "export")
         self.architecture = about and about["architecture"]
+        self._trained_classes = about and about.get("trained_classes")
         if about is not None:
             self.network = load_model(path, self.network)
             self.outputs = self.network.outputs
@@ -273,6 +301,13 @@ class OwnModel(OwnModelSettings):
 
     def federation(self, data: VerticalData, device: torch.device) -> Federation:
         require_clients(len(self._federation.bottoms), data)
+        if self._trained_classes and tuple(self._trained_classes) != tuple(data.class_names):
+            raise UserError(
+                f"model.weights={self.weights} was trained on the classes "
+                f"{listing(self._trained_classes, 30)}, and this dataset has "
+                f"{listing(data.class_names, 30)}. Give it samples of just those classes, under "
+                "the same names."
+            )
         return self._federation
 
     def notes(self) -> list[str]:

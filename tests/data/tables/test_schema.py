@@ -163,6 +163,7 @@ def test_edits_are_followed(loans, write):
         ("age", {"role": "featur"}, "column 'age', role: Input should be 'label'"),
         ("age", {"meen": 1}, "meen is not a key"),
         ("age", {"mean": float("nan")}, "finite"),
+        ("age", {"spread": 0}, "spread 0 for 'age'"),
         ("age", {"role": "label"}, "2 labels"),
         ("age", {"name": "balance"}, "'balance' twice"),
         ("city", {"categories": [3.1]}, "3.1 is not text. Put it in quotes"),
@@ -225,16 +226,96 @@ def test_the_parties_rows_are_matched_by_their_id(loans, write, assert_same):
 
     test = split_rows((loans.outcome == "good").to_numpy(int), 0).test
     frames = {party: pd.read_csv(path) for party, path in files.items()}
-    by_position = {"bank": bank.drop(columns="id"), "shop": shop}
-    for tables in (files, frames, {"bank": files["bank"], "shop": frames["shop"]}, by_position):
+    by_position = {"bank": bank.drop(columns="id"), "shop": shop.drop(columns="id")}
+    for tables in (files, frames, {"shop": frames["shop"], "bank": files["bank"]}):
         features = data.schema.apply(tables).features
         np.testing.assert_equal([share[test] for share in features.values()], data.test.features)
+    with pytest.warns(UserWarning, match="paired by position"):
+        np.testing.assert_equal(data.schema.apply(by_position).features, features)
     assert list(data.schema.apply(shop, ["shop"]).features) == ["shop"]
     for tables, message in (
         ({"bank": bank}, "no table for 'shop'"),
         ({"bank": bank, "shop": shop[1:]}, "one row for the ID '000'"),
-        (by_position | {"shop": shop[1:]}, "39 rows"),
+        (by_position | {"shop": by_position["shop"][1:]}, "39 rows"),
+        (by_position | {"shop": shop}, "'bank' has no ID column 'id'"),
         (loans, "its own table"),
     ):
         with pytest.raises(UserError, match=message):
             data.schema.apply(tables)
+
+
+def test_the_parts_of_a_single_table_are_matched_by_its_id(loans, write):
+    loans["id"] = range(40)
+    schema = load(write(loans.to_csv(index=False))).schema
+    first, second = schema.parties
+    apart = schema.apply({second: loans[::-1], first: loans})
+    np.testing.assert_equal(apart.features, schema.apply(loans).features)
+
+
+def test_parties_that_differ_only_in_case_are_refused(trained, write):
+    data = edited(trained.schema, "age", party=trained.clients[0].name.upper())
+    with pytest.raises(UserError, match="differ only in case"):
+        Schema.read(write(yaml.safe_dump(data)))
+
+
+def test_an_empty_row_amid_the_data_is_refused(trained, loans, write, tmp_path):
+    gap = loans.drop(index=5).reindex(loans.index)
+    gap.to_excel(tmp_path / "gap.xlsx", index=False)
+    for path in (write(gap.to_csv(index=False)), tmp_path / "gap.xlsx"):
+        with pytest.raises(UserError, match=r"(line|row) 7 is empty"):
+            trained.schema.apply(path)
+    spaced = write(loans.to_csv(index=False).replace("\n", "\n\n") + ",,,,,,\n")
+    assert [len(share) for share in trained.schema.apply(spaced).features.values()] == [40, 40]
+
+
+def test_shrunk_numbers_are_far_outside_and_later_dates_are_not(trained, loans):
+    later = loans.assign(age=loans.age / 100, joined=loans.joined.max() + pd.Timedelta(days=30))
+    drift = trained.schema.apply(later).drift
+    assert [(found.column, found.count) for found in drift] == [("age", 40)]
+
+
+def test_another_unit_is_refused(trained, loans, write):
+    def weighed(unit):
+        return loans.assign(weight=loans.weight.astype(str) + unit)
+
+    schema = Schema.from_data(load(write(weighed(" kg").to_csv(index=False))).schema.to_data())
+    np.testing.assert_equal(schema.apply(weighed("kg")).features, schema.apply(loans).features)
+    with pytest.raises(UserError, match="'lb', where training had 'kg'"):
+        schema.apply(weighed(" lb"))
+    with pytest.raises(UserError, match="'%', where training had no unit"):
+        trained.schema.apply(weighed("%"))
+
+
+def settled(write, name, cells, **keys):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 2)), columns=["a", "b"])
+    frame[name] = np.resize(cells, 120)
+    frame["outcome"] = frame.a > 0
+    schema = load(write(frame.to_csv(index=False)), **keys).schema
+    return next(column for column in schema.columns if column.name == name)
+
+
+@pytest.mark.parametrize("name", ["patient_nbr", "subject#", "Subject #", "patientNum", "user_key"])
+def test_any_spelling_of_a_persons_number_groups_rows(write, name):
+    assert settled(write, name, np.arange(120) // 5).role == "group"
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [
+        ("zip", ["01234", "90210"]),
+        ("x", ["12345678901234567890", "12345678901234567891"]),
+        ("diag_1", ["250.1", "250.10", "401.9"]),
+    ],
+)
+def test_codes_stay_apart(write, name, cells):
+    assert set(settled(write, name, cells).categories) == set(cells)
+
+
+def test_measurements_stay_numbers_and_doubtful_codes_stop_the_run(write):
+    two_formats = [f"{tenths / 10:.{places}f}" for tenths in range(11, 17) for places in (1, 2)]
+    for name, cells in (("x", two_formats), ("height", ["1.5", "1.50"]), ("hour", ["09", "10"])):
+        assert settled(write, name, cells).type == "number"
+    for cells in (["250.1", "250.10", "401.9"], [f"{row * row:05}" for row in range(120)]):
+        with pytest.raises(UserError, match=r"amounts or codes.*dataset\.numeric"):
+            settled(write, "x", cells)
+        assert settled(write, "x", cells, numeric="x").type == "number"

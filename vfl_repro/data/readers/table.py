@@ -20,13 +20,7 @@ from vfl_repro.data.readers.archives import ZIP_MAGIC, read_document, reading
 from vfl_repro.data.readers.arff import is_arff, read_arff
 from vfl_repro.data.readers.frames import read_parquet
 from vfl_repro.data.readers.text import find_encoding, text_lines
-from vfl_repro.data.tables.grid import (
-    TOP_ROWS,
-    Grid,
-    Row,
-    build_grid,
-    filled,
-)
+from vfl_repro.data.tables.grid import TOP_ROWS, Grid, Row, build_grid
 from vfl_repro.errors import UserError, did_you_mean
 
 SEPARATORS = ",;\t|"
@@ -107,10 +101,13 @@ def read_workbook(content: bytes, path: Path, label: str | None, chosen: str | N
 
     def rows(sheet: str, count: int | None = None) -> Iterator[Row]:
         cells = pd.read_excel(book, sheet, header=None, nrows=count, dtype=object, na_filter=False)
-        return filled((line, list(map(_text, row))) for line, row in enumerate(cells.values, 1))
+        return ((line, list(map(_text, row))) for line, row in enumerate(cells.values, 1))
 
     if chosen is None:
-        tops = {name: [cells for _, cells in rows(name, 2 * TOP_ROWS)] for name in sizes}
+        tops = {
+            name: [cells for _, cells in rows(name, 2 * TOP_ROWS) if any(map(str.strip, cells))]
+            for name in sizes
+        }
         fitting = [
             name
             for name, top in tops.items()

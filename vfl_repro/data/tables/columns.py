@@ -166,8 +166,16 @@ class ColumnReader:
     def _parse_numbers(
         self, cells: pd.Series, column: ColumnSchema
     ) -> tuple[np.ndarray, ColumnSchema]:
-        spelled = numbers.spell_numbers(cells)
+        spelled, unit = numbers.split_unit(cells)
         self._refuse_strays(cells, numbers.is_number(spelled), column)
+        if not column.is_fitted:
+            column = replace(column, unit=unit)
+        elif unit and unit != column.unit and (column.unit or not numbers.is_currency(unit)):
+            trained = repr(column.unit) if column.unit else "no unit"
+            raise UserError(
+                f"The column {column.name!r} of {self.grid.source} is in {unit!r}, where training "
+                f"had {trained}. Convert the values, and write them as in training."
+            )
         proven = numbers.decimal_marks(spelled)
         mark = self.decimal or (next(iter(proven)) if len(proven) == 1 else None)
         doubtful = spelled[matching(spelled, numbers.EITHER_WAY)]

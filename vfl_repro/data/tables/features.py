@@ -22,6 +22,8 @@ from vfl_repro.errors import UserError, did_you_mean
 TableSource: TypeAlias = "pd.DataFrame | str | Path"
 
 FAR = 0.5  # of the training range's width: a value so far beyond either end is counted
+NEARLY_ALL = 0.9  # of a column's numbers: if so many are out of range, any distance counts
+FEWEST_OUTSIDE = 5  # fewer numbers may all be out of range by chance
 
 
 def fit(column: ParsedColumn, train: np.ndarray, scale: bool) -> ColumnSchema:
@@ -75,10 +77,8 @@ def find_drift(columns: Iterable[ParsedColumn]) -> tuple[Drift, ...]:
         unlike: dict[DriftKind, np.ndarray] = {}
         if schema.type == "category":
             unlike["new category"] = (_fitted_places(column, schema) < 0) & ~missing
-        elif schema.low is not None and schema.high is not None:
-            margin = FAR * (schema.high - schema.low) + 1e-6 * abs(schema.high)  # and rounding
-            too_low = column.values < schema.low - margin
-            unlike["far outside"] = too_low | (column.values > schema.high + margin)
+        else:
+            unlike["far outside"] = _far_outside(column.values, schema)
         if not schema.has_gaps:
             unlike["missing"] = missing
         for kind, cells in unlike.items():
@@ -87,6 +87,19 @@ def find_drift(columns: Iterable[ParsedColumn]) -> tuple[Drift, ...]:
                     Drift(str(schema.party), schema.name, kind, count=count, rows=len(cells))
                 )
     return tuple(found)
+
+
+def _far_outside(values: np.ndarray, schema: ColumnSchema) -> np.ndarray:
+    if schema.low is None or schema.high is None:
+        return np.zeros(len(values), bool)
+    rounding = 1e-6 * abs(schema.high)
+    beyond = np.maximum(schema.low - values, values - schema.high) - rounding
+    outside = beyond > 0
+    # Shrunk numbers stay near the range, but all leave it. Later dates do so rightly.
+    enough = max(FEWEST_OUTSIDE, NEARLY_ALL * np.count_nonzero(~np.isnan(values)))
+    if schema.type == "number" and outside.sum() >= enough:
+        return outside
+    return beyond > FAR * (schema.high - schema.low)
 
 
 def require_size(columns: Sequence[ParsedColumn]) -> None:
@@ -150,6 +163,11 @@ def apply_schema(
             grid = read_table(Path(table).expanduser(), marker, encoding, sheet)
         else:
             raise UserError(f"{title} is a {type(table).__name__}. Give a pandas frame or a path.")
+        if grid.empty_rows:
+            raise UserError(
+                f"{grid.source}, {grid.unit} {grid.empty_rows[0]} is empty, so the answers below "
+                "it would not line up with their rows. Delete it, or fill it in."
+            )
         own = [column for column in schema.columns if column.party in (None, *owners)]
         adopt_names(grid, own, needed)
         return schema_reader(grid, schema)
@@ -161,12 +179,9 @@ def apply_schema(
                 f"{listing(list(held), 30)}."
             )
         readers = {
-            party: open_table(table, [party], f"The table of {party!r}")
-            for party, table in tables.items()
-            if party in held
+            party: open_table(tables[party], [party], f"The table of {party!r}") for party in held
         }
-        keys = {column.party: column.name for column in schema.columns if column.joins}
-        align(readers, keys)
+        align(readers, _id_names(schema, readers))
     else:
         require_own_names([column for columns in held.values() for column in columns])
         readers = dict.fromkeys(held, open_table(tables, list(held), "The table"))
@@ -190,6 +205,16 @@ def require_own_names(features: Sequence[ColumnSchema]) -> None:
                 f"In the schema, {owners[column.name]!r} and {column.party!r} each have a column "
                 f"{column.name!r}. Give each party its own table."
             )
+
+
+def _id_names(schema: Schema, readers: Mapping[str, ColumnReader]) -> dict[str, str]:
+    """Each party's name for the column that says which row is which. Empty if there is none."""
+    if keys := {column.party: column.name for column in schema.columns if column.joins}:
+        return {party: keys[party] for party in readers if party in keys}
+    # The schema is of a single table, which may have several IDs.
+    names = [column.name for column in schema.columns if column.role == "id"]
+    names.sort(key=lambda name: -sum(name in reader.grid.cells for reader in readers.values()))
+    return dict.fromkeys(readers, names[0]) if names else {}
 
 
 def _wanted_columns(schema: Schema, parties: Sequence[str] | None) -> dict[str, list[ColumnSchema]]:

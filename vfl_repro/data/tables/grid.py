@@ -43,6 +43,7 @@ class Grid:
         is_exact: Whether the format marks missing cells itself, so that any text is a value.
         is_retyped: Whether a program has made numbers of what looked like them, such as 007.
         has_nan: The columns of a frame in which pandas may have taken a text for a missing cell.
+        empty_rows: The lines of rows that were skipped as empty, and have data below them.
     """
 
     cells: pd.DataFrame
@@ -55,6 +56,7 @@ class Grid:
     is_exact: bool = False
     is_retyped: bool = False
     has_nan: set[str] = field(default_factory=set)
+    empty_rows: list[int] = field(default_factory=list)
 
     def where(self, line: object, column: object) -> str:
         return f"{self.source}, {self.unit} {line}, column {column!r}"
@@ -87,8 +89,13 @@ def matching(cells: pd.Series, pattern: str) -> np.ndarray:
     return found.to_numpy(zero_copy_only=False)
 
 
-def filled(rows: Iterator[Row]) -> Iterator[Row]:
-    return (row for row in rows if any(map(str.strip, row[1])))
+def _filled(rows: Iterator[Row], skipped: dict[int, int]) -> Iterator[Row]:
+    """The rows that hold something. `skipped` gets the line and the width of each other one."""
+    for line, cells in rows:
+        if any(map(str.strip, cells)):
+            yield line, cells
+        else:
+            skipped[line] = len(cells)
 
 
 def _count(cells: Sequence[str]) -> int:
@@ -110,7 +117,8 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
 
     In a text file every row must be as wide as the header.
     """
-    rows = filled(rows)
+    skipped: dict[int, int] = {}
+    rows = _filled(rows, skipped)
     unit = "line" if is_text else "row"
     top = list(islice(rows, TOP_ROWS))
     if not top:
@@ -121,6 +129,7 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
         header = [f"{NUMBERED} {number}" for number in range(1, usual + 1)]
         above = f"the first row of data in {unit} {top[place][0]}"
         below = top[place:]
+        header_line = top[place - 1][0] if place else 0
     else:
         place = find_header(top, label)
         header_line, header = top[place]
@@ -141,8 +150,13 @@ def build_grid(rows: Iterator[Row], label: str | None, source: str, *, is_text: 
     if has_row_names:
         _require_row_names(frame, source)
         notes.append("The header is one name short, so the first column is taken for row names.")
+    frame = _without_total(frame, unit, notes)
+    last_line = frame.index[-1] if len(frame) else 0
+    # A blank line is no row, unless the table has just one column.
+    empty_rows = [line for line, width in skipped.items() if width > 1 or len(names) == 1]
     return Grid(
-        cells=_without_total(frame, unit, notes),
+        cells=frame,
+        empty_rows=[line for line in empty_rows if header_line < line < last_line],
         source=source,
         notes=notes,
         unit=unit,

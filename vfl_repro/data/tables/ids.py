@@ -16,19 +16,21 @@ from vfl_repro.data.tables.schema import ColumnSchema
 from vfl_repro.errors import UserError
 
 PERSON = "user|customer|client|patient|person|participant|subject|student|employee|member"
-NUMBER_OF = r"( ?(id|no|nr|num|number|name|\d))?"
+NUMBER = "no|nr|nbr|num|numb|number"
+NUMBER_OF = rf"( ?(id|{NUMBER}|#|key|ref|name|\d))?"
 ID_WORD = rf"(id|uuid|guid|({PERSON}|record|item)id)"
-ROW_NAME = re.compile(r"id|uuid|guid|idx|rowid|row (no|num|number)|unnamed: 0|index level 0")
+ROW_NAME = re.compile(rf"id|uuid|guid|idx|rowid|row ({NUMBER}|#)|unnamed: 0|index level 0")
 ENDS_IN_ID = re.compile(rf"(^| ){ID_WORD}$")
 ID_NAME = re.compile(rf"{ENDS_IN_ID.pattern}|^id [^\W\d]+$|^{UNNAMED} 1$")
 HAS_ID_WORD = re.compile(rf"(^| ){ID_WORD}( |$)|^{UNNAMED} 1$")
 OWN_NAME = re.compile(r"(full )?name|e ?mail")
-PERSON_NAME = re.compile(rf"({PERSON}){NUMBER_OF}")
+PERSON_NAME = re.compile(rf"({PERSON}|subj|respondent)({NUMBER_OF}| code)")
 RECORDING_NAME = re.compile(rf"(^| )(recording|file|session|clip|video|speaker|scan){NUMBER_OF}$")
 CONTACT_NAME = re.compile(
     rf"(phone|(^| )(tel|telefon|mobile|fax|msisdn|ssn|iban|imei|passport|account|card)){NUMBER_OF}$"
 )
-CODE_NAME = re.compile(r"(^| )(no|nr|num|number|key|code)$|^index$")
+CODE_NAME = re.compile(rf"(^| )({NUMBER}|key|code)$|#$|^index$")
+CODE_LIST_NAME = re.compile(r"\b(code|icd|diag|diagnosis|dx|version)s?\d*\b")
 MEASURE_NAME = re.compile(
     r"^(n|num|number of) | at$|\b(score|count|amount|total|sum|rate|ratio|age|price|cost|value"
     r"|balance|income|revenue|salary|size|length|weight|height|distance|volume|level|confidence"
@@ -45,6 +47,7 @@ SERIAL = r"\D*\d.*"
 FEWEST_VALUES = 20  # fewer different values than this are a category
 MANY_VALUES = 100
 FEW_ROWS = 10  # for each value
+FEW_TWINS = 2  # pairs such as 250.1 and 250.10
 AGREEMENT = 0.75  # of the labels of a value's rows, from 0 for chance to 1 for always
 UNLIKELY_REPEATS = 10  # random numbers that should repeat this often, but never do, are handed out
 
@@ -116,6 +119,28 @@ class Clues:
         """Such as `store_id`, whose numbers are no amounts."""
         is_named = HAS_ID_WORD.search(self.name) and not self._names_a_measure()
         return bool(is_named) and not self.has_fractions
+
+    def from_spelling(self) -> Suspicion | None:
+        """Why the cells are codes, which would lose their meaning if read as numbers."""
+        is_declared = self.column.name in self.reader.grid.declared
+        if self.column.type != "number" or is_declared or self._names_a_measure():
+            return None
+        known = self.cells[self.ids != NO_ID]
+        is_named = bool(CODE_LIST_NAME.search(self.name))
+        if is_named or matching(known, r"\d+").all():
+            if matching(known, r"0\d.*").any():
+                return Suspicion("its numbers start with zeros")
+            if matching(known, r"\d{16,}").any():
+                return Suspicion("its numbers are too long for amounts")
+        if self.is_varied and not is_named:
+            return None
+        counts = known[matching(known, r"\d+\.\d*[1-9]0*")].value_counts()
+        spellings = counts.index if is_named else counts.index[counts > 1]
+        twins = spellings.str.rstrip("0").duplicated().sum()
+        # Measurements that were written in two formats have a twin for most values.
+        if twins and (is_named or twins <= FEW_TWINS):
+            return Suspicion("some of its values differ only in final zeros", certain=is_named)
+        return None
 
     @cached_property
     def name(self) -> str:

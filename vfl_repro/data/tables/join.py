@@ -1,6 +1,7 @@
 """Matching the rows of several parties' tables by an ID, which stays text."""
 
 import re
+import warnings
 from collections.abc import Mapping
 
 import pandas as pd
@@ -62,13 +63,20 @@ def join(ids: Mapping[str, pd.Series]) -> tuple[dict[str, pd.Index], list[str]]:
     return lines, [f"The join kept the {len(shared):,} IDs that every file has: {losses}.{hint}"]
 
 
-def align(readers: Mapping[str, ColumnReader], keys: Mapping[str | None, str]) -> None:
+def align(readers: Mapping[str, ColumnReader], keys: Mapping[str, str]) -> None:
     """Have every reader give the first one's rows: by the ID in `keys`, or else by position."""
     ids = {
         party: reader.grid.text(keys[party])
         for party, reader in readers.items()
         if party in keys and keys[party] in reader.grid.cells
     }
+    lacking = [party for party in keys if party not in ids]
+    if ids and lacking:
+        raise UserError(
+            f"{readers[lacking[0]].grid.source} has no ID column {keys[lacking[0]]!r}, so its rows "
+            f"cannot be matched with those of {listing(list(ids))}. Add the column or, to pair "
+            "rows by position, take the ID out of every table."
+        )
     ids = {party: _without_decimals(own) for party, own in ids.items()}
     if any(readers[party].grid.cells[keys[party]].dtype != TEXT for party in ids):
         # Stored as numbers, one party's IDs have lost their leading zeros.
@@ -95,6 +103,11 @@ def align(readers: Mapping[str, ColumnReader], keys: Mapping[str | None, str]) -
                 )
             places = pd.Series(range(len(own)), own)[~own.duplicated()]
             readers[party].rows = places[ids[first]].to_numpy()
+    if lacking and others:
+        warnings.warn(
+            f"No table has the ID column {keys[lacking[0]]!r}, so rows are paired by position.",
+            stacklevel=4,
+        )
 
 
 def _without_decimals(ids: pd.Series) -> pd.Series:

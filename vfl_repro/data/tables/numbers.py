@@ -33,24 +33,36 @@ def is_plain(text: str) -> bool:
 
 def spell_numbers(cells: pd.Series) -> pd.Series:
     """Cells with ordinary digits and signs, and without a unit that all the numbers share."""
+    return split_unit(cells)[0]
+
+
+def split_unit(cells: pd.Series) -> tuple[pd.Series, str | None]:
+    """`spell_numbers`, and the unit that it took off."""
     odd = ~matching(cells, rf"{PLAIN}|[+-]?[\d.,]*\d")
     if not odd.any():
-        return cells
+        return cells, None
     codes, distinct = pd.factorize(cells[odd])
     texts = [_ordinary(text) if len(text) <= LONGEST_NUMBER else text for text in distinct]
     parts = [WITH_UNIT.fullmatch(text) for text in texts]
     units = {match["before"] + " " + match["after"] for match in parts if match}
     has_bare = " " in units or not odd.all()
     units.discard(" ")
-    # Beside bare numbers, "5 k" is no 5, but "$5" is.
-    if len(units) == 1 and (not has_bare or re.search(MONEY, units.pop())):
+    unit = units.pop().strip() if len(units) == 1 else None
+    if unit and has_bare and not is_currency(unit):
+        unit = None
+    if unit:
         texts = [
             match["sign"] + match["number"] if match else text
             for match, text in zip(parts, texts, strict=True)
         ]
     spelled = cells.copy()
     spelled[odd] = pd.array(texts, dtype=TEXT)[codes]
-    return spelled
+    return spelled, unit
+
+
+def is_currency(unit: str) -> bool:
+    """Beside bare numbers, "5 k" is no 5, but "$5" is."""
+    return bool(re.search(MONEY, unit))
 
 
 def _ordinary(text: str) -> str:

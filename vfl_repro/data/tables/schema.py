@@ -52,6 +52,7 @@ class ColumnSchema:
         key: Whether `dataset.id` names it.
         groups: Whether a feature also keeps the rows of each value in one split.
         decimal: The mark that starts decimals, for cells such as 1,234 that do not show it.
+        unit: What the numbers were written with, such as kg or $. Another one is refused.
         date_format: How dates are written, in the codes of `strptime`.
         date_order: The order of day, month and year, for dates such as 01/02/03.
         latest_year: A two-digit year lies in the hundred years that end with this one.
@@ -59,7 +60,7 @@ class ColumnSchema:
         categories: The values that have a 0/1 feature each. For the label, the classes.
         has_gaps: Whether the column had missing cells when it was fitted.
         mean: What is taken from each value.
-        spread: What the value is then divided by. 0 makes the feature 0.
+        spread: What the value is then divided by. 0 only if no training row had a value.
         fill: The value of a missing cell, before scaling.
         low: The least value in the training rows.
         high: The largest value in the training rows.
@@ -76,6 +77,7 @@ class ColumnSchema:
     key: bool = False
     groups: bool = False
     decimal: DecimalMark | None = None
+    unit: str | None = None
     date_format: str | None = None
     date_order: DateOrder | None = None
     latest_year: Year | None = None
@@ -203,7 +205,7 @@ class Schema:
         Args:
             tables: Each party's pandas frame or file, or one that has every party's columns. If
                 the parties' tables have the ID column, rows are matched by it and come in the
-                order of the first table. Otherwise they are matched by position.
+                order of the schema's first party. If none has it, they are paired by position.
             parties: The clients whose features are wanted. None is all of them.
             encoding: Of text files. None detects it.
             sheet: Of workbooks. None finds it.
@@ -273,7 +275,15 @@ class Schema:
         except (OSError, ValueError, yaml.YAMLError) as error:
             cause = " ".join(str(error).split())
             raise UserError(f"The schema {path} cannot be read: {cause}. Correct it.") from None
-        return cls.from_data(data, f"The schema {path}")
+        schema = cls.from_data(data, f"The schema {path}")
+        spellings: dict[str, str] = {}
+        for party in schema.parties:
+            if (other := spellings.setdefault(party.casefold(), party)) != party:
+                raise UserError(
+                    f"The schema {path} has the parties {other!r} and {party!r}, which differ only "
+                    "in case. Spell them alike, or rename one."
+                )
+        return schema
 
 
 def _plain(column: ColumnSchema) -> dict[str, Any]:
@@ -308,6 +318,12 @@ def _require_consistent(schema: Schema, source: str) -> None:
         raise UserError(f"{source} has no feature. Give a column the role feature.")
     seen = set()
     for column in schema.columns:
+        was_empty = column.low is None and not column.mean
+        if column.spread == 0 and column.role == "feature" and not was_empty:
+            raise UserError(
+                f"{source} has spread 0 for {column.name!r}, which would erase its values. Give a "
+                "positive spread, or the role left out."
+            )
         if (column.party, column.name) in seen:
             raise UserError(f"{source} has the column {column.name!r} twice. Delete one.")
         seen.add((column.party, column.name))

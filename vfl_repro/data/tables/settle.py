@@ -104,6 +104,7 @@ def _settle(reader: ColumnReader, name: str, stated: Stated, labels: np.ndarray)
         return replace(column, role="left out", reason=stated.unused[name])
     if name in stated.asked:
         is_id = bool(suspicion and suspicion.certain) and not _is_unread_measurement(clues)
+        column = column if is_id else _as_codes(clues)
         return _as_feature(reader, replace(column, groups=is_id and stated.finds_groups))
     if suspicion:
         _require_certain(clues, suspicion)
@@ -220,12 +221,34 @@ def _settle_plain(reader: ColumnReader, clues: Clues) -> ColumnSchema:
             "person, keep them in one split with dataset.id."
         )
         column = replace(column, type="category", reason="named as an ID, with many rows each")
+    else:
+        column = _as_codes(clues)
     if column.type == "category" and len(clues.sizes) > limits.MAX_CATEGORIES:
         if _is_unread_measurement(clues) and not clues.is_named_as_code():
             _require_certain(clues, Suspicion("its cells look like measurements", certain=False))
         reason = f"past the limit of {limits.MAX_CATEGORIES:,} categories"
         return replace(column, role="left out", reason=reason)
     return _as_feature(reader, column)
+
+
+def _as_codes(clues: Clues) -> ColumnSchema:
+    """The column, as a category if its numbers are spelt as codes are."""
+    spelling = clues.from_spelling()
+    if spelling is None:
+        return clues.column
+    column = replace(clues.column, type="category", reason=spelling.reason)
+    too_many = len(clues.sizes) > limits.MAX_CATEGORIES
+    if not spelling.certain or too_many or replace(clues, column=column).from_cells():
+        raise UserError(
+            f"The column {column.name!r} of {clues.reader.grid.source} could hold amounts or "
+            f"codes: {spelling.reason}. Name it in dataset.numeric, dataset.categorical or "
+            "dataset.drop."
+        )
+    clues.reader.grid.notes.append(
+        f"{column.name!r} is read as a category, since {spelling.reason}. dataset.numeric makes "
+        "amounts of them."
+    )
+    return column
 
 
 def _as_feature(reader: ColumnReader, column: ColumnSchema) -> ColumnSchema:
