@@ -33,6 +33,10 @@ PROBED_ROWS = 128
 def auditable(defense: object) -> TrainingDefense | None:
     if defense is None or (isinstance(defense, TrainingDefense) and defense.can_be_audited):
         return defense
+    if isinstance(defense, str):
+        raise UserError(
+            f"defense={defense!r} is a name. Give an object: vfl_repro.inference.LabelDP()."
+        )
     raise UserError(
         f"An audit cannot take the defence {type(defense).__name__}. It takes those that change "
         "the trained model and add no noise to its answers, such as certified_training, "

@@ -39,6 +39,7 @@ class Federation(LightningModule):
         self.bottoms = nn.ModuleList(bottoms)
         self.top = top
         self.learning_rate = learning_rate
+        self.weight_decay = 0.0
 
     def embed(self, features: Sequence[Tensor]) -> list[Tensor]:
         return [bottom(share) for bottom, share in zip(self.bottoms, features, strict=True)]
@@ -51,7 +52,9 @@ class Federation(LightningModule):
         return nn.functional.cross_entropy(self(features), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.learning_rate, fused=True)
+        return torch.optim.Adam(
+            self.parameters(), lr=self.learning_rate, weight_decay=self.weight_decay, fused=True
+        )
 
 
 def both_classes(values: Tensor, outputs: str = "logits") -> Tensor:

@@ -59,6 +59,9 @@ class TrainedModel(TrainingSettings, ABC):
         steps = batch_count(len(data.train), self.batch_size)
         return self.epochs or max(MIN_EPOCHS, math.ceil(MIN_STEPS / steps))
 
+    def weight_decay_for(self, data: VerticalData) -> float:
+        return 0.0
+
     def federation(
         self,
         data: VerticalData,
@@ -87,6 +90,9 @@ class TrainedModel(TrainingSettings, ABC):
                 batches.split = _relabelled(data.train, exchange, "train")
                 validation = _relabelled(validation, exchange, "validation")
         federation.learning_rate = self.learning_rate
+        # Decay alone would wipe out a bottom that is sent no gradients.
+        if not exchange or all(defense.sends_gradients for defense in exchange.defenses):
+            federation.weight_decay = self.weight_decay_for(data)
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
         if key:
             checkpoint = Checkpoint(cache.entry("weights", f"{key}.epoch"), SECONDS_BETWEEN_SAVES)
@@ -130,6 +136,7 @@ class TrainedModel(TrainingSettings, ABC):
 
     def _key(self, untrained: Federation, data: VerticalData, epochs: int) -> str | None:
         settings = [epochs, self.batch_size, self.learning_rate, self.seed]
+        settings.append(self.weight_decay_for(data))
         splits = [[s.features, s.labels] for s in (data.train, getattr(data, self.select_on))]
         # Our initial weights follow from the seed. Their rounding may differ between machines.
         task = cache.digest(1, repr(untrained), settings, splits)

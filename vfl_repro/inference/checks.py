@@ -30,7 +30,7 @@ def measure_cut_layer(secret: str, examination: Examination, party: int) -> Find
     taped = _taped_with(party, model, examination)
     training = partial(_listen, secret, model, examination, taped)
     trial = examination.shared(taped, training).of(party)
-    record = inference.measure(trial, model)
+    record = inference.or_as_deployed(inference.measure(trial, model), examination.subject)
     right = trial.test_scores().argmax(1) == data.test.labels
     finding = partial(
         Finding,
@@ -90,7 +90,10 @@ def _of_labels(finding: partial[Finding], record: Record, counts: np.ndarray) ->
         estimate = exact_share(metrics["attack_accuracy"] * rows, rows)
     notes = []
     if metrics["epsilon"] is not None:
-        notes.append(f"Each label has differential privacy with ε = {metrics['epsilon']:g}.")
+        notes.append(
+            f"Each label has differential privacy with ε = {metrics['epsilon']:g}. That covers all "
+            "the rows that belong together, and grows with their number."
+        )
     return finding(
         metric=metric,
         **estimate._asdict(),
@@ -109,6 +112,8 @@ def _of_features(finding: partial[Finding], record: Record) -> Finding:
         worst = columns.nlargest(NAMED_COLUMNS, "r2")
         named = (f"{row.column} ({row.r2:.0%})" for row in worst.itertuples())
         notes.append(f"The most exposed columns are {', '.join(named)}.")
+    if record.details.get("as_deployed"):
+        notes.append("This is of your own weights, which leak more than a fresh training.")
     return finding(
         metric="leak_r2",
         value=value,

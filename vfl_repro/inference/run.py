@@ -15,7 +15,10 @@ from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.check import NOTABLE, WIDEST
 from vfl_repro.federation.defense import TrainingDefense, defense_for
 from vfl_repro.federation.guarantees import Privacy, privacy_of_a_person, starts_fresh
+from vfl_repro.federation.own.architecture import GivenWeights, OwnArchitecture
+from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
+from vfl_repro.inference.defenses.base import InferenceDefense
 from vfl_repro.inference.features import leak as features
 from vfl_repro.inference.features.attacks import Decoder, Inversion, UnSplit
 from vfl_repro.inference.features.view import FeatureAttack
@@ -143,6 +146,23 @@ class Inference:
                 checkpoint=checkpoint,
             )
         return self.measure(trial, model)
+
+    def or_as_deployed(self, record: Record, subject: Subject) -> Record:
+        """`record`, or that of the user's own weights if they give clearly more features away.
+
+        Fresh weights may hide what trained ones do not, as when raw units saturate them.
+        """
+        is_undefended = type(self.defense) in (TrainingDefense, InferenceDefense)
+        if not (self.secret == "features" and subject.has_weights and is_undefended):
+            return record
+        to_beat = record.metrics["leak_r2"] + NOTABLE
+        if to_beat >= 1:
+            return record
+        architecture = subject.fresh()
+        assert isinstance(architecture, OwnArchitecture)
+        deployed = self.run(GivenWeights.of(architecture), subject.data, subject.device)
+        deployed.details["as_deployed"] = True
+        return deployed if deployed.metrics["leak_r2"] > to_beat else record
 
     def check(self, data: VerticalData, party: int) -> None:
         """Refuse before the training what could not be scored after it."""

@@ -183,6 +183,7 @@ class InferenceStudy(Study):
         context.tracker.start()
         checkpoint = Checkpoint(context.checkpoint_path) if context.checkpoint_path else None
         record = inference.run(subject.fresh(), subject.data, subject.device, checkpoint)
+        record = inference.or_as_deployed(record, subject)
         context.log_rounds(record.rounds)
         return record
 

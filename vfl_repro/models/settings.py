@@ -10,7 +10,7 @@ from pydantic import Field
 from vfl_repro.errors import UserError
 from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.settings import OwnArchitectureSettings as OwnArchitectureSettings
-from vfl_repro.support.settings import Name, Settings
+from vfl_repro.support.settings import Name, NonNegative, Settings
 
 PAPER_TASKS = ("credit", "real_sim", "fashion_mnist", "cifar10", "caltech7", "imdb")
 
@@ -21,6 +21,7 @@ LayerSizes = Sequence[Annotated[int, Field(ge=1, le=65_536)]]
 @dataclass(eq=False)
 class SmallModelSettings(TrainingSettings):
     width: Width = 32
+    weight_decay: NonNegative | None = None
 
 
 @dataclass(eq=False)

@@ -47,7 +47,7 @@ ADDED: dict[str, Config] = {
     "vfl_repro.evasion.Nes": {"units": "bound", "noise": "shared"},
     "vfl_repro.leakage.cafe.Cafe": {"gate": "image", "batch_xi": 0.128},
     "vfl_repro.models.PaperModel": {"pools": 2, "select_on": "validation"},
-    "vfl_repro.models.SmallModel": {"select_on": "validation"},
+    "vfl_repro.models.SmallModel": {"select_on": "validation", "weight_decay": 0.0},
     "vfl_repro.models.cafe.Cafe": {"final_relu": False},
 }
 

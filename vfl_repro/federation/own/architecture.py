@@ -1,6 +1,7 @@
 """A user's architecture, as a model that is trained here."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from vfl_repro.records.notes import TRAINING, Note
 from vfl_repro.support.runtime import seeded
 
 PROBED_ROWS = 256
+STILL = 1e-30  # a learning rate that moves no weight
 
 
 @torch.no_grad()
@@ -178,6 +180,20 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
                 f"These tensors are frozen or have no reset_parameters, and stay: {names}."
             )
         return notes
+
+
+class GivenWeights(OwnArchitecture):
+    """A user's model with its own weights, for a listener to hear as it is deployed."""
+
+    @classmethod
+    def of(cls, architecture: OwnArchitecture) -> Self:
+        return cls(architecture.network, architecture.outputs, epochs=1, learning_rate=STILL)
+
+    def build(self, data: VerticalData) -> Federation:
+        return OwnArchitecture(self.network, self.outputs).with_given_weights(data)
+
+    def notes(self) -> list[str]:
+        return ["Your model with its own weights, which leaks more than a fresh training."]
 
 
 class _Cast(nn.Module):

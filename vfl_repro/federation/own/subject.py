@@ -186,6 +186,8 @@ class OwnSubject(Subject):
         assert self._training is not None
         given = self._training.groups
         if given is None:
+            given = _repeated_index(self._training)
+        if given is None:
             return groups_of_shares(shares)
         order = getattr(self._training.labels, "index", None)
         have_indexes = isinstance(given, pd.Series) and isinstance(order, pd.Index)
@@ -194,8 +196,8 @@ class OwnSubject(Subject):
         people = as_array(given)
         if people.shape != labels.shape:
             raise UserError(
-                f"groups must hold one value for each of the {len(labels):,} rows, such as the ID "
-                "of the person that it is about."
+                f"The groups must hold one value for each of the {len(labels):,} training rows, "
+                "such as the ID of the person that it is about."
             )
         return groups_of_shares(shares, pd.factorize(people)[0])
 
@@ -364,3 +366,14 @@ class Unpacking(nn.Module):
         parts = joined.split([math.prod(shape) for shape in self.shapes], dim=1)
         forms = zip(parts, self.shapes, self.types, strict=True)
         return self.net(*(part.reshape(len(part), *shape).to(kind) for part, shape, kind in forms))
+
+
+def _repeated_index(samples: Samples) -> pd.Index | None:
+    """An index such as customer_id. One without a name repeats after any `pd.concat`."""
+    features = samples.features
+    shares = features.values() if isinstance(features, Mapping) else features
+    for table in (samples.labels, *shares):
+        index = getattr(table, "index", None)
+        if isinstance(index, pd.Index) and index.name is not None and index.has_duplicates:
+            return index
+    return None
