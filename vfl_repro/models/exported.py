@@ -23,6 +23,7 @@ from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.outputs import Key, pick
+from vfl_repro.federation.own.subject import OwnSubject
 from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.federation.subject import Subject
 from vfl_repro.models.hardened import Clip, Vote, without_clip
@@ -137,11 +138,11 @@ def _for_bottom(share: Tensor, bottom: nn.Module) -> Tensor:
 def origin_of(subject: Subject) -> Recipe:
     """What an export says of its subject: its layers, its classes, and how its table is read."""
     schema = subject.schema and subject.schema.to_data()
-    data = getattr(subject, "data", None)  # arrays that are given in Python name no classes
+    has_dataset = not isinstance(subject, OwnSubject)  # arrays that are given name no classes
     return {
         "architecture": _architecture(subject),
         "schema": schema,
-        "trained_classes": data and list(data.class_names),
+        "trained_classes": list(subject.class_names) if has_dataset else None,
     }
 
 
