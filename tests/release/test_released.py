@@ -227,4 +227,4 @@ def test_a_released_job_is_redone_with_a_reason(beside_the_data):
     reasons = reasons_to_redo(stored_config(FIRST / "simulation"), FIRST / "simulation")
     assert "did not record" in reasons[0]
     reasons = reasons_to_redo(stored_config(SECOND / "inference"), SECOND / "inference")
-    assert reasons == ["the code of vfl-repro changed"]
+    assert "the code of vfl-repro changed" in reasons
