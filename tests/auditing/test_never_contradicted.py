@@ -111,7 +111,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
-def test_no_passed_gate_and_no_proved_sample_is_contradicted(seed, monkeypatch, record_property):
+def test_no_passed_gate_and_no_proved_sample_is_contradicted(seed, monkeypatch):
     monkeypatch.setattr("vfl_repro.auditing.ranking.SAMPLES", 0)  # no gate reads the ranking
     case = drawn(seed)
     labels = case.decide(case.test[0], case.bottom(case.test[1]))
@@ -151,4 +151,3 @@ def test_no_passed_gate_and_no_proved_sample_is_contradicted(seed, monkeypatch, 
     proved = study.tables["samples"]["outcome"] == "proved"
     assert stands[proved].all()
     assert (study.metrics["robust_accuracy"] or 0) <= stands.mean()
-    record_property("figures", [stands.mean(), gate.metrics["robust_accuracy"], proved.mean()])

@@ -21,6 +21,8 @@ HALVINGS = 4
 FULL_WIDTH = 64
 LEAST_WIDTH = 16
 STEPS_PER_VALUE = 10
+EFFORTS = (1, 6)  # a student that is not yet faithful gets a longer training
+FAITHFUL = 0.95  # the least agreement of a student that is trusted to stand in for a signal
 BATCH_SIZE = 256
 LEARNING_RATE = 0.02
 
@@ -51,13 +53,20 @@ class Student(nn.Module):
                 nn.Linear(2 * size, victim.classes),
             )
             self.to(embeddings.device)
-            self._fit(*_near_the_borders(victim), steps=STEPS_PER_VALUE * size)
-            self.requires_grad_(False)
-            rows = _mixtures(victim)
-            taught = _decisions(victim.top, rows).cpu()
-            agrees = (self._scores(rows).argmax(1).cpu() == taught).float()
+            for effort in EFFORTS:
+                self.requires_grad_(True)
+                self._fit(*_near_the_borders(victim), steps=effort * STEPS_PER_VALUE * size)
+                self.requires_grad_(False)
+                self.agreement = self._agreement_with(victim)
+                if self.agreement >= FAITHFUL:
+                    break
+
+    def _agreement_with(self, victim: Victim) -> float:
+        rows = _mixtures(victim)
+        taught = _decisions(victim.top, rows).cpu()
+        agrees = (self._scores(rows).argmax(1).cpu() == taught).float()
         by_class = [float(agrees[taught == label].mean()) for label in taught.unique()]
-        self.agreement = sum(by_class) / len(by_class)
+        return sum(by_class) / len(by_class)
 
     def forward(self, joined: Tensor) -> Tensor:
         return steered(self.teacher(joined.detach()), self._scores(joined))

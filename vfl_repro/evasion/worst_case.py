@@ -33,6 +33,7 @@ from vfl_repro.evasion.rounds.cautions import (
     has_slopes,
     missing_gradients,
 )
+from vfl_repro.evasion.student import FAITHFUL
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.doubts import CONTRADICTED, NO_SIGNAL, Doubt
 from vfl_repro.support.progress import progress
@@ -59,7 +60,6 @@ LONGER_SEARCHES = (300, 1200, 4800)
 # An attack still makes headway if it breaks so many samples, and this share of all.
 FEWEST_BROKEN = 2
 BROKEN_SHARE = 0.02
-FAITHFUL = 0.95  # the least agreement of a student that is trusted to stand in for a signal
 # The control: the attacks must flip this share of so many decisions when nothing holds them back.
 CONTROL_SHARE = 0.9
 CONTROL_SAMPLES = 50
