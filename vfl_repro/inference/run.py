@@ -3,15 +3,14 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 
 from vfl_repro.analysis.statistics import auc_interval
-from vfl_repro.data.types import Client, VerticalData
-from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.data.types import VerticalData
+from vfl_repro.errors import UserError
 from vfl_repro.federation.check import NOTABLE, WIDEST
 from vfl_repro.federation.defense import TrainingDefense, defense_for
 from vfl_repro.federation.guarantees import Privacy, privacy_of_a_person, starts_fresh
@@ -37,6 +36,7 @@ from vfl_repro.inference.labels.attacks import (
 )
 from vfl_repro.inference.labels.leak import score
 from vfl_repro.inference.labels.view import LabelAttack
+from vfl_repro.inference.study import find_party
 from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.records.doubts import BEATEN, FEW_SAMPLES, Doubt, withhold
 from vfl_repro.records.record import Record
@@ -49,23 +49,6 @@ DEFENSES = (
     "distance_correlation, bottleneck, pruning or quantization."
 )
 NO_BETTER = 0.005  # than always answering the commonest class
-
-
-def find_party(party: object, clients: tuple[Client, ...]) -> int:
-    """The index of the client with this name, or with this number counted from 1."""
-    names = [client.name for client in clients]
-    if isinstance(party, str) and party in names:
-        return names.index(party)
-    numbers = range(1, len(names) + 1)
-    if isinstance(party, Real) and not isinstance(party, bool) and float(party) in numbers:
-        return int(float(party)) - 1
-    listed = ", ".join(f"{number} ({name})" for number, name in enumerate(names[:12], 1))
-    if len(names) > 12:
-        listed += ", …"
-    raise UserError(
-        f"There is no party={party}. Give a client's name, or its number from 1 to {len(names)}: "
-        f"{listed}.{did_you_mean(str(party), names)}"
-    )
 
 
 def default_attacks(secret: str) -> dict[str, Any]:

@@ -3,8 +3,11 @@
 import copy
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
 
+from vfl_repro.data.types import Client, VerticalData
+from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.declaration import (
     Check,
     Context,
@@ -16,7 +19,7 @@ from vfl_repro.records.declaration import (
     Study,
 )
 from vfl_repro.records.record import Record
-from vfl_repro.support.settings import Count, Name, Seed
+from vfl_repro.support.settings import Count, Seed
 
 if TYPE_CHECKING:
     from vfl_repro.federation.check import Examination, Finding
@@ -67,6 +70,23 @@ CURVES = (
     Curve("leak_accuracy", "Share of labels inferred", x="epoch", xlabel="Epoch"),
     Curve("linear_r2", "R² of a linear decoder", x="epoch", xlabel="Epoch"),
 )
+
+
+def find_party(party: object, clients: tuple[Client, ...]) -> int:
+    """The index of the client with this name, or with this number counted from 1."""
+    names = [client.name for client in clients]
+    if isinstance(party, str) and party in names:
+        return names.index(party)
+    numbers = range(1, len(names) + 1)
+    if isinstance(party, Real) and not isinstance(party, bool) and float(party) in numbers:
+        return int(float(party)) - 1
+    listed = ", ".join(f"{number} ({name})" for number, name in enumerate(names[:12], 1))
+    if len(names) > 12:
+        listed += ", …"
+    raise UserError(
+        f"There is no party={party}. Give a client's name, or its number from 1 to {len(names)}: "
+        f"{listed}.{did_you_mean(str(party), names)}"
+    )
 
 
 def _measure(secret: str, examination: "Examination", party: int) -> "Finding":
@@ -155,13 +175,16 @@ class InferenceStudy(Study):
     audit_checks = (LABELS, FEATURES)
 
     secret: Literal["labels", "features"] = "labels"
-    party: Name = 1
+    party: Any = 1
     label_attack: Any = None
     feature_attack: Any = None
     defense: Any = None
     known_rows: Count | None = None
     scored_rows: Count = 2000
     seed: Seed = 0
+
+    def check_data(self, data: VerticalData) -> None:
+        find_party(self.party, data.clients)
 
     def _inference(self, context: Context) -> "Inference":
         from vfl_repro.inference.run import Inference, as_defense
