@@ -3,6 +3,7 @@ device: auto
 threads: null
 plots: true
 data_root: null
+config_version: 2
 dataset:
   _target_: vfl_repro.data.Parties
   files:
@@ -12,6 +13,11 @@ dataset:
   label: y
   drop: []
   categorical: []
+  numeric: []
+  dates: null
+  latest_year: null
+  missing: null
+  schema: null
   scale: true
   decimal: null
   encoding: null
@@ -27,6 +33,7 @@ model:
   epochs: null
   batch_size: 128
   learning_rate: 0.001
+  weight_decay: null
   seed: 0
   select_on: validation
 defense: {}
@@ -34,8 +41,8 @@ study: audit
 threat:
   reach: any
   corrupt: null
-  trusted: []
-  clip: true
+  trusted: null
+  clip: null
   share: 1.0
   beta: 0.1
   range: value
@@ -58,6 +65,7 @@ minutes: null
 precision: 0.05
 pool: 2000
 examples: 0
+examples_on_page: false
 export: null
 logger:
   _target_: vfl_repro.records.tracking.Tracker

@@ -3,12 +3,14 @@ device: auto
 threads: null
 plots: true
 data_root: .
+config_version: 2
 dataset:
   _target_: vfl_repro.data.Credit
   path: null
   root: .
   clients: null
   columns: null
+  schema: null
   samples: null
   split_seed: 0
   batch_size: 32
@@ -27,8 +29,8 @@ study: audit
 threat:
   reach: any
   corrupt: null
-  trusted: []
-  clip: true
+  trusted: null
+  clip: null
   share: 1.0
   beta: 0.1
   range: value
@@ -51,6 +53,7 @@ minutes: null
 precision: 0.05
 pool: 2000
 examples: 0
+examples_on_page: false
 export: null
 logger:
   _target_: vfl_repro.records.tracking.Tracker
