@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from vfl_repro.studies.configs import CONF, group_choices, resolve
+from vfl_repro.studies.configs import CONF, default_help, group_choices, resolve
 from vfl_repro.studies.messages import explain
 from vfl_repro.studies.sweeps import swept_keys
 
@@ -117,6 +117,9 @@ def _terminated(number: int, _: object) -> None:
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # makes Hydra hand its exceptions on to us
     _print_any_text()
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        print(default_help())
+        return
     signal.signal(signal.SIGTERM, _terminated)
     atexit.register(gc.freeze)  # a last collection of all that torch loaded takes over a second
     try:

@@ -74,3 +74,7 @@ def test_the_installed_command_runs_outside_the_checkout(source, tmp_path):
     # Hydra notes where it found conf/.
     assert str(tmp_path / "site") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
     assert "Cumulative regret" in (tmp_path / "run/report.html").read_text()
+
+
+def test_the_quick_help_is_hydra_s_own(cli):
+    assert cli("--help").stdout == cli("--help", "seed=0").stdout
