@@ -300,3 +300,28 @@ def test_an_actor_of_no_client_is_refused():
     federation, features = own_network()
     with pytest.raises(UserError, match="numbered from 0 to 1"):
         Exchange(actors=[Saboteur(2)]).play(federation, batch_of(features))
+
+
+@pytest.mark.parametrize("method", ["change_features", "change_embedding", "change_gradient"])
+def test_an_actor_that_alters_more_rows_than_its_budget_stops_the_training(method):
+    def alter_one_row(self, message):
+        self.budget = None  # which the exchange has read already
+        return message.value + torch.eye(6)[:, [message.round % 3]]
+
+    federation, features = own_network()
+    exchange = Exchange(actors=[type("Greedy", (Actor,), {method: alter_one_row})(1, budget=2)])
+    for number in (0, 1, 3, 4):  # the same two rows, again and again
+        exchange.play(federation, batch_of(features)._replace(round=number))
+    with pytest.raises(UserError, match="altered 3 training rows, and its budget is 2"):
+        exchange.play(federation, batch_of(features)._replace(round=2))
+
+
+def test_an_actor_s_draws_leave_the_global_generator_as_it_was():
+    class Noisy(Actor):
+        def change_embedding(self, message):
+            return torch.randn_like(message.value)
+
+    federation, features = own_network()
+    before = torch.get_rng_state()
+    Exchange(actors=[Noisy(0)]).play(federation, batch_of(features))
+    assert torch.get_rng_state().equal(before)

@@ -55,6 +55,7 @@ def record_of(audit: Audit) -> Record:
     withhold(record, doubts)
     gaps = {name: doubt.text for doubt in doubts for name in doubt.metrics} | measured.gaps
     verdicts = gate.judge(audit.study.requirements, record.metrics, gaps, audit.out_of_time)
+    record.details["gaps"] = gaps
     record.details["gate"] = verdicts
     record.metrics["verdict"] = tables["findings"]["status"].iloc[0]
     record.metrics["out_of_time"] = audit.out_of_time

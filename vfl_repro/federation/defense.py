@@ -1,6 +1,6 @@
 """What a party can do to protect itself in training: change a message, a loss or the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vfl_repro.federation.trained import TrainedModel
 
 Gradients = dict[str, Tensor]
+ABSTAIN = -1  # in the place of a class
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,8 @@ class TrainingDefense:
     resumed training would lose it.
 
     Attributes:
-        suits: What it can be measured on: "decisions", "labels", "features" or "gradients".
+        suits: What it can be measured on: "decisions", "labels", "features", "gradients" or
+            "backdoor".
         protects: Which of those it is meant for, if it is meant for one.
         notes: Sentences for the record of each run under it.
     """
@@ -72,6 +74,7 @@ class TrainingDefense:
     sends_gradients = True
     # By default the epoch with the best validation accuracy is kept.
     keeps_last_epoch = False
+    abstains = False  # if so, a party that cheats can take away the answer of a proved row
 
     def aimed_at(self, asset: str) -> Self:
         """The defence as it acts for one of `suits`."""
@@ -132,6 +135,21 @@ class TrainingDefense:
     def deployed(self, top: nn.Module) -> nn.Module:
         """The trained top, less what only training needed."""
         return top
+
+    def calibrated(self, top: nn.Module, sent: Callable[[], Sequence[Tensor]]) -> nn.Module:
+        """The deployed top, fitted to what each client has `sent` for the training rows."""
+        return top
+
+    def answers(self, top: nn.Module, embeddings: Tensor) -> Tensor:
+        """The class that the trained server gives each row of joined embeddings, or `ABSTAIN`."""
+        return top(embeddings).argmax(1)
+
+    def proved(self, top: nn.Module, embeddings: Tensor, party: int) -> Tensor | None:
+        """The rows that get no other class, whatever `party` does in training and in prediction.
+
+        None if the defence proves nothing about a training in which a party cheats.
+        """
+        return None
 
     def guarantee(self) -> Guarantee | None:
         """Asked after the training."""

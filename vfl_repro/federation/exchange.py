@@ -76,12 +76,16 @@ class Actor(Listener):
 
     Args:
         party: The client, numbered from 0.
+        budget: How many training rows it may alter over the whole training. None is all of them.
+            The exchange stops a training in which it alters more.
     """
 
     party: int
+    budget: int | None = None
 
-    def __init__(self, party: int) -> None:
+    def __init__(self, party: int, budget: int | None = None) -> None:
         self.party = party
+        self.budget = budget
 
     def change_features(self, message: Message[Tensor]) -> Tensor:
         """What its bottom model takes."""
@@ -103,6 +107,30 @@ class _Round:
     client_losses: list[Tensor] = field(default_factory=list)
     # Embeddings whose gradient a listener awaits, though no parameter may need it.
     overheard: list[Tensor] = field(default_factory=list)
+
+
+@dataclass
+class _Account:
+    """An actor's party and budget as they were at the start, and the rows that it has altered."""
+
+    actor: Actor
+    party: int
+    budget: int | None
+    altered: set[int] = field(default_factory=set)
+
+    def charge(self, samples: Tensor, honest: Tensor, changed: Tensor) -> None:
+        if self.budget is None:
+            return
+        self.altered.update(samples[rows_that_differ(honest, changed).cpu()].tolist())
+        if len(self.altered) > self.budget:
+            raise UserError(
+                f"The client that cheats has altered {len(self.altered):,} training rows, and its "
+                f"budget is {self.budget:,}. Return all other rows as they are."
+            )
+
+
+def rows_that_differ(first: Tensor, second: Tensor) -> Tensor:
+    return (first != second).reshape(len(first), -1).any(1)
 
 
 class Exchange:
@@ -128,6 +156,7 @@ class Exchange:
         self.actors = list(actors)
         listeners = list(listeners)
         _check_roles(listeners, self.actors)
+        self._accounts = [_Account(actor, actor.party, actor.budget) for actor in self.actors]
         self.listeners = [*listeners, *self.actors]
         self.seed = seed
         self.numbering = numbering
@@ -168,7 +197,7 @@ class Exchange:
         gradients, loss = computed or self._cross_the_cut(federation, batch, parameters)
         for defense in self.defenses:
             gradients = defense.protect(gradients, noise)
-        for listener in self._hearing(SERVER):
+        for listener in self._hearing(SERVER, "on_parameter_gradients"):
             copies = {name: value.clone() for name, value in gradients.items()}
             listener.on_parameter_gradients(self._message(batch, SERVER, copies))
         return self._message(batch, SERVER, gradients), loss.detach()
@@ -220,12 +249,11 @@ class Exchange:
             embedding = embedding.clone()
         sent = self._protected(now.generator, client, embedding)
         sent = self._altered("change_embedding", now.batch, client, sent)
-        listeners = self._hearing(client)
-        for listener in listeners:
+        for listener in self._hearing(client, "on_embedding"):
             listener.on_embedding(self._message(now.batch, client, sent.detach().clone()))
         if not all(defense.sends_gradients for defense in self.defenses):
             return sent.detach()
-        if listeners and not sent.requires_grad:
+        if self._hearing(client, "on_gradient") and not sent.requires_grad:
             sent = sent.detach().requires_grad_()
             now.overheard.append(sent)
         if sent.requires_grad:
@@ -235,25 +263,39 @@ class Exchange:
     def _send_down(self, now: _Round, client: int, gradient: Tensor) -> Tensor:
         for defense in self.defenses:
             gradient = defense.protect_gradient(gradient, now.batch.labels, client, now.generator)
-        for listener in self._hearing(client):
+        for listener in self._hearing(client, "on_gradient"):
             listener.on_gradient(self._message(now.batch, client, gradient.clone()))
         return self._altered("change_gradient", now.batch, client, gradient)
 
     def _altered(self, method: str, batch: Batch, client: int, value: Tensor) -> Tensor:
         """`value`, once this client's actors have each had their turn."""
-        for actor in self.actors:
-            if actor.party == client:
-                changed = getattr(actor, method)(self._message(batch, client, value.clone()))
-                if not isinstance(changed, Tensor) or changed.shape != value.shape:
-                    raise UserError(
-                        f"{type(actor).__name__}.{method} must return a tensor of the shape that "
-                        f"it gets, {tuple(value.shape)}."
-                    )
-                value = changed.to(value)
+        for account in self._accounts:
+            if account.party != client:
+                continue
+            # An actor's draws must not shift those of an honest client's dropout.
+            with torch.random.fork_rng(devices=[value.device] if value.is_cuda else []):
+                changed = getattr(account.actor, method)(
+                    self._message(batch, client, value.clone())
+                )
+            if not isinstance(changed, Tensor) or changed.shape != value.shape:
+                raise UserError(
+                    f"{type(account.actor).__name__}.{method} must return a tensor of the shape "
+                    f"that it gets, {tuple(value.shape)}."
+                )
+            changed = changed.to(value)
+            account.charge(batch.samples, value, changed)
+            value = changed
         return value
 
-    def _hearing(self, client: int | None) -> list[Listener]:
-        return [listener for listener in self.listeners if listener.party in (SERVER, client)]
+    def _hearing(self, client: int | None, method: str) -> list[Listener]:
+        """Those that hear this client and have their own `method`. Copies for others cost time."""
+        deaf = getattr(Listener, method)
+        return [
+            listener
+            for listener in self.listeners
+            if listener.party in (SERVER, client)
+            and getattr(getattr(listener, method), "__func__", None) is not deaf
+        ]
 
     def _message(self, batch: Batch, client: int | None, value: Value) -> Message[Value]:
         if any(defense.hides_indices for defense in self.defenses):

@@ -32,6 +32,9 @@ class TopModel(LightningModule):
 class Federation(LightningModule):
     """A bottom for each client, and the top. Horizontally, all workers share one bottom."""
 
+    # Whose weights its training kept, counted from 1. None if they came from the cache.
+    kept_epoch: int | None = None
+
     def __init__(
         self, bottoms: Sequence[BottomModel], top: TopModel, learning_rate: float = 1e-3
     ) -> None:
