@@ -1,1 +1,2 @@
+# Plays an arm at random.
 _target_: vfl_repro.bandits.RandomArm

@@ -2,7 +2,7 @@
 _target_: vfl_repro.data.Cifar10
 path: null  # the binary version's archive or folder, or an .npz; null finds or downloads it
 root: ${data_root}  # searched when no path is given
-clients: 8
+clients: 8  # how many share each image
 layout: rows  # each client holds a strip of columns or rows, or a run of pixels
 samples: null  # use a stratified sample of this size
 split_seed: 0  # draws the split and the sample

@@ -2,7 +2,7 @@
 _target_: vfl_repro.data.FashionMnist
 path: null  # the folder with the four IDX files; null finds or downloads it
 root: ${data_root}  # searched when no path is given
-clients: 7
+clients: 7  # how many share each image
 layout: columns  # each client holds a strip of columns or rows, or a run of pixels
 samples: null  # use a stratified sample of this size
 split_seed: 0  # draws the split and the sample

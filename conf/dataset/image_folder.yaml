@@ -2,7 +2,7 @@
 _target_: vfl_repro.data.ImageFolder
 path: null  # a folder, or a zip or tar of one
 size: null  # crop and resize to this many pixels a side
-clients: 4
+clients: 4  # how many share each image
 layout: columns  # each client holds a strip of columns or rows, or a run of pixels
 samples: null  # use a stratified sample of this size
 split_seed: 0  # draws the split and the sample

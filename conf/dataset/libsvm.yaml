@@ -1,6 +1,6 @@
 # Your own sparse data in the LIBSVM format.
 _target_: vfl_repro.data.Libsvm
-path: null
+path: null  # the LIBSVM file
 clients: 4  # each holds a run of consecutive features
 scale: true  # false keeps the numbers as they are in the file
 samples: null  # use a stratified sample of this size

@@ -1,6 +1,6 @@
 # Your own MATLAB file: a cell array of views and a vector of labels.
 _target_: vfl_repro.data.Multiview
-path: null
+path: null  # the MATLAB file
 clients: null  # null gives each view a client; a number shares the features evenly
 names: null  # a name for each view, for the report
 scale: true  # false keeps the numbers as they are in the file

@@ -2,7 +2,7 @@
 _target_: vfl_repro.data.RealSim
 path: null  # the LIBSVM file; null finds or downloads it
 root: ${data_root}  # searched when no path is given
-clients: 10
+clients: 10  # each holds a run of consecutive features
 samples: null  # use a stratified sample of this size
 split_seed: 0  # draws the split and the sample
 

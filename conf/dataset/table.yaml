@@ -1,6 +1,6 @@
 # Your own table: CSV, TSV, Excel, Parquet or ARFF.
 _target_: vfl_repro.data.Table
-path: null
+path: null  # the table's file
 label: null  # the column with each row's class
 header: true  # false if the first row is data; columns are then numbered from 1
 id: null  # rows that share this column's value stay in one split; null looks for IDs

@@ -3,4 +3,4 @@ defaults:
   - refuse_repeats
   - _self_
 
-refuse: false
+refuse: false  # false repeats the earlier reply, and true refuses

@@ -1,3 +1,3 @@
-# Feature inference: each client sends only a few values.
+# Inference, audit: for features, each client sends only a few values.
 _target_: vfl_repro.inference.NarrowEmbedding
-width: 2
+width: 2  # the values that a client sends

@@ -1,2 +1,2 @@
-# Label inference: clients train their bottoms alone, and the server only the top.
+# Inference, audit: for labels, clients train their bottoms alone, and the server only the top.
 _target_: vfl_repro.inference.NoGradients

@@ -2,4 +2,4 @@
 _target_: vfl_repro.evasion.RepeatGuard
 radius: 0.1  # a share of the length of the sample's joined embedding
 history: 32  # answered queries remembered for each sample
-refuse: true
+refuse: true  # false repeats the earlier reply, and true refuses

@@ -1,3 +1,3 @@
 # Evasion: Gaussian noise on the log-probabilities.
 _target_: vfl_repro.evasion.ReplyNoise
-sigma: 0.3
+sigma: 0.3  # the noise's standard deviation

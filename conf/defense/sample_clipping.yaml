@@ -2,4 +2,4 @@
 _target_: vfl_repro.leakage.privacy.SampleClipping
 clip: 1.0  # of each sample's gradient norm
 sigma: 1.0  # the spread of the noise on the batch's sum, as a multiple of clip
-delta: 1.0e-5
+delta: 1.0e-5  # the δ at which ε is reported

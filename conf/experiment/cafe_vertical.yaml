@@ -1,5 +1,5 @@
 # @package _global_
-# The vertical CIFAR-10 setting of Table 6 in the CAFE paper.
+# Leakage: the vertical CIFAR-10 setting of Table 6 in the CAFE paper.
 defaults:
   - override /study: leakage
   - override /dataset: cifar10

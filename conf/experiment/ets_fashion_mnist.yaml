@@ -1,5 +1,5 @@
 # @package _global_
-# The E-TS paper's main setting. The pool spares most of its 192 million queries.
+# Evasion: the E-TS paper's main setting. The pool spares most of its 192 million queries.
 defaults:
   - override /dataset: fashion_mnist
   - override /model: paper

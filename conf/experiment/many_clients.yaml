@@ -1,5 +1,5 @@
 # @package _global_
-# 14 of 28 clients: 40 million arms, which no bandit can list.
+# Evasion: 14 of 28 clients: 40 million arms, which no bandit can list.
 defaults:
   - override /dataset: fashion_mnist
   - override /bandit: linear_ts

@@ -1,5 +1,5 @@
 # @package _global_
-# The strongest attacker at a small budget, for auditing any dataset.
+# Evasion: the strongest attacker at a small budget, for auditing any dataset.
 defaults:
   - override /bandit: linear_ts
   - override /attack: corner

@@ -1,3 +1,3 @@
 # @package _global_
-# As the papers' authors ran them. It picks the second value of each ${by_protocol:STRICT,AUTHORS}.
+# As the papers' authors ran them. Each by_protocol in conf/ then gives its second value.
 protocol: authors

@@ -1,4 +1,5 @@
 # @package _global_
+# A bandit chooses the clients to corrupt, and an attack perturbs their embeddings.
 defaults:
   - /dataset: digits
   - /model: small
@@ -26,7 +27,7 @@ threat:
   clamp: ${by_protocol:false,true}  # clamp all embeddings to the range
   success: ${by_protocol:any_row,steps}  # steps: probes do not count, and checks are free
 asr_over: ${by_protocol:attacked,batch}  # batch counts samples that start at the goal as failures
-rounds: 750
+rounds: 750  # each attacks one batch through one arm
 batch_size: ${oc.select:dataset.batch_size,32}  # B, the samples in a round
 split: test  # validation is for tuning
 pool: null  # draw rounds from only this many samples

@@ -1,4 +1,5 @@
 # @package _global_
+# The server rebuilds private images or rows from gradients.
 defaults:
   - /dataset: digits
   - /model: cafe
@@ -12,7 +13,7 @@ study: leakage
 images: 80  # private images, over all workers
 batch_size: 40  # images a round, over all workers
 rounds: null  # at most; null follows from images and the inversion
-labels_given: false
+labels_given: false  # whether the server gets each batch's labels
 learning_rate: 0.0  # while the server watches; 0 freezes the model
 optimizer: sgd  # or adam
 trained_rounds: 0  # of training before the server starts to watch

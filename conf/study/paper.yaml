@@ -1,4 +1,5 @@
 # @package _global_
+# Runs and draws the papers' figures, and judges their claims.
 defaults:
   - /figure: all
   - /scale: quick
