@@ -55,7 +55,12 @@ class Subject:
         data: The rows, split into `train`, `validation` and `test`, with a share for each client.
         device: Where the model runs.
         may_move: Whether to take the CPU for a model that does not run there.
+
+    Attributes:
+        has_trees: Whether the top is an ensemble of trees, which cannot be trained afresh.
     """
+
+    has_trees = False
 
     def __init__(
         self, model: Model, data: VerticalData, device: torch.device, may_move: bool = False
