@@ -69,14 +69,14 @@ class Hardening(TrainingDefense):
         if not self.clients:
             raise UserError(f"{type(self).__name__} is a defence for study=evasion only.")
         top = TopModel(self.new_top(federation.top.net, plan))
-        return _Annealed(list(federation.bottoms), top, plan.rounds, self.learning_rate)
+        return Annealed(list(federation.bottoms), top, plan.rounds, self.learning_rate)
 
     def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
         """The top to train, given the model's own."""
         return top
 
 
-class _Annealed(Federation):
+class Annealed(Federation):
     """The learning rate falls along a cosine. It follows Adam's own count, so it resumes too."""
 
     def __init__(self, bottoms: Any, top: TopModel, rounds: int, peak: float) -> None:
