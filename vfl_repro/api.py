@@ -193,6 +193,7 @@ def audit_inference(
     output_dir: str | Path | None = None,
     device: str = "auto",
     groups: Any = None,
+    select_on: str = "validation",
 ) -> Record:
     """Find what a client learns of the labels, or the server of a client's features.
 
@@ -201,12 +202,12 @@ def audit_inference(
     Args:
         bottoms, top: As for `audit`, but all are torch modules.
         features, labels: All the rows, which are split 60/15/25.
-        secret: "labels" or "features".
+        secret: "labels", "features" or "membership".
         party: By name or number from 1: the curious client, or for features the one spied on.
         defense: What the training is under.
         attacks: By name. The default is all of ours for this secret.
         outputs: What the top returns: "logits" or "probabilities".
-        epochs, batch_size, learning_rate: Of the training.
+        epochs, batch_size, learning_rate, select_on: Of the training.
         known_rows: How many rows of the party's features the server knows.
         scored_rows: On how many rows a feature attack is scored.
         seed: Draws the split, the weights, the batches and the noise.
@@ -226,7 +227,12 @@ def audit_inference(
         scored_rows=scored_rows,
         seed=seed,
     )
-    training = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    training = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+        "select_on": select_on,
+    }
     subject = OwnSubject(
         bottoms,
         top,

@@ -235,8 +235,11 @@ class Subject:
             model = defense.scheduled(model, self.data)
         exchange = Exchange(applied, listeners, defenders_seed(seed), actors=actors)
         federation = model.federation(self.data, self.device, exchange)
+        train = self.data.train
+        rows = np.arange(len(train))
+        sent = partial(embed_all, list(federation.bottoms), train.features, rows, self.device)
         for defense in reversed(applied):
-            federation.top.net = defense.deployed(federation.top.net)
+            federation.top.net = defense.calibrated(defense.deployed(federation.top.net), sent)
         return federation
 
     @torch.no_grad()

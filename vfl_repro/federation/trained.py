@@ -42,7 +42,7 @@ class TrainedModel(TrainingSettings, ABC):
         batch_size: Rows in a round.
         learning_rate: Adam's.
         seed: Draws the weights and the batches.
-        select_on: The split on which the best epoch is chosen.
+        select_on: The split on which the best epoch is chosen. "last" keeps the last epoch.
     """
 
     outputs: Outputs = "logits"
@@ -76,7 +76,7 @@ class TrainedModel(TrainingSettings, ABC):
         """
         batches = ShuffledBatches(data.train, self.batch_size, self.seed, device)
         epochs = self.epochs_for(data)
-        validation = getattr(data, self.select_on)
+        validation = self._choosing_split(data)
         with seeded(self.seed):
             federation = self.build(data).to(device)
             key = None if exchange and exchange.listeners else self._key(federation, data, epochs)
@@ -96,13 +96,17 @@ class TrainedModel(TrainingSettings, ABC):
         training = Training(federation, exchange or Exchange(), federation.configure_optimizers())
         if key:
             checkpoint = Checkpoint(cache.entry("weights", f"{key}.epoch"), SECONDS_BETWEEN_SAVES)
-        keeper = _Epochs(training, batches, validation, checkpoint)
+        keeps_last = self.select_on == "last" or any(each.keeps_last_epoch for each in defenses)
+        keeper = _Epochs(training, batches, validation, checkpoint, keeps_last=keeps_last)
         weights = cache.cached_arrays("weights", key, lambda: keeper.fit(epochs))
         if key and checkpoint:
             checkpoint.remove()
         federation.load_state_dict(as_tensors(weights))
         federation.eval().requires_grad_(False)
         return federation
+
+    def _choosing_split(self, data: VerticalData) -> Split:
+        return data.test if self.select_on == "test" else data.validation
 
     def _adapted(
         self, federation: Federation, data: VerticalData, device: torch.device, exchange: Exchange
@@ -136,8 +140,8 @@ class TrainedModel(TrainingSettings, ABC):
 
     def _key(self, untrained: Federation, data: VerticalData, epochs: int) -> str | None:
         settings = [epochs, self.batch_size, self.learning_rate, self.seed]
-        settings.append(self.weight_decay_for(data))
-        splits = [[s.features, s.labels] for s in (data.train, getattr(data, self.select_on))]
+        settings += [self.weight_decay_for(data), self.select_on == "last"]
+        splits = [[s.features, s.labels] for s in (data.train, self._choosing_split(data))]
         # Our initial weights follow from the seed. Their rounding may differ between machines.
         task = cache.digest(1, repr(untrained), settings, splits)
         if is_ours(type(self).__module__):
@@ -161,7 +165,10 @@ class _Epochs(Callback):
         batches: ShuffledBatches,
         validation: Split,
         checkpoint: Checkpoint | None,
+        *,
+        keeps_last: bool = False,
     ) -> None:
+        self.keeps_last = keeps_last
         self.training = training
         self.batches = batches
         self.validation = validation
@@ -198,8 +205,8 @@ class _Epochs(Callback):
         self.done += 1
         self.state |= as_arrays(self.training.state("last/", "adam/"))
         self.state["epochs"] = np.array(self.done)
-        keeps_last = any(defense.keeps_last_epoch for defense in exchange.defenses)
-        if score >= self.state["best_accuracy"] or keeps_last:
+        if score >= self.state["best_accuracy"] or self.keeps_last:
+            federation.kept_epoch = self.done
             self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
             self.state["best_accuracy"] = np.array(score)
         if not (self.checkpoint and self.checkpoint.is_due):

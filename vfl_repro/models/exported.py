@@ -3,6 +3,7 @@
 The description holds numbers and names of our own architectures. It never names code to run.
 """
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ from vfl_repro.federation.own.outputs import Key, pick
 from vfl_repro.federation.own.subject import OwnSubject
 from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.federation.subject import Subject
-from vfl_repro.models.hardened import Clip, Vote, without_clip
+from vfl_repro.models.hardened import Clip, Copies, Unanimous, Vote, without_clip
 from vfl_repro.models.paper import PaperModel
 from vfl_repro.models.settings import OwnModelSettings
 from vfl_repro.models.small import SmallModel
@@ -83,7 +84,9 @@ class Network(nn.Module):
                 in a list, or one table with all their columns, as the rows are in the files. That
                 gives an array of class names, in the order of the rows of the schema's first
                 party, and warns of cells that are unlike the training rows. A list of prepared
-                tensors, one for each client, gives a tensor of class numbers.
+                tensors, one for each client, gives a tensor of class numbers. Where a model of
+                `defense=unanimity` abstains, the name is None, and the number is one past the last
+                class's.
         """
         is_list = isinstance(features, list | tuple) and len(features) == len(self.bottoms)
         if is_list and all(map(_is_prepared, features)):
@@ -111,7 +114,7 @@ class Network(nn.Module):
         for rows in in_order(len(tables[0])):
             batch = map(_for_bottom, take(tables, rows, device), self.bottoms)
             classes += self._classes(list(batch)).tolist()
-        return np.array(self.schema.class_names, dtype=object)[classes]
+        return np.array([*self.schema.class_names, None], dtype=object)[classes]
 
     def _classes(self, features: Sequence[Any]) -> Tensor:
         scores = self(features)
@@ -183,7 +186,9 @@ def _describe(top: nn.Module) -> Recipe:
     if clip is not None:
         return {"clip": len(clip.low), "then": _describe(rest)}
     if type(top) is Vote:
-        return {"vote": [top.widths, top.hidden, top.classes]}
+        return {"vote": [top.widths, top.hidden, top.classes, top.in_float64]}
+    if type(top) is Unanimous:
+        return {"unanimous": [top.widths, top.hidden, top.classes]}
     if type(top) is OwnTop:
         settings = {name: getattr(top, name) for name in (*ADAPTER_ARGUMENTS, *ADAPTER_FLAGS)}
         return {"adapter": settings, "then": _describe(top.net)}
@@ -196,6 +201,8 @@ def _rebuild(recipe: Recipe, top: nn.Module) -> nn.Module:
         return nn.Sequential(Clip(*ends), _rebuild(recipe["then"], top))
     if "vote" in recipe:
         return Vote(*recipe["vote"])
+    if "unanimous" in recipe:
+        return Unanimous(*recipe["unanimous"])
     if "adapter" in recipe:
         shapes, form, dtype = (recipe["adapter"][name] for name in ADAPTER_ARGUMENTS)
         adapter = OwnTop(
@@ -249,6 +256,11 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     else:
         with torch.random.fork_rng(devices=()):
             bottoms, top = _built_in(recipe["architecture"])
+    if "unanimous" in recipe["top"]:
+        bottoms = [
+            Copies([copy.deepcopy(bottom) for _ in bottoms[1:]], key)
+            for bottom, key in zip(bottoms, recipe["copy_keys"], strict=False)
+        ]
     model = Network(bottoms, _rebuild(recipe["top"], top), recipe["outputs"], recipe["keys"])
     try:
         model.load_state_dict(tensors)
@@ -281,6 +293,11 @@ class OwnModel(OwnModelSettings):
         super().__post_init__()
         path = file_in(str(self.weights), "export")
         about = read_about(path, "export")
+        if about is not None and "unanimous" in about["top"]:
+            raise UserError(
+                f"model.weights={self.weights} is a model of defense=unanimity, which may abstain, "
+                "and no study reads such a model. Measure it with study=backdoor defense=unanimity."
+            )
         self.architecture = about and about["architecture"]
         self._trained_classes = about and about.get("trained_classes")
         if about is not None:
