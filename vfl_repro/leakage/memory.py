@@ -1,4 +1,9 @@
-"""Refusing a run that cannot fit, before it allocates anything."""
+"""Refusing a run that cannot fit, before it allocates anything.
+
+`solve` keeps about 4·N·D bytes for each epoch of its window, for D features over all workers (8,192
+on CIFAR). `solve` and `cafe` also keep N×N matrices. The estimate leaves out the 2 GB that `solve`
+may take against a defence or a trained model.
+"""
 
 import os
 from contextlib import ExitStack

@@ -2,6 +2,10 @@
 
 That is the `Setting`, an `Observation` of each round, and the kind of `Distortion` that a defence
 causes, but not its random draws.
+
+The seed that an inversion gets is a hash of the run's, and replays none of the workers' batches or
+noise. Trying small seeds until one matches would, except for the noise of `sample_clipping`, which
+also depends on the images.
 """
 
 import math

@@ -1,4 +1,11 @@
-"""Plays the rounds between the workers and an inversion, and scores the inversion as it goes."""
+"""Plays the rounds between the workers and an inversion, and scores the inversion as it goes.
+
+Its checkpoint is `$VFL_REPRO_HOME/checkpoints/KEY.safetensors`, where KEY hashes what the result
+depends on and the packages' versions. So the same command resumes in any output folder, and ends
+as an unbroken run does. The tensors are named GROUP/NAME: `trial` has the rows so far, `workers`
+the weights and the optimiser, and the other groups are the inversion's. The single-batch attacks
+are saved between batches. A damaged file starts the run again, and a finished run deletes it.
+"""
 
 import logging
 import time

@@ -41,6 +41,17 @@ def share_sentences(text: str, clients: int) -> list[str]:
 class Imdb(PublishedTask):
     """IMDB film reviews (Maas et al. 2011). Each client embeds its share of the sentences.
 
+    An embedding is the mean of the encoder's last layer over at most 512 tokens, or zeros for a
+    client with no sentence. They are cached every 512 texts, so an interrupted run continues.
+
+    This class's default encoder has the paper's width, but is untested and may hold only pickled
+    weights, which are never loaded. Convert a model that you trust once, and give its folder:
+
+        from transformers import AutoModel, AutoTokenizer
+
+        for part in (AutoModel, AutoTokenizer):
+            part.from_pretrained("google/bert_uncased_L-4_H-512_A-8").save_pretrained("bert-512")
+
     Args:
         samples: Use a stratified sample of this size.
         split_seed: Draws the split and the sample.

@@ -1,4 +1,10 @@
-"""Images of more than 8 bits, brought to 8 on one scale for the whole dataset."""
+"""Images of more than 8 bits, brought to 8 on one scale for the whole dataset.
+
+They may have 12, 16 or 32 bits, and be grey or colour. White is the largest value of the bits in
+use (4,095 if no pixel exceeds it), or 1 for floats up to 1. If values are negative, or span under
+a quarter of that range, the scale runs from the least to the largest value. TIFF files with 64-bit
+or colour floats, or with 16-bit colours in separate planes, are refused.
+"""
 
 import io
 import re

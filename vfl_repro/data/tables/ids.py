@@ -1,4 +1,16 @@
-"""Telling a column that says who a row is about from one that describes them."""
+"""Telling a column that says who a row is about from one that describes them.
+
+These are IDs, unless `dataset.id` names the one that groups the rows:
+
+- `id`, UUIDs, a named Parquet index, phone numbers, and a count of the rows, also with gaps.
+- Text with under 2 rows for each value, or over 100 values with up to 5 rows each.
+- From 20 different values on: a column named for a person or a recording (`patient`, `subject#`,
+  `file_name`), names of files, any `..._id`, `name` or `email` with up to 10 rows for each value,
+  and text or a `..._code` whose few rows share a label.
+
+Numbers are codes, and so categories, if they start with zeros, have 16 digits or more, or differ
+only in final zeros (250.1 beside 250.10), unless the column is named as a measurement.
+"""
 
 import re
 from dataclasses import dataclass

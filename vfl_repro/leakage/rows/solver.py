@@ -1,4 +1,10 @@
-"""`solve` on any federation: rows that fit each round's row spaces, or else its gradient."""
+"""`solve` on any federation: rows that fit each round's row spaces, or else its gradient.
+
+It watches 24 epochs, or as many rounds as give each sample's own gradient, and at least 96 rounds.
+It keeps 512 MB of gradients: of a large top only some tensors', and if the bottoms' alone exceed
+that, fewer rounds, down to two epochs. A model past 2 GFLOP a step takes fewer steps in proportion.
+A column that indexes an embedding table takes each of its 64 commonest values in turn.
+"""
 
 import math
 from collections.abc import Collection

@@ -2,6 +2,10 @@
 
 An image's own gradient is v·[h | 1]ᵀ. A few of its columns are solved entry by entry, which gives v
 up to a scale. Weighted least squares then gives every column, and the bias's column the scale.
+
+An entry of fake gradients is exact if it lies clearly below the Gaussian of its rank. Features that
+pruning never lets through are left free. Weights for each entry take about
+2·N²·(features + 4·units) bytes for each worker.
 """
 
 from collections.abc import Sequence

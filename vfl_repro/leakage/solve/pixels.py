@@ -3,6 +3,15 @@
 Heavy-ball descent with a step size per part, and a denoiser after each step. The denoiser's
 threshold follows the misfit down to zero, so it steers clear of local minima (which look like
 coloured speckle) and leaves no bias.
+
+A part whose exact features are still far off after 96 steps is in such a minimum. It starts again
+with a weaker prior on colour, and its best start counts. The constants were tuned on seeds from
+100 up.
+
+Nearly all the time goes to the convolutions, at close to the speed of a bare matrix product, so
+only fewer steps help. The denoiser takes 12 to reach 40 dB, where total variation with Nesterov's
+momentum takes 30. A full preconditioner gains no more than one scale for each pixel, because the
+Jacobian's spectrum is that of a random matrix. Even a true thumbnail saves less than two steps.
 """
 
 import math
