@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from vfl_repro.analysis.figures.bands import plotted_numbers
 from vfl_repro.analysis.figures.claims import Conditions, judge
-from vfl_repro.analysis.figures.plots import plotted_numbers
 
 ALONE = {"text": "a is large", "measure": "asr", "of": {"series": "a"}}
 BEATS = ALONE | {"minus": {"series": "b"}}

@@ -25,7 +25,9 @@ SPEC = {
 PLACE = {"measure": "accuracy", "panel": "Accuracy", "series": "Caltech-7", "x": np.nan}
 DATA = pd.DataFrame(PLACE | {"replicate": range(3), "value": [0.5, 0.51, 0.52]})
 FIGURE = FigureData("made_up", "paper", DATA, protocol="authors", redrawn=["seed"])
-STAND_IN = Note("Other digits.", notes.STAND_IN, replaces="Caltech-7", name="handwritten.mat")
+STAND_IN = Note(
+    "handwritten.mat has digits.", notes.STAND_IN, replaces="Caltech-7", name="handwritten.mat"
+)
 
 
 def test_a_picture_is_one_column_wide_with_embedded_fonts_and_its_caption_beside_it(tmp_path):
@@ -80,7 +82,18 @@ def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
 
 def test_a_stand_in_appears_under_its_own_name():
     numbers = files.plotted(SPEC, replace(FIGURE, notes=[STAND_IN]))
-    assert numbers["series"].tolist() == ["handwritten.mat"]
+    assert numbers["series"].tolist() == ["UCI Multiple Features"]
+    assert "UCI Multiple Features has" in replace(FIGURE, notes=[STAND_IN]).caption(SPEC)[-1]
+
+
+def test_methods_appear_under_their_own_names_and_claims_still_find_them():
+    stored = ["random", "fixed", "label_only", "one target", "t0=2N", "ξ=0"]
+    data = pd.concat([DATA.assign(series=name) for name in stored], ignore_index=True)
+    spec = SPEC | {"claims": [SPEC["claims"][0] | {"of": {"series": "random"}}]}
+    figure = replace(FIGURE, data=data)
+    shown = ["Random", "Fixed arm", "Label only", "One target", "t0=2N", "ξ=0"]
+    assert files.plotted(spec, figure)["series"].tolist() == shown
+    assert figure.verdicts(spec)["n"].tolist() == [3]
 
 
 @pytest.mark.parametrize(
@@ -143,4 +156,3 @@ def test_a_series_has_one_colour_in_all_committed_figures():
             assert len({look["color"] for look in own.values()}) == len(own), name
         for series, look in own.items():
             assert colours.setdefault(series, look) == look, series
-    assert looks(["bandit=ts", "bandit=ets"])["bandit=ets"] == colours["E-TS"]

@@ -213,7 +213,8 @@ def test_a_figure_of_the_second_format_redraws_the_same(run, tmp_path):
     run("study=paper", "figure=ets_table1", f"redraw='{SECOND / 'figures'}'", folder=tmp_path)
     for file in ("ets_table1.txt", "plotted.csv", "claims.csv"):
         stored = SECOND / "figures" / "ets_table1" / file
-        assert (tmp_path / "ets_table1" / file).read_bytes() == stored.read_bytes()
+        expected = stored.read_bytes().replace(b"handwritten.mat", b"UCI Multiple Features")
+        assert (tmp_path / "ets_table1" / file).read_bytes() == expected
 
 
 def test_a_released_cache_is_computed_again_with_one_message(tmp_path, empty_home, caplog):

@@ -8,6 +8,13 @@ import numpy as np
 import scipy  # loads scipy.stats, which takes a second, on first use
 from numpy.typing import ArrayLike
 
+# The range of a quantity, by a word of its name.
+RANGES = {
+    **dict.fromkeys(("asr", "accuracy", "auc", "share", "success", "tpr", "recall"), (0.0, 1.0)),
+    **dict.fromkeys(("regret", "queries", "competitive", "epsilon", "seconds"), (0.0, math.inf)),
+    "r2": (-math.inf, 1.0),
+}
+
 
 class Interval(NamedTuple):
     """An estimate with its 95% interval; each field is a scalar or an array of one shape."""
@@ -38,6 +45,19 @@ def student(values: ArrayLike) -> Interval:
         error = np.sqrt(squares / count / (count - 1))
     half = scipy.stats.t.ppf(0.975, count - 1) * error
     return Interval(mean, mean - half, mean + half)
+
+
+def in_range(ends: ArrayLike, name: str, values: ArrayLike) -> np.ndarray:
+    """The ends of intervals, cut to what the quantity of this name can be.
+
+    Nothing is cut from a gain, or from a quantity whose `values` belie its name.
+    """
+    words = name.split("_")
+    seen = np.asarray(values, dtype=float)
+    low, high = next((RANGES[word] for word in words if word in RANGES), (-math.inf, math.inf))
+    if "gain" in words or (seen < low).any() or (seen > high).any():
+        return np.asarray(ends, dtype=float)
+    return np.clip(np.asarray(ends, dtype=float), low, high)
 
 
 def wilson(successes: ArrayLike, trials: ArrayLike) -> Interval:

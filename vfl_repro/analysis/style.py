@@ -36,14 +36,15 @@ STYLE: dict[Any, Any] = {
 PAPER_STYLE: dict[Any, Any] = {"font.size": 8, "axes.titlesize": 8, "lines.linewidth": 1.2}
 ONE_COLUMN = 3.25  # inches
 TWO_COLUMNS = 6.75
+BAND_OPACITY = 0.22
 
 # A series has one of these colours in every figure and report. Any other takes one that is free.
 NAMED_SERIES = (
-    ("E-TS", "bandit=ets", "CAFE", "inversion=cafe", "All terms", "none", "No defence", "t0=2N"),
-    ("TS", "bandit=ts", "DLG", "inversion=dlg", "Labels given", "targeted", "ξ=0"),
-    ("random", "bandit=random", "Inverting gradients", "Labels not given", "untargeted", "β=0"),
-    ("fixed", "bandit=fixed", "CAFE, cosine", "Credit", "γ=0"),
-    ("Real-sim, standard", "ucb", "bandit=ucb"),
+    ("E-TS", "CAFE", "All terms", "No defence", "t0=2N"),
+    ("TS", "DLG", "Labels given", "Targeted", "ξ=0"),
+    ("Random", "Inverting gradients", "Labels not given", "Untargeted", "β=0"),
+    ("Fixed arm", "CAFE, cosine", "Credit", "γ=0"),
+    ("Real-sim, standard", "UCB"),
     ("Real-sim, deep",),
     ("Real-sim, dropout",),
 )
@@ -56,7 +57,7 @@ def styled(changes: Mapping[Any, Any] | None = None) -> Iterator[None]:
         yield
 
 
-def looks(series: Sequence[str]) -> dict[str, dict[str, str]]:
+def looks(series: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The colour and dashes of each of a figure's series."""
     named = {name: index for index, names in enumerate(NAMED_SERIES) for name in names}
     # Of two series with one named colour, the first gets it.
@@ -89,11 +90,16 @@ def log_scale(axes: Axes, which: str = "x") -> None:
 
 
 def plot_band(
-    axes: Axes, x: ArrayLike, y: Interval, label: str | None = None, **style: Any
+    axes: Axes,
+    x: ArrayLike,
+    y: Interval,
+    label: str | None = None,
+    opacity: float = BAND_OPACITY,
+    **style: Any,
 ) -> None:
     """A line with its interval as a band."""
     (line,) = axes.plot(x, y.mean, label=label, **style)
-    axes.fill_between(x, y.low, y.high, color=line.get_color(), alpha=0.18, linewidth=0)
+    axes.fill_between(x, y.low, y.high, color=line.get_color(), alpha=opacity, linewidth=0)
 
 
 def png_bytes(figure: Figure) -> bytes:

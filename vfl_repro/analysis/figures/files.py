@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from vfl_repro.analysis import text_tables
-from vfl_repro.analysis.figures import plots, result
+from vfl_repro.analysis.figures import bands, plots, result
 from vfl_repro.analysis.figures.result import FigureData, Spec
 from vfl_repro.analysis.formatting import show, show_interval
 from vfl_repro.analysis.pages import Section
@@ -47,7 +47,8 @@ def write(folder: Path, spec: Spec, figure: FigureData) -> list[Section]:
 def plotted(spec: Spec, figure: FigureData) -> pd.DataFrame:
     """Published values stand only beside a run with the published settings and data."""
     published = spec.get("published", {}) if figure.has_published_setup else {}
-    return figure.renamed(plots.plotted_numbers(spec, figure.distinct, published))
+    numbers = bands.plotted_numbers(spec, figure.distinct, published)
+    return figure.renamed(numbers.round(dict.fromkeys([*Interval._fields, *bands.DIFFERENCE], 5)))
 
 
 def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Drawing a figure from its numbers, one or two columns wide, with no caption in the picture."""
 
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,22 +9,36 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.gridspec import SubplotSpec
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from vfl_repro.analysis.statistics import Interval, student
-from vfl_repro.analysis.style import COLOURS, ONE_COLUMN, TWO_COLUMNS, log_scale, looks, plot_band
+from vfl_repro.analysis.figures.bands import DIFFERENCE, compared, measures_of
+from vfl_repro.analysis.formatting import show
+from vfl_repro.analysis.names import capitalised, option_name
+from vfl_repro.analysis.statistics import Interval
+from vfl_repro.analysis.style import (
+    BAND_OPACITY,
+    COLOURS,
+    ONE_COLUMN,
+    TWO_COLUMNS,
+    log_scale,
+    looks,
+    plot_band,
+)
 
 # Sizes in inches.
-PANEL_HEIGHT = 1.9
+PANEL_HEIGHT = 1.8
+STRIP_HEIGHT = 0.6
+LONE_HEIGHT = 2.5  # of a figure that has one panel
 BAR_HEIGHT = 0.17
 BAR_MARGINS = 0.7
 LEGEND_LINE = 0.18
 LEGEND_HANDLE = 0.45
 LEGEND_CHARACTERS_PER_INCH = 18
+TITLE_CHARACTERS_PER_INCH = 13
 MARKERS = "osD^vP<>X*"
 NOTABLE = 0.03  # by how much a probe must beat the attacks to be drawn
-KEYS = ["measure", "panel", "series", "x"]  # together they name a point
 Spec = Mapping[str, Any]
 Looks = Mapping[str, Mapping[str, Any]]
 
@@ -37,73 +52,111 @@ class Panel(NamedTuple):
     def height(self) -> float:
         if self.plot["kind"] == "bars":
             return BAR_MARGINS + BAR_HEIGHT * len(self.rows)
-        return PANEL_HEIGHT
+        return PANEL_HEIGHT + (STRIP_HEIGHT if self.has_strip else 0)
 
+    @property
+    def has_strip(self) -> bool:
+        """Whether paired differences are drawn under it."""
+        is_curve = self.plot["kind"] == "curves"
+        return is_curve and "difference" in self.rows and self.rows["difference"].notna().any()
 
-def plotted_numbers(spec: Spec, data: pd.DataFrame, published: Spec) -> pd.DataFrame:
-    """The mean and 95% interval of each point. One with a time never reached has neither."""
-    plotted = pd.concat([_rows(plot, data) for plot in spec["plots"]], ignore_index=True)
-    if plotted.empty:
-        return pd.DataFrame(columns=[*KEYS, "n", "censored", "mean", "low", "high", "published"])
-    point = plotted.groupby(KEYS, sort=False, dropna=False).ngroup()
-    values = plotted.groupby([point, "replicate"])["value"].mean().unstack(0)
-    numbers = plotted.drop_duplicates(KEYS)[KEYS].reset_index(drop=True)
-    numbers["n"] = values.count().to_numpy()
-    numbers["censored"] = np.isinf(values).sum().to_numpy()
-    for name, part in student(values)._asdict().items():
-        numbers[name] = np.where(numbers["censored"], np.nan, part).round(5)
-    places = zip(numbers["panel"], numbers["series"], strict=True)
-    numbers["published"] = [
-        published.get(panel, {}).get(series, np.nan) for panel, series in places
-    ]
-    return numbers
-
-
-def _measures(plot: Spec) -> list[str]:
-    return [plot["measure"], *plot.get("with", ())]
-
-
-def _rows(plot: Spec, data: pd.DataFrame) -> pd.DataFrame:
-    """With `steps_of`, each series less the one before it, replicate by replicate."""
-    measures = [plot["steps_of"]] if "steps_of" in plot else _measures(plot)
-    rows = data[data["measure"].isin(measures)]
-    if "at" in plot:
-        rows = rows[rows["x"] == plot["at"]]
-    if "steps_of" not in plot:
-        return rows
-    steps = rows.groupby(["panel", "x", "replicate"], dropna=False)["value"].diff()
-    return rows.assign(measure=plot["measure"], value=steps)
+    @property
+    def xlabel(self) -> str:
+        return self.plot.get("xlabel", self.name).replace("{panel}", self.name)
 
 
 def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
-    """The picture of what `plotted_numbers` gives."""
+    """The picture of what `bands.plotted_numbers` gives."""
     panels = []
     for plot in spec["plots"]:
-        rows = numbers[numbers["measure"].isin(_measures(plot))]
+        rows = numbers[numbers["measure"].isin(measures_of(plot))]
         panels += [Panel(plot, str(name), own) for name, own in rows.groupby("panel", sort=False)]
-    columns = min(len(panels), spec.get("columns", 3))
-    lines = math.ceil(len(panels) / columns)
+    columns = min(len(panels), spec.get("columns", 2 if len(panels) == 4 else 3))
+    lines = [panels[start : start + columns] for start in range(0, len(panels), columns)]
+    heights = [max(panel.height for panel in line) for line in lines]
+    if len(panels) == 1 and panels[0].plot["kind"] != "bars":
+        heights[0] += LONE_HEIGHT - PANEL_HEIGHT
     width = ONE_COLUMN if columns == 1 else TWO_COLUMNS
-    height = lines * max(panel.height for panel in panels)
-    figure = Figure(figsize=(width, height), layout="constrained")
+    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)
 
     series = list(numbers["series"].unique())
+    look = looks(series)
+    named = numbers["panel"].nunique() > 1
+    titles = [title for line in lines for title in _titles(line, width / columns)]
     for index, panel in enumerate(panels):
-        axes = figure.add_subplot(lines, columns, index + 1)
-        _draw_panel(axes, panel, looks(series), titled=numbers["panel"].nunique() > 1)
-        if panel.plot["kind"] == "bars" and index % columns > 0:
-            named_on_left = panels[index - 1].rows["series"].tolist()
-            axes.tick_params(labelleft=panel.rows["series"].tolist() != named_on_left)
+        axes, lowest = _add_panel(figure, grid[index], panel, look)
+        if panel.plot["kind"] == "bars" and columns <= 3:
+            _add_values(axes, panel.rows)
+        # What a neighbour says already is left out.
+        above = panels[index - columns] if index >= columns else None
+        below = panels[index + columns] if index + columns < len(panels) else None
+        left = panels[index - 1] if index % columns else None
+        if named and not (above and above.name == panel.name):
+            axes.set_title(titles[index])
+        if not (below and below.xlabel == panel.xlabel):
+            lowest.set_xlabel(panel.xlabel)
+        if left and left.plot.get("ylabel") == panel.plot.get("ylabel"):
+            axes.set_ylabel("")
+            if left.has_strip:
+                lowest.set_ylabel("")
+        if left and panel.plot["kind"] == "bars":
+            axes.tick_params(labelleft=list(panel.rows["series"]) != list(left.rows["series"]))
     _add_legend(figure, series)
+    if any(panel.has_strip for panel in panels):
+        figure.align_ylabels()
     return figure
 
 
-def _draw_panel(axes: Axes, panel: Panel, look: Looks, titled: bool) -> None:
-    plot, name, rows = panel
-    xlabel = plot.get("xlabel", name)
-    axes.set(xlabel=xlabel.replace("{panel}", name), ylabel=plot.get("ylabel", ""))
-    if titled and xlabel != "{panel}":
-        axes.set_title(name)
+def _titles(line: Sequence[Panel], inches: float) -> list[str]:
+    """The titles of one line of panels, all of one height so that the panels are level."""
+    titles = [
+        "" if panel.plot.get("xlabel") == "{panel}" else _wrapped(capitalised(panel.name), inches)
+        for panel in line
+    ]
+    breaks = max(title.count("\n") for title in titles)
+    return ["\n" * (breaks - title.count("\n")) + title for title in titles]
+
+
+def _wrapped(title: str, inches: float) -> str:
+    """A title that is too wide is broken after its commas first."""
+    most = int(inches * TITLE_CHARACTERS_PER_INCH)
+    if max(map(len, title.split("\n"))) <= most:
+        return title
+    parts = title.replace(", ", ",\n").split("\n")
+    return "\n".join(textwrap.fill(part, most, break_long_words=False) for part in parts)
+
+
+def _add_panel(figure: Figure, place: SubplotSpec, panel: Panel, look: Looks) -> tuple[Axes, Axes]:
+    """The panel's axes, and those that have its x axis: the same, or the strip's."""
+    if not panel.has_strip:
+        axes = figure.add_subplot(place)
+        _draw_panel(axes, panel, look)
+        return axes, axes
+    parts = place.subgridspec(2, 1, height_ratios=[2, 1], hspace=0)
+    axes = figure.add_subplot(parts[0])
+    strip = figure.add_subplot(parts[1], sharex=axes)
+    _draw_strip(strip, panel, look)
+    _draw_panel(axes, panel, look)
+    axes.tick_params(labelbottom=False)
+    return axes, strip
+
+
+def _draw_strip(axes: Axes, panel: Panel, look: Looks) -> None:
+    """Paired differences on their own scale, where a small lead can be told from none."""
+    rows = panel.rows.dropna(subset="difference").sort_values("x")
+    for series, line in rows.groupby("series", sort=False):
+        plot_band(axes, line["x"], Interval(*(line[name] for name in DIFFERENCE)), **look[series])
+    axes.axhline(0, color="black", linewidth=0.7, linestyle="-")
+    axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
+    *others, last = map(option_name, panel.plot["compare"])
+    label = f"{others[0]} − {last}" if len(others) == 1 else f"Less {last}"
+    axes.set_ylabel(label if len(label) <= 12 else "Difference")
+
+
+def _draw_panel(axes: Axes, panel: Panel, look: Looks) -> None:
+    plot, _, rows = panel
+    axes.set_ylabel(plot.get("ylabel", ""))
     KINDS[plot["kind"]](axes, rows, look, plot)
     if "xlim" in plot:
         axes.set_xlim(*plot["xlim"])
@@ -133,10 +186,15 @@ def _add_legend(figure: Figure, series: Sequence[str]) -> None:
 
 
 def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
+    among = compared(plot)
+    in_front = list(map(option_name, among)) if isinstance(among, list) else list(look)
     for number, (series, line) in enumerate(rows.sort_values("x").groupby("series", sort=False)):
         band = Interval(line["mean"], line["low"], line["high"])
-        marker = "o" if len(line) <= 10 else None
-        plot_band(axes, line["x"], band, series, marker=marker, markersize=3, **look[series])
+        # Hollow markers of different shapes show a line that another one covers.
+        marker = MARKERS[list(look).index(series) % len(MARKERS)] if len(line) <= 10 else None
+        opacity = BAND_OPACITY if series in in_front else BAND_OPACITY / 2.5
+        style: dict[str, Any] = {"marker": marker, "markersize": 4, "fillstyle": "none"}
+        plot_band(axes, line["x"], band, series, opacity=opacity, **style, **look[series])
         never = line["x"][line["censored"] > 0]
         if len(never):
             top = np.full(len(never), 0.97 - 0.04 * number)
@@ -146,12 +204,6 @@ def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
             axes.scatter([], [], color="black", label="not reached", marker="^", s=12)
     whole = bool((rows["x"] % 1 == 0).all())
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
-    # A wide interval must not stretch the axis to values that a share or a count cannot take.
-    low, high = axes.get_ylim()
-    if rows["mean"].min() >= 0 and low < 0:
-        axes.set_ylim(bottom=-0.02 * min(high, rows["mean"].max() or high))
-    if rows["mean"].max() <= 1 < high:
-        axes.set_ylim(top=1.02)
 
 
 def _points(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
@@ -170,11 +222,20 @@ def _bars(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
     if rows["published"].notna().any():
         style: dict[str, Any] = {"marker": "D", "s": 14, "color": "white", "edgecolors": "black"}
         axes.scatter(rows["published"], places, label="published", zorder=3, **style)
+    for place in places[rows["mean"].isna()]:  # or it would read as 0
+        axes.text(0.04, place, "n/a", transform=axes.get_yaxis_transform(), va="center")
     axes.set_yticks(places, rows["series"])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
     if rows["mean"].min() > 0:
         axes.set_xlim(left=0)
+
+
+def _add_values(axes: Axes, rows: pd.DataFrame) -> None:
+    """Each bar's length in figures, since bars that differ by a few percent look alike."""
+    for place, mean in enumerate(rows["mean"]):
+        if pd.notna(mean):
+            axes.text(1.02, place, show(mean), transform=axes.get_yaxis_transform(), va="center")
 
 
 def best_trade_offs(leak: ArrayLike, utility: ArrayLike) -> np.ndarray:

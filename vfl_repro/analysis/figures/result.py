@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vfl_repro.analysis.figures import claims
+from vfl_repro.analysis import names
+from vfl_repro.analysis.figures import bands, claims
 from vfl_repro.analysis.figures.measures import COLUMNS
 from vfl_repro.errors import UserError
 from vfl_repro.records.notes import PARTIAL_DATA, STAND_IN, as_note, load_notes, store_notes
@@ -102,12 +103,14 @@ class FigureData:
             f"Protocol: {protocol}. Scale: {conditions.scale}. "
             f"Means and Student's 95% intervals are over {conditions.over}.",
         ]
+        if on_bands := bands.described(spec, self.distinct):
+            lines.append(" ".join(on_bands))
         if self._plots_asr_over_batch(spec):
             lines.append(ASR_OVER_BATCH)
         if self.reduced:
             lines.append(f"Reduced: {'; '.join(self.reduced)}.")
         if self.notes:
-            lines.append(" ".join(self.notes))
+            lines.append(" ".join(map(names.in_caption, self.notes)))
         return lines + [f"Missing: {line}" for line in self.missing]
 
     def verdicts(self, spec: Spec) -> pd.DataFrame:
@@ -115,16 +118,13 @@ class FigureData:
         return self.renamed(judged)
 
     def renamed(self, table: pd.DataFrame) -> pd.DataFrame:
-        """`table`, with each stand-in under its own name, not that of the dataset it replaces."""
-        own_names = {
-            note.values["replaces"]: note.values["name"]
-            for note in map(as_note, self.notes)
-            if note.kind == STAND_IN and "replaces" in note.values
-        }
+        """`table`, with each method and stand-in under its own name."""
+        stand_ins = names.stand_in_names(self.notes)
         table = table.copy()
-        for dataset, name in own_names.items():
-            for column in {"panel", "series"} & set(table):
-                table[column] = table[column].astype(str).str.replace(dataset, name)
+        for column in {"panel", "series"} & set(table):
+            table[column] = [names.replaced(str(cell), stand_ins) for cell in table[column]]
+        if "series" in table:
+            table["series"] = table["series"].map(names.option_name)
         return table
 
     def _over(self, spec: Spec) -> str:
