@@ -1,6 +1,6 @@
 """The second release's Python examples, run as written.
 
-Those of extending.md, leakage.md and own-model.md are the first release's: see test_released.py.
+Those of audit.md, extending.md, leakage.md and own-model.md are unchanged: see test_guides.py.
 """
 
 from pathlib import Path
@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from tests.examples import python_blocks
-from vfl_repro import read_record
 from vfl_repro.inference import InferenceDefense, LabelAttack
 
 RELEASE = Path(__file__).parent / "279bccc"
@@ -29,13 +28,6 @@ def example(tmp_path, monkeypatch):
         return names
 
     return example
-
-
-def test_the_audit_example(example, monkeypatch):
-    monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
-    example("audit.md")
-    metrics = read_record("my_audit").metrics
-    assert (metrics["verdict"], metrics["passed"]) == ("broken", False)
 
 
 def test_the_inference_examples(example):
