@@ -148,7 +148,7 @@ class Target:
         narrowest = min(self.victim.widths[party] for party in attacker.arms.untrusted)
         if threat.shares_a_range and threat.corrupt == narrowest == 1:
             raise UserError("One value has no range to move in. Use threat.range=value.")
-        if missing_gradients(attacker):
+        if self.victim.trees is None and missing_gradients(attacker):
             gaps.append("The model passes back no gradients, so the attacks went without its own.")
         try:
             certifier = Certifier(attacker)
@@ -156,7 +156,8 @@ class Target:
             gaps.append(f"Nothing can be proved, since there is no bound for {error}.")
         standing = worst_case(attacker, GLANCE if self.choosing else AUDIT, certifier=certifier)
         outcomes = np.select([standing.fallen, standing.certified], [BROKEN, PROVED], UNDECIDED)
-        doubts = _stored([*doubts_on_threat(attacker), *standing.doubts])
+        own = [*standing.doubts, *standing.doubts_on_trees()]
+        doubts = _stored([*doubts_on_threat(attacker), *own])
         return {"outcomes": outcomes, "doubts": doubts, "gaps": gaps, "provable": bool(certifier)}
 
 

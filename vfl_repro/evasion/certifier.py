@@ -1,7 +1,11 @@
-"""Hands the certificates a run's model and threat, as plain numbers."""
+"""Hands the certificates a run's model and threat, as plain numbers.
+
+A certificate is about the given weights. It does not bound a party that cheats in training.
+"""
 
 import copy
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -10,6 +14,7 @@ from torch import Tensor
 from vfl_repro.evasion.certificates.proofs import Proofs, Region, SharedRange, embedding_ends
 from vfl_repro.evasion.certificates.provers import VoteProver, prover_for
 from vfl_repro.evasion.certificates.tracing import NoBoundError
+from vfl_repro.evasion.exact.answers import Answers
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
@@ -28,7 +33,10 @@ NO_CLIP = (
 
 
 class Certifier:
-    """Makes the proofs for an attacker's pool. Raises `NoBoundError` if it can have none."""
+    """Makes the `proofs` for an attacker's pool, or for trees the exact `answers`.
+
+    Raises `NoBoundError` if it can have none.
+    """
 
     @torch.no_grad()
     def __init__(self, attacker: Attacker) -> None:
@@ -41,12 +49,16 @@ class Certifier:
             raise NoBoundError(f"the defence {type(server).__name__}")
         if threat.clamp:
             raise NoBoundError("threat.clamp=true")
-        if not top.differentiable:
+        if not top.differentiable and attacker.victim.trees is None:
             raise NoBoundError("a top that is not a torch module")
         if reasons := _inexact_parts(attacker.victim):
             raise NoBoundError(reasons[0])
         self.attacker = attacker
         self.clean = attacker.victim.embeddings[attacker.pool]
+        self.votes = False
+        self._answers: dict[Threat, Answers] = {}
+        if attacker.victim.trees is not None:
+            return
         examples = attacker.victim.embeddings[np.arange(EXAMPLES) % len(attacker.victim.labels)]
         model = server.certified_model()
         outputs = top.outputs
@@ -61,6 +73,15 @@ class Certifier:
         self.arms = [attacker.arms.members(arm) for arm in range(attacker.arms.count)]
         self.votes = isinstance(self.prover, VoteProver)
         self._regions = {threat: self._region(threat)}
+
+    def answers(self, threat: Threat) -> Answers:
+        """For trees. What has been solved under a threat is kept."""
+        if threat not in self._answers:
+            attacker = self.attacker
+            if threat != attacker.threat:
+                attacker = attacker.variant(attacker.attack, threat)
+            self._answers[threat] = Answers(attacker, cache(partial(self._edited_ends, threat)))
+        return self._answers[threat]
 
     def proofs(self, threat: Threat) -> Proofs:
         """That each prediction stays, or under a targeted threat that it beats the goal."""
@@ -87,14 +108,18 @@ class Certifier:
             radius = threat.beta * (space.ranges[1].double() - space.ranges[0])
             return Region(clean, widths, clean - radius, clean + radius)
         if threat.reach == "features":
-            ends = [self._ends(client, threat) for client in range(len(widths))]
-            lows, highs = zip(*ends, strict=True)
-            return Region(clean, widths, torch.cat(lows, dim=1), torch.cat(highs, dim=1))
+            return Region(clean, widths, *self._edited_ends(threat))
         if self.votes:
             return Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
         if not space.clips:
             raise NoBoundError(NO_CLIP)
         return Region(clean, widths, *space.ranges)
+
+    def _edited_ends(self, threat: Threat) -> tuple[Tensor, Tensor]:
+        """Of the joined embeddings, over all that the clients may make of their features."""
+        ends = [self._ends(client, threat) for client in range(len(self.attacker.victim.widths))]
+        lows, highs = zip(*ends, strict=True)
+        return torch.cat(lows, dim=1), torch.cat(highs, dim=1)
 
     def _ends(self, client: int, threat: Threat) -> tuple[Tensor, Tensor]:
         """Of a client's embeddings, over all that it may make of its features."""

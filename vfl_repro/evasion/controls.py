@@ -31,7 +31,9 @@ def doubts_on_threat(attacker: Attacker) -> list[Doubt]:
     """Where the threat gives the clients less room than it is meant to."""
     threat = attacker.threat
     source = attacker.victim.source
-    rests_on_ranges = bool(threat.clip) if threat.reach == "any" else not threat.shares_a_range
+    rests_on_ranges = not threat.shares_a_range
+    if threat.reach == "any":
+        rests_on_ranges = bool(threat.clip) and attacker.space.clips
     doubts = []
     if rests_on_ranges and source is not None and source.training is None:
         text = (

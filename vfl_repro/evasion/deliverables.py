@@ -29,11 +29,15 @@ OUTCOMES = ("wrong", "broken", "undecided", "proved")  # numbered so in the evid
 
 
 class Witness(NamedTuple):
-    """The joined embedding that the top received, and any inputs that the `members` edited."""
+    """The joined embedding that the top received, and any inputs that the `members` edited.
+
+    Where they answered the splits of trees freely, `leaves` has the node reached in each tree.
+    """
 
     members: Sequence[int]
     embedding: Tensor
     features: list[list[Tensor]] | None
+    leaves: np.ndarray | None = None
 
 
 class Witnesses:
@@ -81,11 +85,24 @@ class Witnesses:
         tensors |= {"corrupted": corrupted, "embeddings": embeddings}
         if space.threat.reach == "features":
             tensors |= _features_sent(source, rows, found)
+        if space.threat.reach == "any" and victim.answers_splits:
+            tensors["leaves"] = _leaves_reached(victim, embeddings, found)
         about: dict[str, Any] = {"reach": space.threat.reach, "shapes": [], "inputs": []}
         for bottom, width in zip(source.bottoms, victim.widths, strict=True):
             about["shapes"].append(bottom.shape if isinstance(bottom, OwnBottom) else [width])
             about["inputs"].append(bottom.names if isinstance(bottom, OwnBottom) else [None])
         save_tensors(path, "evidence", tensors, about)
+
+
+def _leaves_reached(victim: Victim, embeddings: Tensor, found: list[Witness]) -> Tensor:
+    """(witnesses, trees), each counted from its tree's root."""
+    assert victim.trees is not None
+    ensemble = victim.trees.ensemble
+    leaves = ensemble.leaves(embeddings.cpu().numpy())
+    for number, witness in enumerate(found):
+        if witness.leaves is not None:
+            leaves[number] = witness.leaves
+    return torch.as_tensor(leaves - ensemble.roots)
 
 
 def _features_sent(source: Source, rows: np.ndarray, found: list[Witness]) -> dict[str, Tensor]:

@@ -270,3 +270,17 @@ class Edits(Box):
         pairs = zip(self.bottoms, features, strict=True)
         sent = [bottom(*inputs).reshape(count, copies, -1).float() for bottom, inputs in pairs]
         return torch.cat(sent, dim=2) - self.own[samples].unsqueeze(1)
+
+
+class ExactEdits(Edits):
+    """For trees: what is sent takes the place of the `columns`, and is not added to them.
+
+    A sum could round a value across a threshold, and could not fill in a missing one.
+    """
+
+    def __init__(self, edits: Edits, columns: Tensor) -> None:
+        super().__init__(torch.zeros_like(edits.own), edits.bottoms, edits.editors)
+        self.columns = columns
+
+    def received(self, clean: Tensor) -> Tensor:
+        return clean.index_fill(1, self.columns, 0)

@@ -99,7 +99,7 @@ class Oracle:
         allowed = allowed or threat.allowance(own)
         inputs = Inputs(inputs.top, allowed.received(inputs.clean), inputs.columns, inputs.fast)
         columns, joint_width = allowed.place or (inputs.columns, inputs.clean.shape[1])
-        view = own if allowed.view is None else allowed.view
+        view = own.masked_fill(own.isnan(), 0) if allowed.view is None else allowed.view
         self.__allowed = allowed
         self.__server = server
         self.__inputs = inputs

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vfl_repro.bandits.base import Arms
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.edits import Columns, Editor, Edits, coordinates
+from vfl_repro.evasion.edits import Columns, Editor, Edits, ExactEdits, coordinates
 from vfl_repro.evasion.threat import Box, Span, Threat
 from vfl_repro.evasion.victim import Source, Victim
 from vfl_repro.federation.own.top import OwnTop, Smoothed
@@ -86,9 +86,9 @@ class Space:
         if threat.reach == "features":
             return self._edits(own, members, rows, gradients)
         low, high = (end[columns] for end in self.ranges)
-        view = (own - low) / self._units[columns]
+        view = (own.where(~own.isnan(), low) - low) / self._units[columns]
         if self.clips:
-            return Span(down=own - low, up=high - own, view=view)
+            return Span(down=(own - low).nan_to_num(), up=(high - own).nan_to_num(), view=view)
         is_bounded = threat.reach == "bounded"
         usual = threat.beta if is_bounded else UNCLIPPED
         beta = usual if self.betas is None else self.betas[rows, None]
@@ -101,6 +101,8 @@ class Space:
         bottoms = [self.source.bottoms[member] for member in members]
         editors = [self._editors(member, rows, gradients) for member in members]
         edits = Edits(own, bottoms, editors)
+        if self.victim.trees is not None:
+            edits = ExactEdits(edits, self.victim.columns(members))
         ends = np.cumsum([0, *self._coordinates])
         spans = [torch.arange(ends[member], ends[member + 1]) for member in members]
         edits.place = torch.cat(spans).to(own.device), int(ends[-1])
@@ -133,6 +135,8 @@ class Space:
 
 def is_clipped(victim: Victim, threat: Threat) -> bool:
     """Whether clients that may send anything are limited by a clip."""
+    if victim.answers_splits:
+        return False
     return threat.reach == "any" and bool(threat.clip or _clip_in(victim.top.model))
 
 

@@ -37,7 +37,7 @@ class Student(nn.Module):
     def __init__(self, victim: Victim, seed: int) -> None:
         super().__init__()
         self.teacher = victim.top
-        embeddings = victim.embeddings
+        embeddings = victim.embeddings.nan_to_num()
         width = embeddings.shape[1]
         size = min(max(width, LEAST_WIDTH), FULL_WIDTH)
         self.centre = embeddings.mean(0)
@@ -72,7 +72,7 @@ class Student(nn.Module):
         return steered(self.teacher(joined.detach()), self._scores(joined))
 
     def _scores(self, joined: Tensor) -> Tensor:
-        scaled = (joined - self.centre) / self.spread
+        scaled = (joined.masked_fill(joined.isnan(), 0) - self.centre) / self.spread
         return (self.linear(scaled) + self.bent(scaled)).log_softmax(1)
 
     @torch.enable_grad()
@@ -96,7 +96,7 @@ def _decisions(top: Top, rows: Tensor) -> Tensor:
 
 def _mixtures(victim: Victim) -> Tensor:
     """Test samples in which each client moves some way towards another sample, with noise."""
-    embeddings = victim.embeddings.cpu()
+    embeddings = victim.embeddings.nan_to_num().cpu()
     count = min(ROWS, max(BATCH_SIZE, MOST_VALUES // embeddings.shape[1]))
     own, other = embeddings[torch.randint(len(embeddings), (2, count))]
     by_client = torch.rand(2, count, len(victim.widths)).square()

@@ -56,6 +56,8 @@ METRICS = (
         compared=True,
     ),
     Metric("asr_bound", "Proved bound on the ASR of any set of clients", worse="higher"),
+    Metric("exact_asr", "Trees: ASR of the best attack that there is", worse="higher"),
+    Metric("exact_clients", "Through these clients"),
     Metric("queries", "Queries spent", at_most=None),
     Metric("regret", "Cumulative regret", compared=True, at_most=None),
     Metric("best_clients", "Most exposed clients"),

@@ -5,6 +5,7 @@ This module does not import torch, so that a bad threat is refused at once.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -180,11 +181,21 @@ def _numbers_of(client: int | str, names: Sequence[str]) -> list[int]:
     )
 
 
+def ends_of(values: Tensor, dim: int, absent: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest that are not missing, or `absent` where all are."""
+    missing = values.isnan()
+    none = missing.all(dim)
+    low = values.masked_fill(missing, math.inf).amin(dim)
+    high = values.masked_fill(missing, -math.inf).amax(dim)
+    return low.masked_fill(none, absent), high.masked_fill(none, absent)
+
+
 class Box:
     """What the corrupted clients of some samples may send. A threat builds it; the oracle asks it.
 
     Each value may move by its sample's `epsilon`, and perturbations are in units of that bound.
-    The range is each sample's own, or that of all the rows in `company` together with 0.
+    A missing value stays so. The range is each sample's own, or that of all the rows in `company`
+    together with 0.
     """
 
     probe_limit = 1  # how far a row may go that is sent only to learn from
@@ -194,11 +205,11 @@ class Box:
     place: tuple[Tensor, int] | None = None
 
     def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
-        self.low = own.amin(1)
-        self.high = own.amax(1)
+        self.low, self.high = ends_of(own, dim=1)
         if company is not None:
-            self.low = company.min().clamp(max=0).expand(len(own))
-            self.high = company.max().clamp(min=0).expand(len(own))
+            low, high = ends_of(company.flatten(), dim=0)
+            self.low = low.clamp(max=0).expand(len(own))
+            self.high = high.clamp(min=0).expand(len(own))
         self.epsilon = beta * (self.high - self.low)
 
     @property
@@ -254,8 +265,8 @@ class ClampedBox(Box):
 
     def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
         super().__init__(own, beta, company)
-        self._down = self.low[:, None] - own
-        self._up = self.high[:, None] - own
+        self._down = (self.low[:, None] - own).nan_to_num()
+        self._up = (self.high[:, None] - own).nan_to_num()
 
     def received(self, clean: Tensor) -> Tensor:
         return clean.clamp(self.low[:, None], self.high[:, None])

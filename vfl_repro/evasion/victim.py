@@ -11,23 +11,29 @@ from torch import Tensor
 from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.edits import Columns, read_columns
+from vfl_repro.evasion.threat import ends_of
 from vfl_repro.evasion.top import Top
 from vfl_repro.federation.batches import (
     Bottom,
     Share,
     arrays_of,
+    embed,
     embed_all,
     take,
 )
 from vfl_repro.federation.own.copies import layer_names
 from vfl_repro.federation.own.validator import Deployed, Frozen
+from vfl_repro.models.trees.top import TreeTop, trees_of
 from vfl_repro.support.runtime import full_precision, seeded
 
 MAX_TRAINING_SAMPLES = 10_000  # enough for a defence to calibrate on
 
 
 class Source:
-    """What lies below the cut. Without `training` features, ranges are those of the `test` ones."""
+    """What lies below the cut. Without `training` features, ranges are those of the `test` ones.
+
+    With `keeps_missing`, as trees have it, an embedding may lack values.
+    """
 
     def __init__(
         self,
@@ -37,26 +43,34 @@ class Source:
         *,
         clients: Sequence[Client],
         device: torch.device,
+        keeps_missing: bool = False,
     ) -> None:
         self.clients = clients
         self.bottoms = bottoms
         self.test = test
         self.training = training
         self.device = device
+        self.keeps_missing = keeps_missing
         self._known = test if training is None else training
         self._columns: dict[tuple[int, bool], list[Columns]] = {}
 
     @cached_property
     def ranges(self) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest that each embedding value gets."""
+        """The lowest and the highest that each embedding value gets. 0 if it is always missing."""
         count = arrays_of(self._known[0])[0].shape[0]
         ends: list[Tensor] = []
         with seeded(0), full_precision():
             for rows in np.array_split(np.arange(count), -(-count // MAX_TRAINING_SAMPLES)):
-                joined = torch.cat(embed_all(self.bottoms, self._known, rows, self.device), dim=1)
-                ends += joined.aminmax(dim=0)
-        low, high = torch.stack(ends).aminmax(dim=0)
-        return low, high
+                joined = torch.cat(self.embed(self._known, rows), dim=1)
+                ends += ends_of(joined, dim=0, absent=torch.nan)
+        return ends_of(torch.stack(ends), dim=0)
+
+    def embed(self, shares: Sequence[Share], rows: np.ndarray) -> list[Tensor]:
+        """Each client's (rows, width) embeddings."""
+        if not self.keeps_missing:
+            return embed_all(self.bottoms, shares, rows, self.device)
+        pairs = zip(self.bottoms, shares, strict=True)
+        return [embed(bottom, share, rows, self.device).float() for bottom, share in pairs]
 
     def inputs(self, client: int, rows: np.ndarray) -> list[Tensor]:
         return take(arrays_of(self.test[client]), rows, self.device)
@@ -97,6 +111,16 @@ class Victim:
     deployed: Deployed | None = None
     unsteady: Sequence[str] = ()
 
+    @property
+    def trees(self) -> TreeTop | None:
+        """The top, if it is an ensemble of trees."""
+        return trees_of(self.top.model)
+
+    @property
+    def answers_splits(self) -> bool:
+        """Whether the clients send no embeddings, and say which way a row goes at their splits."""
+        return _holds_columns(self.top)
+
     def columns(self, members: Sequence[int]) -> Tensor:
         """Where these clients' values lie in a joined embedding."""
         ends = np.cumsum(self.widths)
@@ -113,32 +137,40 @@ def make_victim(
     device: torch.device,
 ) -> Victim:
     """For models that are known to fit their data. A user's are validated first."""
-    parts = embed_all(bottoms, test.features, np.arange(len(test)), device)
-    return _victim(bottoms, top, parts, test=test, training=training, clients=clients)
+    source = Source(
+        bottoms,
+        test.features,
+        training,
+        clients=clients,
+        device=device,
+        keeps_missing=_holds_columns(top),
+    )
+    return _victim(source, top, source.embed(test.features, np.arange(len(test))), test.labels)
 
 
 def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
-    victim = _victim(
+    top = Top(frozen.top, frozen.outputs)
+    source = Source(
         frozen.bottoms,
-        Top(frozen.top, frozen.outputs),
-        frozen.embeddings,
-        test=frozen.test,
-        training=frozen.training,
+        frozen.test.features,
+        frozen.training,
         clients=clients,
+        device=frozen.embeddings[0].device,
+        keeps_missing=_holds_columns(top),
     )
+    victim = _victim(source, top, frozen.embeddings, frozen.test.labels)
     return replace(victim, deployed=frozen.deployed, unsteady=frozen.unsteady)
 
 
+def _holds_columns(top: Top) -> bool:
+    trees = trees_of(top.model)
+    return trees is not None and trees.holds_columns
+
+
 @torch.no_grad()
-def _victim(
-    bottoms: Sequence[Bottom],
-    top: Top,
-    parts: Sequence[Tensor],
-    test: Split,
-    training: Sequence[Share] | None,
-    clients: Sequence[Client],
-) -> Victim:
+def _victim(source: Source, top: Top, parts: Sequence[Tensor], labels: np.ndarray) -> Victim:
     embeddings = torch.cat(list(parts), dim=1)
+    training = source.training
 
     @cache
     def embed_training() -> Tensor:
@@ -147,17 +179,16 @@ def _victim(
         count = arrays_of(training[0])[0].shape[0]
         rows = np.random.default_rng(0).permutation(count)[:MAX_TRAINING_SAMPLES]
         with seeded(0), full_precision():  # a user's bottom may be random
-            return torch.cat(embed_all(bottoms, training, rows, embeddings.device), dim=1)
+            return torch.cat(source.embed(training, rows), dim=1)
 
     widths = tuple(part.shape[1] for part in parts)
     classes = top(embeddings[:2].clone()).shape[1]
-    source = Source(bottoms, test.features, training, clients=clients, device=embeddings.device)
     return Victim(
         top,
         embeddings,
-        test.labels,
+        labels,
         widths=widths,
-        clients=tuple(clients),
+        clients=tuple(source.clients),
         classes=classes,
         training=embed_training,
         source=source,

@@ -2,10 +2,13 @@
 
 `worst_case` follows a *schedule*, which says in what order they run. Each step takes only what
 the ones before it left open. The evasion study and the audit differ only in their schedules.
-Where what is left standing may only look safe, the result has doubts.
+Trees are solved exactly before any step, which leaves the steps little or nothing to do.
+Where what is left standing may only look safe, the result has doubts. A proof is about the given
+weights, and does not bound a party that cheats in training.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,8 +27,10 @@ from vfl_repro.evasion.attacks.scatter import Scatter
 from vfl_repro.evasion.attacks.sign_hunter import SignHunter
 from vfl_repro.evasion.attacks.square import Square
 from vfl_repro.evasion.attacks.white_box import WhiteBox
+from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
 from vfl_repro.evasion.controls import CERTIFIED, ROBUST
+from vfl_repro.evasion.exact.answers import Answers
 from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import (
@@ -39,6 +44,7 @@ from vfl_repro.records.doubts import CONTRADICTED, NO_SIGNAL, Doubt
 from vfl_repro.support.progress import progress
 
 OWN = "attack"  # the run's own attack, among the names of the others
+EXACT = "exact"  # the search that solves trees
 BLACK_BOX: dict[str, type[Attack]] = {
     "nes": Nes,
     "square": Square,
@@ -142,7 +148,7 @@ def worst_case(
     Args:
         attacker: Holds the model, the server and the pool.
         schedule: The steps.
-        certifier: Without one, nothing is proved.
+        certifier: Without one, nothing is proved but of trees.
         threat: One of the same reach as the attacker's, which is the default. Any flip counts.
         wanted: Which samples to examine, all predicted right. The default is the whole pool.
         broken: (arms, samples): what the run's own attack has broken already.
@@ -150,11 +156,16 @@ def worst_case(
     """
     if wanted is None:
         wanted = np.ones(len(attacker.pool), bool)
+    if certifier is None and attacker.victim.trees is not None:
+        with suppress(NoBoundError):
+            certifier = Certifier(attacker)
 
     def follow(certifier: Certifier | None) -> Standing:
         standing = Standing(attacker, threat or attacker.threat, wanted, certifier)
         if broken is not None:
             standing.add(OWN, broken)
+        if certifier and attacker.victim.trees is not None:
+            standing.solve(certifier.answers(standing.threat), witnessed)
         for step in schedule:
             standing.take(step, witnessed)
         proved = standing.proved & wanted
@@ -196,7 +207,8 @@ class Standing:
         self.wanted = wanted
         self.broken = np.zeros((attacker.arms.count, len(wanted)), bool)
         self.broken_by: dict[str, np.ndarray] = {}
-        self.proofs = certifier.proofs(self.threat) if certifier else None
+        has_layers = attacker.victim.trees is None
+        self.proofs = certifier.proofs(self.threat) if certifier and has_layers else None
         self.proved = self.proofs.proved if self.proofs else np.zeros_like(self.broken)
         if self.proofs:
             self.proofs.try_cheaply(np.flatnonzero(wanted))
@@ -234,6 +246,34 @@ class Standing:
         self.broken |= broken & self.wanted
         self.broken_by[name] = self.broken_by.get(name, False) | (broken.any(0) & self.wanted)
         check_sound(self.proved, self.broken, self.attacker)
+
+    def solve(self, answers: Answers, witnessed: bool) -> None:
+        """For trees: each sample through one arm after another, until it falls."""
+        witnesses = self.attacker.witnesses if witnessed else None
+        with progress("Exact answers", len(self.proved)) as advance:
+            for arm in self.weakest_first().tolist():
+                checks = np.flatnonzero(self.broken[arm])[:SELF_CHECKS]
+                hopeful = np.flatnonzero(self.wanted & ~self.fallen)
+                answers.solve(arm, np.union1d(hopeful, checks), witnesses)
+                self.add(EXACT, answers.broken)
+                advance()
+        if answers.doubt:
+            self.doubts.append(Doubt(CONTRADICTED, answers.doubt, CERTIFIED))
+        else:
+            self.proved |= answers.proved & self.wanted
+            check_sound(self.proved, self.broken, self.attacker)
+
+    def doubts_on_trees(self) -> list[Doubt]:
+        """Attacks that only ask miss many flips of trees, so their failure shows little."""
+        count = int(self.open.any(0).sum())
+        if self.attacker.victim.trees is None or not self._is_notable(count):
+            return []
+        text = (
+            f"{count:,} decisions of the trees have no exact answer, and attacks that only ask "
+            "miss many flips of trees. Answers are exact against a server that lets the trees "
+            "decide, but not for edits behind a bottom, or where the search runs out of work."
+        )
+        return [Doubt(NO_SIGNAL, text, ROBUST)]
 
     def take(self, step: Try | Prove | Persist, witnessed: bool) -> None:
         if isinstance(step, Persist):

@@ -103,7 +103,12 @@ def _sampling(attacker: Attacker) -> list[str]:
 def _reach(attacker: Attacker) -> list[str]:
     threat = attacker.threat
     notes = []
-    if attacker.space.clips and not threat.clip:
+    if threat.reach == "any" and attacker.victim.answers_splits:
+        notes.append(
+            "Threat: the clients answer each of their splits as they like. The rounds only send "
+            "rows, which can do less. threat.beta plays no part."
+        )
+    elif attacker.space.clips and not threat.clip:
         notes.append(
             "Threat: any embedding. The model's own clip limits each value. threat.beta plays no "
             "part."

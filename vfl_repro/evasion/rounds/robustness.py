@@ -12,6 +12,7 @@ from vfl_repro.evasion.certificates.proofs import Proofs
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
 from vfl_repro.evasion.controls import CERTIFIED, ROBUST, doubts_on_threat
+from vfl_repro.evasion.exact.answers import Answers
 from vfl_repro.evasion.rounds.attacker import Attacker, check_budget
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.rounds.metrics import Tally, client_numbers
@@ -28,13 +29,18 @@ from vfl_repro.evasion.worst_case import (
 from vfl_repro.records.doubts import doubts_on_classes, withhold
 from vfl_repro.records.notes import HINT, Note
 from vfl_repro.records.record import Record
+from vfl_repro.support.progress import progress
 
 MAX_PAIRS = 2**27  # of an arm and a sample
 FEW_ARMS = 10  # with more, the worst case would slow a run that did not ask for it
+FEW_PAIRS = 2**18  # for trees, which are solved unasked up to so many
 MULTIPLES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # of the run's own bound, in the bracket
 NOISE_COUNTS = (
     "Against a randomised server every arm and attack is one more draw, so robust_accuracy also "
     "counts the flips of the server's own noise."
+)
+THESE_WEIGHTS = (
+    "A certificate is about these weights: it does not bound a party that cheats in training."
 )
 NO_ROBUST_ACCURACY = Note(
     "No robust_accuracy: it needs the strongest attacks on every sample through every arm. Set "
@@ -86,14 +92,15 @@ def add_worst_case(
     doubts = doubts_on_threat(attacker)
     if doubts:
         certifier = None
+    answers = _solve_every_arm(attacker, certifier)
     randomised = attacker.server.randomised
     schedule = study_schedule(names, randomised) if complete else [Prove(branch=True)]
     standing = worst_case(attacker, schedule, certifier=certifier, wanted=right, broken=fell)
-    if certifier and standing.proofs and asked:
+    if certifier and asked and (standing.proofs or (answers and settings.certify)):
         record.tables["bracket"] = bracket(standing, certifier)
     if not (right & ~standing.fallen).any():  # what is broken stays so, whatever the ranges
         doubts = [replace(doubt, metrics=CERTIFIED) for doubt in doubts if settings.certify]
-    doubts += standing.doubts
+    doubts += [*standing.doubts, *(standing.doubts_on_trees() if complete else ())]
     withheld = {name for doubt in doubts for name in doubt.metrics}
 
     shares = {"pool_accuracy": right}
@@ -102,8 +109,12 @@ def add_worst_case(
         every_class = class_names or range(attacker.victim.classes)
         doubts += doubts_on_classes(labels, every_class, ["balanced_robust_accuracy"])
     if certifier and "certified_accuracy" not in withheld:
-        _add_asr_bounds(record, standing, certifier, attacker=attacker, fell=fell)
+        if answers:
+            _add_exact_asrs(record, answers, fell)
+        else:
+            _add_asr_bounds(record, standing, certifier, attacker=attacker, fell=fell)
         shares["certified_accuracy"] = standing.certified
+        record.notes.append(THESE_WEIGHTS)
     else:
         record.tables.pop("bracket", None)
     _add_accuracies(record, shares, labels)
@@ -120,11 +131,60 @@ def add_worst_case(
 
 
 def _certifier(record: Record, attacker: Attacker) -> Certifier | None:
+    settings = attacker.settings
+    unasked = (
+        attacker.victim.trees is not None
+        and settings.measure_arms is not False
+        and attacker.arms.count * len(attacker.pool) <= FEW_PAIRS
+    )
     try:
-        return Certifier(attacker) if attacker.settings.certify else None
+        return Certifier(attacker) if settings.certify or unasked else None
     except NoBoundError as error:
         record.notes.append(f"No certificate: there is no bound for {error}.")
         return None
+
+
+def _solve_every_arm(attacker: Attacker, certifier: Certifier | None) -> Answers | None:
+    """For trees, under the run's own goal."""
+    if certifier is None or attacker.victim.trees is None:
+        return None
+    answers = certifier.answers(attacker.threat)
+    with progress("Exact answers for every arm", attacker.arms.count) as advance:
+        for arm in range(attacker.arms.count):
+            answers.solve(arm, np.flatnonzero(attacker.attackable), attacker.witnesses)
+            advance()
+    return answers
+
+
+def _add_exact_asrs(record: Record, answers: Answers, fell: np.ndarray) -> None:
+    """Each arm's ASR under the best attack that there is. It is a bound where some are open."""
+    attacker = answers.attacker
+    if answers.doubt or not attacker.attackable.any():
+        return
+    check_sound(answers.proved, fell, attacker)
+    arms = range(attacker.arms.count)
+    broken = (answers.broken | fell)[:, attacker.attackable]
+    proved = answers.proved[:, attacker.attackable]
+    bounds = (~proved).mean(1)
+    table = pd.DataFrame(
+        {
+            "arm": arms,
+            "clients": [client_numbers(attacker.arms.members(arm)) for arm in arms],
+            "samples": attacker.attackable.sum(),
+            "broken": broken.mean(1),
+            "undecided": (~broken & ~proved).mean(1),
+            "proved": proved.mean(1),
+        }
+    )
+    table = table.sort_values(["proved", "undecided"], ignore_index=True)
+    record.tables["exact"] = table
+    record.tables["arms"]["asr_bound"] = bounds[record.tables["arms"]["arm"]]
+    record.metrics["asr_bound"] = bounds.max()
+    worst = table.iloc[0]
+    if not worst["undecided"]:
+        members = attacker.arms.members(int(worst["arm"]))
+        record.metrics["exact_asr"] = worst["broken"]
+        record.metrics["exact_clients"] = [member + 1 for member in members]
 
 
 def _add_accuracies(record: Record, shares: dict[str, np.ndarray], labels: np.ndarray) -> None:
