@@ -12,6 +12,7 @@ from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel, both_classes
 from vfl_repro.federation.own.copies import unwrapped
+from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.validator import validate
 from vfl_repro.federation.settings import OwnArchitectureSettings
 from vfl_repro.federation.trained import TrainedModel
@@ -114,6 +115,8 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
     Args:
         network: Holds the `bottoms`, one module for each client, and the `top`.
         outputs: What the top returns: "logits" or "probabilities".
+        join: What the top takes: the embeddings side by side ("concat"), their "sum" or their
+            "mean". With these two, a network needs no top.
         epochs, batch_size, learning_rate, seed, select_on: As for every `TrainedModel`.
     """
 
@@ -121,11 +124,15 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         super().__post_init__()
         bottoms = getattr(self.network, "bottoms", None)
         listed = list(bottoms) if isinstance(bottoms, Sequence | nn.ModuleList) else [None]
-        require_modules([*listed, getattr(self.network, "top", None)])
+        require_modules(listed)
+        require_modules([self._top()])
         self.kept: list[str] = []  # the weights and buffers that could not be drawn afresh
 
+    def _top(self) -> object:
+        return with_join(getattr(self.network, "top", None), self.join)
+
     def build(self, data: VerticalData) -> Federation:
-        originals = [unwrapped(part) for part in (*self.network.bottoms, self.network.top)]
+        originals = [unwrapped(part) for part in (*self.network.bottoms, self._top())]
         require_clients(len(originals) - 1, data)
         # Every class is among the probed rows, so that the labels are read as they are meant.
         firsts = np.unique(data.train.labels, return_index=True)[1]
@@ -164,7 +171,7 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         """As `build`, but with the weights that the user's modules have."""
         with seeded(0):
             federation = self.build(data)
-        originals = map(unwrapped, (*self.network.bottoms, self.network.top))
+        originals = map(unwrapped, (*self.network.bottoms, self._top()))
         for copy, original in zip((*federation.bottoms, federation.top), originals, strict=True):
             redrawn = [*copy.parameters(), *copy.buffers()]
             given = [*original.parameters(), *original.buffers()]
@@ -187,10 +194,11 @@ class GivenWeights(OwnArchitecture):
 
     @classmethod
     def of(cls, architecture: OwnArchitecture) -> Self:
-        return cls(architecture.network, architecture.outputs, epochs=1, learning_rate=STILL)
+        given = (architecture.network, architecture.outputs, architecture.join)
+        return cls(*given, epochs=1, learning_rate=STILL)
 
     def build(self, data: VerticalData) -> Federation:
-        return OwnArchitecture(self.network, self.outputs).with_given_weights(data)
+        return OwnArchitecture(self.network, self.outputs, self.join).with_given_weights(data)
 
     def notes(self) -> list[str]:
         return ["Your model with its own weights, which leaks more than a fresh training."]

@@ -20,6 +20,12 @@ from vfl_repro.federation.own.findings import (
     takes_one_row,
     users_code,
 )
+from vfl_repro.federation.own.joins import (
+    JoinedFunction,
+    JoinedModule,
+    combine,
+    require_one_shape,
+)
 from vfl_repro.federation.own.labels import CLEAR_GAIN, predictions
 from vfl_repro.federation.own.outputs import (
     Key,
@@ -44,7 +50,8 @@ class OwnTop(nn.Module):
     """Takes the joined embeddings in float32, and returns (samples, outputs).
 
     `form` is how `net` takes them: "joined", "channels" (joined, in the bottoms' own shape), a
-    "list" or "arguments". The settings are plain values, so that results can be keyed by them.
+    "list", "arguments", or their "sum" or "mean". The settings are plain values, so that results
+    can be keyed by them.
     """
 
     def __init__(
@@ -72,6 +79,8 @@ class OwnTop(nn.Module):
             flat = joined.split([math.prod(shape) for shape in self.shapes], dim=1)
             parts = [x.reshape(rows, *shape) for x, shape in zip(flat, self.shapes, strict=True)]
         parts = [x.to(dtype, copy=True, memory_format=torch.contiguous_format) for x in parts]
+        if self.form in ("sum", "mean"):
+            parts = [combine(parts, self.form)]
         given = [part.cpu().numpy() for part in parts] if self.numpy else parts
         with without_cudnn() if self.recurrent else nullcontext():
             return self.net(given) if self.form == "list" else self.net(*given)
@@ -158,7 +167,10 @@ def adapt_top(
     """`exact` are joined embeddings. Their `labels` help to tell logits from other outputs."""
     rows = exact.float()
     require_callable(model, WHAT)
-    with users_code(lambda cause: failure(shapes, cause)):
+    join = model.join if isinstance(model, JoinedModule | JoinedFunction) else None
+    if join:
+        require_one_shape(shapes, join)
+    with users_code(lambda cause: failure(shapes, cause, join)):
         ways = _ways_to_call(model, shapes, rows.device)
         top = first_that_works(ways, lambda top: _answers(top, rows))
         top.key = _choose(_answers(top, rows), labels, found)
@@ -171,13 +183,18 @@ def adapt_top(
     return top
 
 
-def failure(shapes: Sequence[tuple[int, ...]], cause: str) -> str:
+def failure(shapes: Sequence[tuple[int, ...]], cause: str, join: str | None = None) -> str:
+    if join:
+        return (
+            f"{WHAT} failed on the {join} of the embeddings, which has the shape {shapes[0]} for "
+            f"each sample: {cause}. If it takes them side by side, use join=concat."
+        )
     widths = [math.prod(shape) for shape in shapes]
     terms = f" ({' + '.join(map(str, widths))})" if 1 < len(widths) <= 12 else ""
     return (
         f"{WHAT} failed on joined embeddings of width {sum(widths)}{terms}: {cause}. It must take "
         "any number of samples, with the clients in order: as one (samples, width) argument, as a "
-        "list, or as one argument for each."
+        "list, or as one argument for each. If it takes their sum or mean, say so with join."
     )
 
 
@@ -190,6 +207,9 @@ def _ways_to_call(
         forms.insert(0, forms.pop())
     if len(shapes[0]) > 1 and len({shape[1:] for shape in shapes}) == 1:
         forms.append("channels")
+    if isinstance(model, JoinedModule | JoinedFunction):
+        forms = [model.join]
+        model = model.net
     for copy in copies(model, WHAT, device, to_train=smooth):
         for numpy in (False,) if isinstance(model, nn.Module) else (True, False):
             # The precision may lie in a closure or a plain attribute, where it cannot be seen.
