@@ -8,8 +8,12 @@ import pytest
 from scipy import stats
 
 from vfl_repro import Record, UserError
-from vfl_repro.analysis.comparison import Comparison, differences
+from vfl_repro.analysis.comparison import Comparison
+from vfl_repro.analysis.console import print_comparison
 from vfl_repro.analysis.grouping import group_runs
+from vfl_repro.analysis.methods_table import methods_table
+from vfl_repro.analysis.text_tables import Bold
+from vfl_repro.records.notes import STAND_IN, Note
 from vfl_repro.records.record import write_record
 
 ROUNDS = pd.DataFrame({"round": [1]})
@@ -116,10 +120,10 @@ def test_a_report_s_intervals_cover_a_known_effect_95_times_in_100(replicates):
     for record in records:
         own = values[record.config["bandit"]][:, record.config["seed"]]
         record.metrics = dict(zip(names, own, strict=True))
-    comparison = Comparison(records)
+    comparison = Comparison(records, baseline={"bandit": "b"})
     comparison.compared = names
     means = comparison.numbers().query("group == 'bandit=a'")
-    paired, _ = differences(comparison.groups, {"bandit": "b"}, names)
+    paired, _ = comparison.differences()
     for found in (means, paired):
         assert ((found["low"] < 2) & (found["high"] > 2)).mean() == pytest.approx(0.95, abs=0.035)
     assert (paired["high"] - paired["low"]).mean() < (means["high"] - means["low"]).mean() / 3
@@ -132,10 +136,112 @@ def test_a_pivot_has_a_cell_for_each_pair_of_values_and_averages_only_seeds(repo
     ]
     out = report(records[:-1], "pivot=[arms,rounds]")
     first, second = ((out / f"pivot_{n}.tex").read_text() for n in (1, 2))
-    assert "for bandit=ets" in first
+    assert "for E-TS" in first
     assert "arms & rounds=300 & rounds=400 \\\\\n\\midrule\n20 & 320 & 420 \\\\\n100 & 400" in first
     assert "20 & 1,320 &  \\\\" in second
     assert (out / "pivot_1.pdf").read_bytes().startswith(b"%PDF")
+
+
+def attacked(asr, regret=1.0, **config):
+    record = made_up(model="small", **config)
+    record.study = "evasion"
+    record.metrics = {"asr": asr, "regret": regret, "clean_accuracy": 0.9}
+    return record
+
+
+def bold(records, metrics):
+    cells = methods_table(Comparison(records), metrics).cells.set_index("Method")
+    return {
+        column: [name for name, cell in cells[column].items() if isinstance(cell, Bold)]
+        for column in cells
+    }
+
+
+def test_a_table_has_means_the_best_of_each_panel_and_paired_differences(report):
+    luck = [100, 200, 400]
+    gains = {("ets", 1): [0] * 3, ("ts", 1): [1, 2, 3], ("ets", 2): [5] * 3, ("ts", 2): [0] * 3}
+    records = [
+        made_up(luck[seed] + gain[seed], bandit=bandit, arms=arms, seed=seed)
+        for (bandit, arms), gain in gains.items()
+        for seed in range(3)
+    ]
+    out = report(records, "table=[regret]", "labels={ts:'50% R&D_x|y',arms:N}")
+    assert (out / "table.md").read_text().splitlines()[:8] == [
+        "| Setting | Method | Regret ↓ |",
+        "| --- | --- | --- |",
+        "| N=1 | E-TS | **233 [0, 613]** |",
+        r"|  | 50% R&D_x\|y | 235 [0, 617] |",
+        r"|  | 50% R&D_x\|y − E-TS | 2.000 [−0.484, 4.484] |",
+        "| N=2 | E-TS | 238 [0, 618] |",
+        r"|  | 50% R&D_x\|y | **233 [0, 613]** |",
+        r"|  | E-TS − 50% R&D_x\|y | 5.000 |",
+    ]
+    latex = (out / "table.tex").read_text()
+    assert r"N=1 & E-TS & \textbf{233 [0, 613]} \\" in latex
+    assert r" & 50\% R\&D\_x\textbar{}y $-$ E-TS & 2.000 [$-$0.484, 4.484] \\" in latex
+    assert latex.count(r"\midrule") == 4
+    assert latex.isascii()
+
+
+def test_the_best_attacker_does_the_most_harm_and_the_best_defence_the_least():
+    metrics = dict.fromkeys(["asr", "regret", "clean_accuracy"])
+    bandits = [attacked(0.9, 3, bandit="ets"), attacked(0.5, 8, bandit="random")]
+    assert bold(bandits, metrics) == {
+        "ASR ↑": ["E-TS"],
+        "Regret ↓": ["E-TS"],
+        "Clean accuracy ↓": [],
+    }
+    defences = [attacked(0.9, 3, defense="none"), attacked(0.5, 8, defense="dropout")]
+    assert bold(defences, metrics) == {"ASR ↓": ["Dropout"], "Regret": [], "Clean accuracy ↑": []}
+    assert bold(defences, {"asr": "higher"}) == {"ASR ↑": ["No defence"]}
+
+
+def test_a_number_that_a_seed_withheld_or_left_unbounded_does_not_win():
+    def table(odd):
+        values = {"none": [0.5, 0.6], "dropout": [0.1, odd]}
+        places = product(values, range(2))
+        records = [attacked(values[name][seed], defense=name, seed=seed) for name, seed in places]
+        return methods_table(Comparison(records), {"asr": None}).cells["ASR ↓"].tolist()
+
+    assert table(None)[1] == "0.100 (1 of 2 seeds)"
+    assert not any(isinstance(cell, Bold) for cell in table(None))
+    assert table(np.inf)[1] == "∞"
+    assert isinstance(table(np.inf)[0], Bold)
+
+
+def test_a_plot_has_a_panel_for_each_dataset_and_its_caveats_in_the_caption():
+    note = Note("handwritten.mat is it.", STAND_IN, replaces="Caltech-7", name="handwritten.mat")
+    records = []
+    for dataset, bandit, seed in product(("credit", "caltech7"), ("ets", "ts"), range(3)):
+        record = made_up(dataset=dataset, bandit=bandit, seed=seed)
+        record.choices = {"dataset": dataset}
+        record.notes = [note] if dataset == "caltech7" else []
+        regret = np.array([1, 2]) * (10 * seed + (bandit == "ts"))
+        record.rounds = pd.DataFrame({"round": [1, 2], "regret": regret})
+        records.append(record)
+    (plot,) = Comparison(records, baseline={"bandit": "ts"}).plots()
+    titles = [axes.get_title() for axes in plot.figure.axes]
+    assert titles == ["Credit", "", "UCI Multiple Features", ""]
+    assert [text.get_text() for text in plot.figure.legends[0].texts] == ["E-TS", "TS"]
+    assert plot.numbers["difference"].dropna().tolist() == [-1, -2, -1, -2]
+    np.testing.assert_allclose(plot.numbers["low"], plot.numbers["high"])
+    assert "Cousineau-Morey" in plot.caption
+    assert plot.caption.endswith("UCI Multiple Features is it.")
+
+    (joined,) = Comparison(records, panels=[]).plots()
+    assert len(joined.figure.axes) == 1
+    assert joined.numbers["series"].iloc[-1] == "UCI Multiple Features, TS"
+
+
+def test_a_sweep_s_comparison_has_its_objective_and_each_note_once(capsys):
+    records = [made_up(bandit=name) for name in ("ets", "ts")]
+    for record in records:
+        record.metrics["arms"] = 77
+        record.notes = ["A note."]
+    print_comparison(records, ["arms", "withheld"])
+    printed = capsys.readouterr().out
+    assert ["E-TS", "1", "77.0", "n/a", "0.000"] in [line.split() for line in printed.splitlines()]
+    assert printed.count("A note.") == 1
 
 
 @pytest.mark.parametrize(
@@ -147,6 +253,13 @@ def test_a_pivot_has_a_cell_for_each_pair_of_values_and_averages_only_seeds(repo
         ("baseline=ts", "Give its settings"),
         ("baseline={arms:3}", "picks none. The groups are: arms=1; arms=2"),
         ("baseline={bandit:ts}", "picks all"),
+        ("table=[regrets]", "Did you mean 'regret'"),
+        ("table=3", "Give a list of names"),
+        ("table={regret:less}", "table.regret"),
+        ("panels=[arm]", "Did you mean 'arms'"),
+        ("labels=ours", "Give each name"),
+        ("labels={armz:N}", "Did you mean 'arms'"),
+        ("labels={1:few,2:few}", "arms=1 and arms=2 are both called 'few'"),
         ("metric=regrets", "Did you mean 'regret'"),
     ],
 )

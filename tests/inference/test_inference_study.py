@@ -58,7 +58,7 @@ def test_records_reports_and_the_dashboard(run, table, tmp_path, monkeypatch):
     assert wanted <= keys.union(*logged)
     assert logged[1]["round"] == 2 * logged[0]["round"]
     assert records[2].metrics["leak_psnr"] > records[2].metrics["baseline_psnr"]
-    assert len(Comparison(records).sections()) == 4
+    assert len(Comparison(records).plots()) == 3
 
 
 def test_a_tables_columns_are_scored_under_their_own_names(run, table, tmp_path):

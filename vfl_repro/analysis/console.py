@@ -1,5 +1,6 @@
 """Results in the terminal."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vfl_repro.analysis.comparison import Comparison
 from vfl_repro.analysis.formatting import headline, show
 from vfl_repro.analysis.pages import audit
 from vfl_repro.analysis.pages.evasion import by_class
@@ -25,6 +27,17 @@ def print_table(table: pd.DataFrame) -> None:
     for row in table.itertuples(index=False):
         view.add_row(*(Text(show(cell)) for cell in row))
     Console(width=None if Console().is_terminal else PIPED_WIDTH).print(view)
+
+
+def print_comparison(records: Sequence[Record], metrics: Sequence[str] = ()) -> None:
+    """How a sweep ends: its groups' main metrics and `metrics`, then its notes and warnings."""
+    comparison = Comparison(records)
+    comparison.compared = list(dict.fromkeys([*metrics, *comparison.compared]))
+    print_table(comparison.short_table())
+    for note in comparison.notes:
+        print(f"Note: {note}")
+    for warning in comparison.warnings():
+        print(f"Warning: {warning}")
 
 
 def print_result(record: Record, folder: Path) -> None:

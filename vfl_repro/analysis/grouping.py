@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
+
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
 from vfl_repro.support.keys import divides_runs
@@ -41,6 +43,13 @@ def seeds_of(record: Record) -> dict[str, Any]:
     return {key: value for key, value in flatten(record.config).items() if key.endswith("seed")}
 
 
+def replicate_names(groups: Sequence[Group]) -> list[list[str]]:
+    """For each group, a name for each run that the other groups' runs with its seeds have too."""
+    seeds = [[seeds_of(run) for run in group.runs] for group in groups]
+    shared = sorted(set.intersection(*(set(own[0]) for own in seeds)))
+    return [[repr([run.get(key) for key in shared]) for run in own] for own in seeds]
+
+
 def setting_text(value: Any) -> str:
     exact = isinstance(value, float) and float(f"{value:g}") == value
     return f"{value:g}" if exact else str(value)
@@ -62,6 +71,16 @@ def group_runs(records: Sequence[Record]) -> list[Group]:
         differing = {key: shared[key] for key in keys if key in shared}
         groups.append(Group(label, shared, differing, list(runs.values())))
     return groups
+
+
+def in_order(groups: Sequence[Group]) -> list[Group]:
+    """Sorted by each differing key: numbers by size, and other values as they first appear."""
+    table = pd.DataFrame([group.differing for group in groups])
+    ranks = pd.DataFrame(index=table.index)
+    for key, values in table.items():
+        ranks[f"{key} as a number"] = pd.to_numeric(values, errors="coerce")
+        ranks[key] = pd.factorize(values)[0]
+    return [groups[at] for at in ranks.sort_values(list(ranks), kind="stable").index]
 
 
 def changed_parts(records: Sequence[Record]) -> list[str]:

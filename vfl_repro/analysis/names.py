@@ -48,6 +48,8 @@ SYMBOLS = {
     "threat.queries": "Q",
     "bandit.warmup": "t0",
 }
+METRIC_WORDS = {word: word.upper() for word in ("asr", "auc", "psnr", "ssim", "tpr")}
+METRIC_WORDS |= {"r2": "R²", "epsilon": "ε"}
 
 
 def option_name(option: str) -> str:
@@ -56,6 +58,11 @@ def option_name(option: str) -> str:
         return NAMES[option]
     is_file_name = option.islower() and option.isidentifier()
     return capitalised(option.replace("_", " ") if is_file_name else option)
+
+
+def metric_name(metric: str) -> str:
+    """A metric's key as a short heading: final_asr is "Final ASR"."""
+    return capitalised(" ".join(METRIC_WORDS.get(word, word) for word in metric.split("_")))
 
 
 def capitalised(text: str) -> str:

@@ -104,7 +104,7 @@ def plot_band(
 
 def png_bytes(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=130)
+    figure.savefig(buffer, format="png", dpi=130 if figure.get_figwidth() > ONE_COLUMN else 180)
     return buffer.getvalue()
 
 

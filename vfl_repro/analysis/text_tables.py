@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 import pandas as pd
 
@@ -18,9 +19,17 @@ LATEX_WORDS = {
     "≥": r"$\geq$",
     "λ": r"$\lambda$",
     "−": "$-$",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+    "∞": r"$\infty$",
+    "²": "$^2$",
 }
 LATEX_WORDS |= {symbol: f"\\{symbol}" for symbol in "&%$#_{}"}
 LATEX_WORDS |= {letter: f"$\\{unicodedata.name(letter).split()[-1].lower()}$" for letter in GREEK}
+
+
+class Bold(str):
+    """A cell that is set in bold."""
 
 
 def _one_line(value: object) -> str:
@@ -30,11 +39,14 @@ def _one_line(value: object) -> str:
 
 def markdown_text(value: object) -> str:
     markup = r"([\\`*|~$]|<(?! )|&(?=#?\w+;)|\](?=[(\[])|(?<!\w)_|_(?!\w))"
-    return re.sub(markup, r"\\\1", _one_line(value))
+    text = re.sub(markup, r"\\\1", _one_line(value))
+    return f"**{text}**" if isinstance(value, Bold) else text
 
 
 def latex_text(value: object) -> str:
     text = "".join(LATEX_WORDS.get(character, character) for character in _one_line(value))
+    if isinstance(value, Bold):
+        return rf"\textbf{{\boldmath {text}}}" if "$" in text else rf"\textbf{{{text}}}"
     # At the start of a row, these would be read as options of the line break before it.
     return "{}" + text if text.startswith(("[", "*")) else text
 
@@ -44,8 +56,8 @@ def markdown(table: pd.DataFrame) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
 
 
-def latex(table: pd.DataFrame, caption: str) -> str:
-    """Needs the booktabs package."""
+def latex(table: pd.DataFrame, caption: str, rules: Collection[int] = ()) -> str:
+    """Needs the booktabs package. A rule is drawn above each row whose number is in `rules`."""
     head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in _rows(table))
     alignment = "l" * table.shape[1]
     lines = [
@@ -55,7 +67,7 @@ def latex(table: pd.DataFrame, caption: str) -> str:
         r"\toprule",
         head,
         r"\midrule",
-        *body,
+        *(f"\\midrule\n{row}" if number in rules else row for number, row in enumerate(body)),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",

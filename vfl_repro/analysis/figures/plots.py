@@ -37,6 +37,7 @@ LEGEND_LINE = 0.18
 LEGEND_HANDLE = 0.45
 LEGEND_CHARACTERS_PER_INCH = 18
 TITLE_CHARACTERS_PER_INCH = 13
+NARROW_LABEL = 48  # characters that fit the legend of one column
 MARKERS = "osD^vP<>X*"
 NOTABLE = 0.03  # by how much a probe must beat the attacks to be drawn
 Spec = Mapping[str, Any]
@@ -76,11 +77,12 @@ def draw(spec: Spec, numbers: pd.DataFrame) -> Figure:
     heights = [max(panel.height for panel in line) for line in lines]
     if len(panels) == 1 and panels[0].plot["kind"] != "bars":
         heights[0] += LONE_HEIGHT - PANEL_HEIGHT
-    width = ONE_COLUMN if columns == 1 else TWO_COLUMNS
+    series = list(numbers["series"].unique())
+    is_narrow = columns == 1 and max(map(len, series)) <= NARROW_LABEL
+    width = ONE_COLUMN if is_narrow else TWO_COLUMNS
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     grid = figure.add_gridspec(len(lines), columns, height_ratios=heights)
 
-    series = list(numbers["series"].unique())
     look = looks(series)
     named = numbers["panel"].nunique() > 1
     titles = [title for line in lines for title in _titles(line, width / columns)]
@@ -142,6 +144,13 @@ def _add_panel(figure: Figure, place: SubplotSpec, panel: Panel, look: Looks) ->
     return axes, strip
 
 
+def _named_series(plot: Spec, look: Looks) -> list[str]:
+    """The series that the plot's `compare` lists, under the names that they are drawn with."""
+    among = compared(plot)
+    listed = among if isinstance(among, list) else []
+    return [name if name in look else option_name(name) for name in listed]
+
+
 def _draw_strip(axes: Axes, panel: Panel, look: Looks) -> None:
     """Paired differences on their own scale, where a small lead can be told from none."""
     rows = panel.rows.dropna(subset="difference").sort_values("x")
@@ -149,7 +158,7 @@ def _draw_strip(axes: Axes, panel: Panel, look: Looks) -> None:
         plot_band(axes, line["x"], Interval(*(line[name] for name in DIFFERENCE)), **look[series])
     axes.axhline(0, color="black", linewidth=0.7, linestyle="-")
     axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
-    *others, last = map(option_name, panel.plot["compare"])
+    *others, last = _named_series(panel.plot, look)
     label = f"{others[0]} − {last}" if len(others) == 1 else f"Less {last}"
     axes.set_ylabel(label if len(label) <= 12 else "Difference")
 
@@ -186,8 +195,7 @@ def _add_legend(figure: Figure, series: Sequence[str]) -> None:
 
 
 def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
-    among = compared(plot)
-    in_front = list(map(option_name, among)) if isinstance(among, list) else list(look)
+    in_front = _named_series(plot, look) or look
     for number, (series, line) in enumerate(rows.sort_values("x").groupby("series", sort=False)):
         band = Interval(line["mean"], line["low"], line["high"])
         # Hollow markers of different shapes show a line that another one covers.
@@ -202,8 +210,9 @@ def _curves(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
             edge = axes.get_xaxis_transform()
             axes.scatter(never, top, color=colour, transform=edge, marker="^", s=12)
             axes.scatter([], [], color="black", label="not reached", marker="^", s=12)
-    whole = bool((rows["x"] % 1 == 0).all())
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
+    if pd.api.types.is_numeric_dtype(rows["x"]):
+        whole = bool((rows["x"] % 1 == 0).all())
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole))
 
 
 def _points(axes: Axes, rows: pd.DataFrame, look: Looks, plot: Spec) -> None:
