@@ -5,8 +5,8 @@ about: >-
   The paper gives no vertical batch size; its figure equals that for K=8, so we use K=8 and N=40.
 base: >-
   study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
-  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false
-quick: images=24 batch_size=8 rounds=180
+  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false seed=range(5)
+quick: seed=0 images=24 batch_size=8 rounds=180
 every_sweep: {panel: "{dataset}, {federation}", series: "Labels {labels_given}", measures: [psnr_by_image]}
 sweeps:
   - {run: "federation=horizontal labels_given=false,true"}
@@ -22,12 +22,12 @@ published:
   "CIFAR-10, vertical": {"Labels not given": 41.8, "Labels given": 40.2}
   "CIFAR-100, vertical": {"Labels not given": 44.42, "Labels given": 40.29}
   "Linnaeus 5, vertical": {"Labels not given": 38.96, "Labels given": 39.5}
+replicates: 5
 claims:
   - text: Labels matter most where there are many classes
     measure: psnr_by_image
     gain_of: [Labels given, Labels not given]
     of: {panel: "CIFAR-100, horizontal"}
     minus: {panel: "CIFAR-10, horizontal"}
-    paired: false
     above: 0
     published: 2.61 dB against 0.90 dB

@@ -5,8 +5,8 @@ about: >-
   value. Under protocol=strict it gates each image's, at 0.03, which lies below nearly every CIFAR image's.
 base: >-
   study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
-  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false
-quick: images=24 batch_size=8 rounds=180
+  federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false seed=range(5)
+quick: seed=0 images=24 batch_size=8 rounds=180
 every_sweep: {panel: "{dataset}, {federation}", measures: [psnr_by_image]}
 sweeps:
   - {run: "", series: All terms}
@@ -24,6 +24,7 @@ published:
   "CIFAR-10, vertical": {"All terms": 43.31, "ξ=0": 42.03, "β=0": 30.37, "γ=0": 12.67}
   "CIFAR-100, vertical": {"All terms": 48.1, "ξ=0": 36.69, "β=0": 38.38, "γ=0": 12.48}
   "Linnaeus 5, vertical": {"All terms": 35.06, "ξ=0": 34.4, "β=0": 31.29, "γ=0": 11.72}
+replicates: 5
 claims:
   - {text: "The threshold ξ helps", measure: psnr_by_image, of: {series: "All terms"}, minus: {series: "ξ=0"}, above: 0, each_panel: true}
   - {text: "Total variation helps", measure: psnr_by_image, of: {series: "All terms"}, minus: {series: "β=0"}, above: 0, each_panel: true}

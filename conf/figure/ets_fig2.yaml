@@ -6,6 +6,7 @@ base: >-
   threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: rounds=150 batch_size=16 threat.queries=250
+reference: rounds=150 batch_size=16 threat.queries=250 measure_arms=false
 sweeps:
   - run: defense=none,smoothing,dropout,manifold
     panel: "{threat.goal}"
@@ -15,6 +16,7 @@ columns: 2
 plots:
   - {measure: asr_by_epoch, kind: curves, xlabel: Round, ylabel: ASR}
   - {measure: clean_accuracy, kind: bars, xlabel: Clean accuracy}
+replicates: 10
 claims:
   - {text: Smoothing lowers ASR, measure: asr, of: {series: smoothing}, minus: {series: none}, below: 0, each_panel: true}
   - {text: Dropout lowers ASR, measure: asr, of: {series: dropout}, minus: {series: none}, below: 0, each_panel: true}

@@ -16,6 +16,7 @@ sweeps:
 plots:
   - {measure: arm_by_round, kind: points, xlabel: Round, ylabel: Arm}
   - {measure: competitive_by_round, kind: curves, xlabel: Round, ylabel: Competitive arms}
+replicates: 10
 claims:
   - {text: E-TS has settled by round 140, measure: late_share_of_favourite, of: {series: E-TS}, above: 0.9}
   - {text: It settles on clients 1 and 7, measure: late_share_of_1_and_7, statistic: share, where: {above: 0.5}, of: {series: E-TS}, above: 0.5}

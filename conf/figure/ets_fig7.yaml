@@ -9,6 +9,7 @@ base: >-
   threat.beta=0.8 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=64 rounds=150
+reference: pool=64 rounds=150 threat.queries=500 measure_arms=false
 every_sweep: {panel: Corrupted clients C, x: threat.corrupt, measures: [queries_to_half]}
 sweeps:
   - {run: "dataset=credit threat.corrupt=range(1,8)", series: Credit}
@@ -16,6 +17,7 @@ sweeps:
   - {run: "dataset=real_sim threat.corrupt=range(1,11)", series: "Real-sim, 10 clients"}
 plots:
   - {measure: queries_to_half, kind: curves, xlabel: "{panel}", ylabel: Queries, log_y: true}
+replicates: 10
 claims:
   - {text: Credit needs fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: Credit}, below: 0}
   - {text: Real-sim needs fewer queries as C grows, measure: queries_to_half, statistic: slope, of: {series: "Real-sim, standard"}, below: 0}

@@ -12,6 +12,7 @@ sweeps:
     measures: [regret_by_round, regret, final_mean]
 plots:
   - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
+replicates: 10
 claims:
   - {text: E-TS has less regret than TS, measure: regret, of: {series: E-TS}, minus: {series: TS}, below: 0, each_panel: true}
   - {text: E-TS converges faster than TS, measure: final_mean, of: {series: E-TS}, minus: {series: TS}, above: 0, each_panel: true}

@@ -16,7 +16,8 @@ sweeps:
   - {run: arms=500 rounds=25000 bandit.warmup=2500, series: t0=5N}
   - {run: arms=500 rounds=25000 bandit.warmup=4000, series: t0=8N}
 plots:
-  - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
+  - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret, compare: null}
+replicates: 10
 claims:
   - {text: t0=2N is faster than 1.5N, measure: regret, of: {series: t0=2N}, minus: {series: t0=1.5N}, below: 0, each_panel: true}
   - {text: t0=2N is faster than 5N, measure: regret, of: {series: t0=2N}, minus: {series: t0=5N}, below: 0, each_panel: true}

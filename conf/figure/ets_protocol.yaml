@@ -11,6 +11,7 @@ base: >-
   threat.queries=2000 rounds=750 pool=256 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: seed=range(3) threat.queries=2000
+reference: pool=64 measure_arms=false
 every_sweep: {panel: E-TS, measures: [final_asr, late_share_of_favourite]}
 sweeps:
   - {run: protocol=strict, series: strict}
@@ -29,6 +30,7 @@ sweeps:
   - {run: protocol=authors, series: training, only_at: paper}
   - run: protocol=authors bandit=random rounds=21 measure_arms=false threat.range=pool,batch
     quick: rounds=21 pool=256 model.batch_size=128 model.epochs=null model.select_on=validation
+    reference: batch_size=64
     series: "{threat.range}"
     measures: [asr]
 columns: 4
@@ -37,6 +39,7 @@ plots:
   - {measure: gain_in_asr, steps_of: final_asr, kind: bars, xlabel: Gain in ASR}
   - {measure: late_share_of_favourite, kind: bars, xlabel: Settled}
   - {measure: gain_in_settling, steps_of: late_share_of_favourite, kind: bars, xlabel: Gain in settling}
+replicates: 10
 claims:
   - {text: The wider range raises ASR, measure: final_asr, of: {series: range of the pool}, minus: {series: one target}, above: 0}
   - {text: The authors' attack and bandit give a higher ASR, measure: final_asr, of: {series: competitive set}, minus: {series: strict}, above: 0}

@@ -11,7 +11,8 @@ sweeps:
   - {run: bandit=ts bandit.scale=0.2 rounds=5000, panel: Tuned widths, series: TS}
   - {run: "bandit=ets,ts rounds=80000", panel: "The paper's width", series: "{bandit}"}
 plots:
-  - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret}
+  - {measure: regret_by_round, kind: curves, xlabel: Round, ylabel: Cumulative regret, compare: null}
+replicates: 10
 claims:
   - {text: E-TS keeps its lead over a tuned TS, measure: regret, of: {panel: Tuned widths, series: E-TS}, minus: {panel: Tuned widths, series: TS}, below: 0}
   - {text: The regret of E-TS grows like log T, measure: regret_growth, of: {panel: "The paper's width", series: E-TS}, below: 1.2, published: (N−D)·O(1) + D·O(log T)}

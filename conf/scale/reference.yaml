@@ -12,3 +12,4 @@ datasets:
   evasion:
     fashion_mnist: model=small model.batch_size=128
     cifar10: model=small model.batch_size=128
+    imdb: dataset.samples=4000

@@ -135,10 +135,28 @@ def test_a_share_counts_a_time_never_reached_as_late():
     assert interval(claim, made_up("a", [5] * 8 + [41, np.inf])) == pytest.approx((0.8, *expected))
 
 
+def test_sooner_counts_who_was_first_and_a_time_never_reached_is_the_later():
+    claim = BEATS | {"statistic": "sooner"}
+    first = made_up("a", [10, 500, 30, np.inf, 25, np.inf])
+    second = made_up("b", [11, np.inf, 31, 5, 25, np.inf])
+    expected = stats.binomtest(3, 4).proportion_ci(method="wilson")
+    assert interval(claim, first, second) == pytest.approx((0.75, *expected))
+    ties = made_up("a", [25] * 4), made_up("b", [25] * 4)
+    assert verdict(claim | {"above": 0.5}, *ties) == ["inconclusive"]
+
+
+def test_a_claim_needs_the_replicates_that_its_figure_asks_for():
+    claim = ALONE | {"above": 0}
+    data = made_up("a", [0.5, 0.6, 0.7, 0.6])
+    assert judge([claim], data, AS_PUBLISHED, replicates=4).loc[0, "verdict"] == "holds"
+    too_few = judge([claim], data, AS_PUBLISHED, replicates=5).loc[0]
+    assert too_few["verdict"] == "not tested"
+    assert too_few["effect"] == pytest.approx(0.6)
+
+
 def test_recovered_images_are_counted_and_not_averaged():
     claim = ALONE | {"statistic": "count", "where": {"above": 25}}
     images = made_up("a", [99, 99, 24, 20])
-    one_run = Conditions("paper", "authors", one_run=True)
-    assert interval(claim, images, conditions=one_run) == (2, 2, 2)
+    assert verdict(claim | {"above": 1}, images.assign(replicate=0)) == ["not tested"]
     runs = [images.assign(replicate=seed) for seed in range(3)]
     assert interval(claim, *runs) == (2, 2, 2)

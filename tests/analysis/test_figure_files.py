@@ -70,14 +70,23 @@ def test_a_caption_says_when_the_clean_accuracy_caps_the_asr(measure, change, sa
     assert any("count as failures" in line for line in caption) == said
 
 
-def test_the_summary_has_each_protocol_s_run_that_is_nearest_to_the_paper():
-    changes = [{"scale": "quick"}, {"reduced": ["pool=8"]}, {}, {"protocol": "strict"}]
-    figures = [(SPEC, replace(FIGURE, **change)) for change in changes]
+def test_the_summary_has_a_line_for_each_stored_run():
+    figures = [(SPEC, FIGURE), (SPEC, replace(FIGURE, protocol="strict"))]
     lines = files.claims_summary(figures).splitlines()
     assert [line.split(" | ")[2:5] for line in lines[2:]] == [
         ["does not hold", "authors", "paper"],
         ["not seen here", "strict", "paper"],
     ]
+
+
+def test_the_images_of_an_older_figure_s_one_run_are_no_replicates(tmp_path):
+    DATA.assign(measure="psnr_by_image").to_csv(tmp_path / "data.csv")
+    facts = {"format_version": 2, "name": "cafe_table5", "scale": "quick", "redrawn": []}
+    (tmp_path / "figure.json").write_text(json.dumps(facts))
+    figure = result.load(tmp_path)
+    assert figure.data["value"].tolist() == DATA["value"].tolist()
+    claim = {"text": "It is high", "measure": "psnr_by_image", "above": 0}
+    assert figure.verdicts(SPEC | {"claims": [claim]})["verdict"].tolist() == ["not tested"]
 
 
 def test_a_stand_in_appears_under_its_own_name():

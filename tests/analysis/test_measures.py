@@ -38,13 +38,27 @@ def test_measures_read_made_up_records():
         assert MEASURES["regret_growth"](record) == pytest.approx(growth, abs=0.01)
 
 
-def test_images_are_replicates_only_in_a_figure_of_one_seed():
+def test_a_runs_images_are_one_replicate():
     images = pd.DataFrame({"psnr_paper": [20.0, 30.0]})
     record = Record("leakage", {}, pd.DataFrame(), tables={"images": images})
     place = {"panel": "p", "series": "a", "x": None}
-    for replicate, expected in ((None, [0, 1]), (4, [4, 4])):
-        (rows,) = measure_rows(record, ["psnr_by_image"], place, replicate)
-        assert rows["replicate"].tolist() == expected
+    (rows,) = measure_rows(record, ["psnr_by_image"], place, 0)
+    assert rows["replicate"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("played", "expected"),
+    [
+        ([0] * 40 + [3] * 60, 64),  # one round in 25 on the worst arm is near enough, two are not
+        ([2] * 100, 25),
+        ([1] * 100, np.inf),
+    ],
+)
+def test_nearing_the_best_arm_is_a_time(played, expected):
+    arms = pd.DataFrame({"arm": [3, 2, 1, 0], "asr": [0.9, 0.89, 0.3, 0.0]})
+    rounds = pd.DataFrame({"round": range(1, 101), "arm": played})
+    record = Record("evasion", {}, rounds, tables={"arms": arms})
+    assert MEASURES["round_near_best"](record) == expected
 
 
 def test_the_terms_of_epsilon_are_one_note_for_runs_of_any_length(run):

@@ -8,16 +8,18 @@ import pytest
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
+from vfl_repro.analysis.names import STORED_NAMES
 from vfl_repro.leakage.study import LeakageStudy
 from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.studies.configs import CONF, compose
-from vfl_repro.studies.paper import NAMES, figure_plan, figure_specs
+from vfl_repro.studies.paper import figure_plan, figure_specs
 from vfl_repro.studies.paper.figure_jobs import _products
 
 ROOT = Path(__file__).resolve().parents[2]
 SPECS = figure_specs(compose(["study=paper"])[0]["figure"])
 SCALES = {
-    name: compose(["study=paper", f"scale={name}"])[0]["scale"] for name in ("paper", "quick")
+    name: compose(["study=paper", f"scale={name}"])[0]["scale"]
+    for name in ("paper", "reference", "quick")
 }
 
 
@@ -72,7 +74,7 @@ def test_every_figure_composes_and_measures_what_it_plots_and_claims(
         last_of_each_sweep = {job.sweep["run"] + job.sweep["series"]: job for job in jobs}.values()
         measured = set()
         for job in last_of_each_sweep:
-            assert job.place(NAMES)["series"]
+            assert job.place(STORED_NAMES)["series"]
             metrics = built_in_studies()[job.composed[0]["study"]].metrics
             known = {*MEASURES, *(metric.name for metric in metrics)}
             assert set(job.sweep["measures"]) <= known
@@ -95,11 +97,24 @@ def test_the_papers_figures_follow_the_authors_and_redraw_every_seed():
     assert shared == ["model.seed=0 (paper: redrawn)"]
 
 
+@pytest.mark.parametrize(
+    "spec", [spec for spec in SPECS if "replicates" in spec], ids=lambda spec: spec["name"]
+)
+def test_a_figure_plans_the_replicates_that_its_claims_need(spec):
+    assert spec["replicates"] == (10 if spec["name"].startswith("ets") else 5)
+    for scale in ("paper", "reference"):
+        last = dict(
+            item.split("=", 1) for item in figure_plan.plan(spec, SCALES[scale], {})[-1].overrides
+        )
+        seed = last["model.seed" if spec["name"] == "ets_table1" else "seed"]
+        assert int(seed) + 1 >= spec["replicates"]
+
+
 def test_overrides_that_make_two_sweeps_alike_give_one_panel():
     spec = spec_of("ets_fig1")
     user = figure_plan.parse("dataset=fashion_mnist threat.goal=targeted bandit=ets seed=0")
     (job,) = figure_plan.plan(spec, SCALES["paper"], user)
-    assert job.place(NAMES)["panel"] == "FashionMNIST, targeted"
+    assert job.place(STORED_NAMES)["panel"] == "FashionMNIST, targeted"
 
 
 def test_overrides_that_make_two_sweeps_overlap_take_each_measure_once():
@@ -141,18 +156,14 @@ def test_a_tiny_figure_is_made_reused_and_redrawn(figure, run, tmp_path):
         assert (tmp_path / other / figure / name).read_bytes() == (made / name).read_bytes()
 
 
-def test_a_subfolder_is_redrawn_as_another_scale(run, tmp_path):
+def test_a_subfolder_is_redrawn_as_another_run(run, tmp_path):
     stored = ROOT / "outputs/reference"
-    run("study=paper", "figure=ets_fig9", f"redraw={stored}", folder=tmp_path)
-    found = result.load_scales(tmp_path / "ets_fig9")
-    assert {str(path): (drawn.protocol, drawn.scale) for path, drawn in found.items()} == {
-        ".": ("authors", "quick"),
-        "paper": ("authors", "paper"),
-        "paper_strict": ("strict", "paper"),
-        "strict": ("strict", "quick"),
-    }
-    assert "| paper |" in (tmp_path / "claims.md").read_text()
-    assert "| quick |" in (tmp_path / "ets_fig9/claims.md").read_text()
+    run("study=paper", "figure=cafe_table6", f"redraw={stored}", folder=tmp_path)
+    found = result.load_scales(tmp_path / "cafe_table6")
+    assert set(map(str, found)) == {".", "paper_size"}
+    assert found[Path("paper_size")].scale == "paper"
+    assert "| paper, with departures |" in (tmp_path / "claims.md").read_text()
+    assert "| paper, with" not in (tmp_path / "cafe_table6/claims.md").read_text()
 
 
 def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_path):
@@ -225,11 +236,11 @@ def test_the_worked_example_declares_a_figure(run_guide, tmp_path):
     assert verdicts["verdict"].tolist() == ["holds"]
 
 
-def test_the_claims_page_follows_from_the_committed_numbers():
+def test_the_list_of_verdicts_follows_from_the_committed_numbers():
     stored = ROOT / "outputs/reference"
     figures = [
         (spec, figure)
         for spec in SPECS
         for figure in result.load_scales(stored / spec["name"]).values()
     ]
-    assert (ROOT / "docs/claims.md").read_text().endswith(files.claims_summary(figures))
+    assert (stored / "claims.md").read_text() == files.claims_summary(figures)

@@ -205,6 +205,8 @@ def upgrade_figure(
             text for joined in facts.get("notes", []) for text in BEFORE_DATA_NOTE.split(joined)
         ]
         facts = facts | store_notes(_typed(text) for text in texts)
+    if not facts["redrawn"]:
+        data = data.assign(replicate=0)  # one run's images were numbered as if they were replicates
     return facts, data
 
 

@@ -20,7 +20,7 @@ FAILS = "does not hold"
 NOT_SEEN = "not seen here"
 INCONCLUSIVE = "inconclusive"
 NOT_TESTED = "not tested"
-MIN_REPLICATES = 3
+MIN_REPLICATES = 3  # for any interval, and for a verdict unless a figure asks for more
 COLUMNS = [
     "claim",
     "panel",
@@ -46,7 +46,6 @@ class Conditions:
     scale: str
     protocol: str
     over: str = "seeds"
-    one_run: bool = False
 
     @property
     def as_published(self) -> bool:
@@ -77,8 +76,16 @@ STATISTICS: dict[str, Callable[[pd.DataFrame], pd.Series]] = {
 }
 
 
-def judge(claims: Sequence[Claim], data: pd.DataFrame, conditions: Conditions) -> pd.DataFrame:
-    """A row for each claim, or with `each_panel` for each claim and panel."""
+def judge(
+    claims: Sequence[Claim],
+    data: pd.DataFrame,
+    conditions: Conditions,
+    replicates: int = MIN_REPLICATES,
+) -> pd.DataFrame:
+    """A row for each claim, or with `each_panel` for each claim and panel.
+
+    A claim is not tested on fewer than `replicates` whole runs, though its effect is given.
+    """
     rows = []
     for claim in claims:
         measured = data[data["measure"] == claim["measure"]].dropna(subset="value")
@@ -87,7 +94,7 @@ def judge(claims: Sequence[Claim], data: pd.DataFrame, conditions: Conditions) -
         panels = list(measured["panel"].unique()) if claim.get("each_panel") else []
         for panel in panels or [None]:
             part = measured if panel is None else measured[measured["panel"] == panel]
-            found = _effect(claim, part, conditions)
+            found = _effect(claim, part)
             row = {
                 "claim": claim["text"],
                 "panel": panel or claim.get("of", {}).get("panel", ""),
@@ -97,6 +104,8 @@ def judge(claims: Sequence[Claim], data: pd.DataFrame, conditions: Conditions) -
             }
             if conditions.scale == "tiny" or "effect" not in found:
                 rows.append(row | {"verdict": NOT_TESTED, "n": found["n"]})
+            elif found["n"] < replicates:
+                rows.append(row | found | {"verdict": NOT_TESTED})
             else:
                 rows.append(row | found | {"verdict": _verdict(claim, found, conditions)})
     return pd.DataFrame(rows, columns=COLUMNS)
@@ -104,14 +113,14 @@ def judge(claims: Sequence[Claim], data: pd.DataFrame, conditions: Conditions) -
 
 def _verdict(claim: Claim, found: Mapping[str, float], conditions: Conditions) -> str:
     bound = claim["above"] if "above" in claim else claim["below"]
-    if found["low"] <= bound <= found["high"]:
+    if np.isnan(found["effect"]) or found["low"] <= bound <= found["high"]:
         return INCONCLUSIVE
     if (found["low"] > bound) == ("above" in claim):
         return HOLDS
     return FAILS if conditions.as_published else NOT_SEEN
 
 
-def _effect(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> dict[str, Any]:
+def _effect(claim: Claim, rows: pd.DataFrame) -> dict[str, Any]:
     """`n`, and with enough replicates the `effect` and its 95% interval."""
     sides = [_select(rows, claim.get("of", {}))]
     if "minus" in claim:
@@ -119,7 +128,9 @@ def _effect(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> dict[st
     both = pd.concat(sides)
     never = np.isinf(both["value"].astype(float))
     if claim.get("statistic") in ("share", "count"):
-        count, interval = _tally(claim, sides[0], conditions)
+        count, interval = _tally(claim, sides[0])
+    elif claim.get("statistic") == "sooner":
+        count, interval = _sooner(_means(sides[0]), _means(sides[1]))
     else:
         # Series are compared only at the values of x that both have, and that every run reached.
         shared = sides[0]["x"][sides[0]["x"].isin(sides[-1]["x"])]
@@ -150,7 +161,7 @@ def _difference(
     return count, [effect, *test.confidence_interval()]
 
 
-def _tally(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> tuple[int, Sequence[Any]]:
+def _tally(claim: Claim, rows: pd.DataFrame) -> tuple[int, Sequence[Any]]:
     """The share of replicates, or the count of a run's values, that meet the claim's `where`."""
     where = claim["where"]
 
@@ -160,9 +171,16 @@ def _tally(claim: Claim, rows: pd.DataFrame, conditions: Conditions) -> tuple[in
     if claim["statistic"] == "share":
         met = meet(_means(rows))
         return len(met), wilson(met.sum(), len(met))
-    if conditions.one_run:
-        return len(rows), [meet(rows["value"]).sum()] * 3
     return _difference(meet(rows["value"]).groupby(rows["replicate"]).sum(), paired=False)
+
+
+def _sooner(times: pd.Series, others: pd.Series) -> tuple[int, Sequence[Any]]:
+    """The sign test: of the replicates without a tie, the share in which `times` is the earlier.
+
+    It needs only the order, so a time that was never reached counts, as the later one.
+    """
+    times, others = times.align(others, join="inner")
+    return len(times), wilson((times < others).sum(), (times != others).sum())
 
 
 def _gains(rows: pd.DataFrame, series: str, reference: str) -> pd.DataFrame:

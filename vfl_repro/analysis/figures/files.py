@@ -64,13 +64,9 @@ def readable_verdicts(verdicts: pd.DataFrame) -> pd.DataFrame:
 
 
 def claims_summary(figures: Sequence[tuple[Spec, FigureData]]) -> str:
-    """A Markdown line for each claim and protocol, from the run that is nearest to the paper's."""
-    runs: dict[tuple[str, str], list[tuple[Spec, FigureData]]] = {}
-    for spec, figure in figures:
-        runs.setdefault((figure.name, figure.protocol), []).append((spec, figure))
+    """A Markdown line for each claim of each figure."""
     rows = []
-    for candidates in runs.values():
-        spec, figure = min(candidates, key=lambda run: _distance_from_paper(run[1]))
+    for spec, figure in figures:
         conditions = figure.conditions(spec)
         over = "all seeds" if set(result.REDRAWN) <= set(figure.redrawn) else conditions.over
         for claim, panels in figure.verdicts(spec).groupby("claim", sort=False):
@@ -78,10 +74,6 @@ def claims_summary(figures: Sequence[tuple[Spec, FigureData]]) -> str:
             rows.append((figure.name, claim, verdict, figure.protocol, conditions.scale, over))
     columns = ["Figure", "Claim", "Verdict", "Protocol", "Scale", "Over"]
     return text_tables.markdown(pd.DataFrame(rows, columns=columns))
-
-
-def _distance_from_paper(figure: FigureData) -> tuple[bool, int]:
-    return figure.scale != "paper", len(figure.reduced)
 
 
 def _counted(verdicts: pd.Series) -> str:

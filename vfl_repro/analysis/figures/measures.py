@@ -19,6 +19,7 @@ from vfl_repro.records.record import Record
 COLUMNS = ["measure", "panel", "series", "x", "replicate", "value"]
 TEST_EPOCH = 25  # rounds
 SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
+NEAR_BEST = 0.9  # of the way from the average arm's ASR to the best arm's
 CURVE_POINTS = 60
 RISING_DB = 0.5  # gained in the last tenth of a run
 
@@ -60,6 +61,15 @@ def _first_round_with_one_arm(record: Record) -> float:
     return float(rounds.iloc[0] if len(rounds) else np.inf)
 
 
+def _round_near_best(record: Record) -> float:
+    """The first round that ends a test epoch's worth of rounds on arms near the best one."""
+    asr = record.tables["arms"].set_index("arm")["asr"]
+    played = record.rounds.set_index("round")["arm"].map(asr)
+    shortfall = (asr.max() - played).rolling(TEST_EPOCH).mean()
+    near = shortfall.index[shortfall <= (1 - NEAR_BEST) * (asr.max() - asr).mean()]
+    return float(near[0] if len(near) else np.inf)
+
+
 def _queries_to_half(record: Record) -> float:
     """The least budget at which the run's ASR is 50%."""
     needed = record.tables["queries_needed"]
@@ -83,6 +93,7 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
     "late_share_of_favourite": _late_share_of_favourite,
     "late_share_of_1_and_7": lambda record: (_late_clients(record) == "1 7").mean(),
     "first_round_with_one_arm": _first_round_with_one_arm,
+    "round_near_best": _round_near_best,
     "queries_to_half": _queries_to_half,
     "regret_growth": _regret_growth,
     # The figure draws the taught reader beside it, where a record would withhold the leak.
@@ -115,23 +126,18 @@ def _still_rising(curve: pd.Series) -> bool:
 
 
 def measure_rows(
-    record: Record, names: Sequence[str], place: Mapping[str, Any], replicate: int | None
+    record: Record, names: Sequence[str], place: Mapping[str, Any], replicate: int
 ) -> list[pd.DataFrame]:
-    """The record's numbers in `COLUMNS`. `place` has its panel, series and x.
-
-    In a figure of one seed `replicate` is None, and a run's images stand in for replicates.
-    """
-    seed = replicate or 0
+    """The record's numbers in `COLUMNS`. `place` has its panel, series and x."""
     frames = []
     for name in names:
         value = MEASURES[name](record) if name in MEASURES else record.metrics.get(name)
         if isinstance(value, pd.Series):
-            own = {"x": value.index, "replicate": seed, "value": value.to_numpy()}
+            own = {"x": value.index, "value": value.to_numpy()}
         elif isinstance(value, np.ndarray):
-            replicates = np.arange(len(value)) if replicate is None else seed
-            own = {"replicate": replicates, "value": value}
+            own = {"value": value}
         else:
-            own = {"replicate": seed, "value": [np.nan if value is None else value]}
-        frame = pd.DataFrame({"measure": name, **place, **own})[COLUMNS]
+            own = {"value": [np.nan if value is None else value]}
+        frame = pd.DataFrame({"measure": name, "replicate": replicate, **place, **own})[COLUMNS]
         frames.append(frame.astype({"x": float, "value": float}).round({"value": 5}))
     return frames

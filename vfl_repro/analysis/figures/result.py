@@ -88,7 +88,7 @@ class FigureData:
     def conditions(self, spec: Spec) -> claims.Conditions:
         departs = self.scale == "paper" and bool(self.reduced or self.notes)
         scale = "paper, with departures" if departs else self.scale
-        return claims.Conditions(scale, self.protocol, self._over(spec), one_run=not self.redrawn)
+        return claims.Conditions(scale, self.protocol, self._over(spec))
 
     def heading(self, spec: Spec) -> str:
         return f"{self.name}: {spec['title']} ({self.protocol}; {self.conditions(spec).scale})"
@@ -98,10 +98,16 @@ class FigureData:
         protocol = self.protocol
         if protocol in PROTOCOLS and "protocol=" in spec["base"]:
             protocol += f" ({PROTOCOLS[protocol]})"
+        replicates = self.data["replicate"].nunique()
+        spread = "There is one run for each setting, and so no interval."
+        if self.redrawn:
+            spread = (
+                f"Means and Student's 95% intervals are over {replicates} replicates, "
+                f"with different {conditions.over}."
+            )
         lines = [
             f"{spec['title']}. {spec.get('about', '')}".strip(),
-            f"Protocol: {protocol}. Scale: {conditions.scale}. "
-            f"Means and Student's 95% intervals are over {conditions.over}.",
+            f"Protocol: {protocol}. Scale: {conditions.scale}. {spread}",
         ]
         if on_bands := bands.described(spec, self.distinct):
             lines.append(" ".join(on_bands))
@@ -114,7 +120,9 @@ class FigureData:
         return lines + [f"Missing: {line}" for line in self.missing]
 
     def verdicts(self, spec: Spec) -> pd.DataFrame:
-        judged = claims.judge(spec.get("claims", []), self.distinct, self.conditions(spec))
+        replicates = spec.get("replicates", claims.MIN_REPLICATES)
+        conditions = self.conditions(spec)
+        judged = claims.judge(spec.get("claims", []), self.distinct, conditions, replicates)
         return self.renamed(judged)
 
     def renamed(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -130,7 +138,7 @@ class FigureData:
     def _over(self, spec: Spec) -> str:
         """What differs between the replicates, in words."""
         if not self.redrawn:
-            return "the images of one run" if "study=leakage" in spec["base"] else "one run"
+            return "one run"
         if "study=evasion" not in spec["base"]:
             return "seeds"
         redrawn = ", ".join(words for key, words in REDRAWN.items() if key in self.redrawn)

@@ -12,6 +12,7 @@ from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import COLUMNS, caveats, measure_rows
 from vfl_repro.analysis.figures.result import FigureData
 from vfl_repro.analysis.grouping import seeds_of
+from vfl_repro.analysis.names import STORED_NAMES
 from vfl_repro.analysis.report import render
 from vfl_repro.errors import UserError
 from vfl_repro.records.notes import Note
@@ -22,22 +23,6 @@ from vfl_repro.studies.paper import figure_plan
 from vfl_repro.studies.paper.figure_jobs import FigureJobs, quoted
 from vfl_repro.support.files import write_text
 from vfl_repro.support.settings import Name, checked
-
-# How figures name the options of config groups.
-NAMES = {
-    "ets": "E-TS",
-    "ts": "TS",
-    "credit": "Credit",
-    "real_sim": "Real-sim",
-    "imdb": "IMDB",
-    "fashion_mnist": "FashionMNIST",
-    "caltech7": "Caltech-7",
-    "linnaeus5": "Linnaeus 5",
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "True": "given",
-    "False": "not given",
-}
 
 
 def run(job: Job) -> None:
@@ -118,9 +103,9 @@ def _measure(
     notes: dict[Note, list[str]] = {}
     redrawn, replicates = _replicates([record for _, record in records])
     for (job, record), replicate in zip(records, replicates, strict=True):
-        frames += measure_rows(record, job.sweep["measures"], job.place(NAMES), replicate)
+        frames += measure_rows(record, job.sweep["measures"], job.place(STORED_NAMES), replicate)
         option = record.choices.get("dataset", "")
-        dataset = NAMES.get(option, option)
+        dataset = STORED_NAMES.get(option, option)
         for note in caveats(record):
             notes.setdefault(note, []).append(dataset)
         if record.data_checksum:
@@ -141,12 +126,12 @@ def _measure(
     )
 
 
-def _replicates(records: Sequence[Record]) -> tuple[list[str], list[int | None]]:
+def _replicates(records: Sequence[Record]) -> tuple[list[str], list[int]]:
     """The seeds that vary, and a number for each record that those with its seeds share."""
     seeds = pd.DataFrame([seeds_of(record) for record in records]).fillna(0)
     varying = [key for key in seeds if seeds[key].nunique() > 1]
     if not varying:
-        return [], [None] * len(records)
+        return [], [0] * len(records)
     return varying, seeds.groupby(varying).ngroup().tolist()
 
 
