@@ -9,3 +9,4 @@ last:
   simulation: seed=0,1 rounds=100
   leakage: dataset=digits images=8 batch_size=4 rounds=4 seed=0
   inference: dataset.samples=500 model.epochs=2 seed=0  # of Credit, since it needs two classes
+  backdoor: dataset=digits party=4 model.epochs=2 steps=2 seed=0
