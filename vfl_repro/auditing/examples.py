@@ -23,6 +23,9 @@ SEARCH = (Try(QUICK_ATTACKS), Try(["student"], only_without_gradients=True), Try
 MAX_UNDONE = 512  # columns whose edit is taken back on trial
 MAX_LISTED = 8  # with more changed columns, an example gives only a summary
 COLUMNS = ["example", "party", "sample", "truth", "flipped_to", "column", "before", "after"]
+EMPTY = "(empty)"
+
+Cell = str | float
 
 
 class Example(NamedTuple):
@@ -33,7 +36,7 @@ class Example(NamedTuple):
     truth: str
     flipped_to: str
     columns: int
-    changes: list[dict[str, str]]
+    changes: list[dict[str, Cell]]
 
 
 def find_examples(
@@ -107,7 +110,10 @@ def _examples(target: Target, threat: Threat, party: int, classes: Sequence[str]
     examples = []
     for index in np.flatnonzero(decisions != labels).tolist():
         count, changes = _changes(
-            client, [values[index] for values in clean], [values[index] for values in edited]
+            client,
+            [values[index] for values in clean],
+            [values[index] for values in edited],
+            rounded=target.victim.trees is None,
         )
         if count:
             example = Example(
@@ -144,13 +150,16 @@ def _decisions(target: Target, party: int, rows: np.ndarray, inputs: list[Tensor
 
 
 def _changes(
-    client: Client, clean: list[Tensor], edited: list[Tensor]
-) -> tuple[int, list[dict[str, str]]]:
-    """How many columns changed, and each change or else their summary."""
+    client: Client, clean: list[Tensor], edited: list[Tensor], rounded: bool
+) -> tuple[int, list[dict[str, Cell]]]:
+    """How many columns changed, and each change or else their summary.
+
+    Numbers for trees are not `rounded`, since that could take one back across its threshold.
+    """
     clean_row = _flat(clean)
     edited_row = _flat(edited)
-    before = _cells(client, clean_row)
-    after = _cells(client, edited_row)
+    before = _cells(client, clean_row, rounded)
+    after = _cells(client, edited_row, rounded)
     changed = [name for name in before if before[name] != after[name]]
     if clean[0].ndim > 1 or len(changed) > MAX_LISTED:
         moves = np.abs(np.nan_to_num(edited_row - clean_row))
@@ -165,17 +174,24 @@ def _flat(inputs: list[Tensor]) -> np.ndarray:
     return torch.cat([values.flatten().double() for values in inputs]).cpu().numpy()
 
 
-def _cells(client: Client, row: np.ndarray) -> dict[str, str]:
+def _cells(client: Client, row: np.ndarray, rounded: bool) -> dict[str, Cell]:
     """As they stand in the user's file, where that is known."""
     cells = {name: values[0] for name, values in client.cells(row[None]).items()}
     if not cells:
         numbered = [f"column {number}" for number in range(1, len(row) + 1)]
         names = client.holds if len(client.holds) == len(row) else numbered
         cells = dict(zip(names, row, strict=True))
-    return {name: _written(cell) for name, cell in cells.items()}
+    return {name: _written(cell, rounded) for name, cell in cells.items()}
 
 
-def _written(cell: Any) -> str:
+def _written(cell: Any, rounded: bool) -> Cell:
+    """A number stays a number, which a CSV file does not escape as it does text."""
     if isinstance(cell, str):
-        return str(cell) or "(empty)"
-    return f"{cell:,.0f}" if abs(cell) >= 1000 else f"{cell:.4g}"
+        return str(cell) or EMPTY
+    if np.isnan(cell):
+        return EMPTY
+    if not rounded:
+        number = float(cell if cell % 1 == 0 else str(np.float32(cell)))
+    else:
+        number = float(f"{cell:.0f}" if abs(cell) >= 1000 else f"{cell:.4g}")
+    return int(number) if number.is_integer() else number

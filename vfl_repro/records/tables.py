@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 import pandas as pd
-from pandas.api.types import infer_dtype
 
 from vfl_repro.support.files import write_text
 
@@ -18,11 +17,11 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
 
 
 def text_columns(table: pd.DataFrame) -> list[str]:
-    """The columns that `read_table` must be told to keep as text."""
+    """The columns that `read_table` must be told to keep as text: those that hold any."""
     return [
         name
         for name in table.select_dtypes(exclude=["number", "bool"])
-        if isinstance(name, str) and infer_dtype(table[name].astype(object)) == "string"
+        if isinstance(name, str) and any(isinstance(cell, str) for cell in table[name])
     ]
 
 
