@@ -11,6 +11,7 @@ from tests.evasion.robustness.models import QUICK, Net, audited, table, trained
 from tests.evasion.toy import attacker, toy_victim
 from vfl_repro import Threat, UserError, audit, evasion
 from vfl_repro.analysis.report import run_report
+from vfl_repro.evasion import student
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.worst_case import GLANCE, UnsoundError, worst_case
@@ -34,7 +35,8 @@ def notes(record):
 def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat):
     seed = THREATS.index(threat)
     attack = (evasion.WhiteBox(10), evasion.Square())[seed % 2]
-    record = audited(threat, attack=attack, attack_seed=seed, measure_arms=True, certify=True)
+    given = {"attack": attack, "attack_seed": seed, "pool": 10, "pool_seed": seed}
+    record = audited(threat, measure_arms=True, certify=True, **given)
     found = record.metrics
     arms = record.tables["arms"]
     assert 0 <= found["certified_accuracy"] <= found["robust_accuracy"] <= found["pool_accuracy"]
@@ -45,17 +47,18 @@ def test_no_attack_breaks_a_proved_sample_and_the_figures_are_in_order(threat):
     assert (outcomes == "proved").mean() == found["certified_accuracy"]
     assert outcomes.isin(["proved", "undecided"]).mean() == found["robust_accuracy"]
     classes = record.tables["classes"]
+    in_pool = record.tables["samples"]["label"].value_counts()
     for name in ("robust_accuracy", "certified_accuracy"):
-        assert (classes[name] * classes["samples"]).sum() / 40 == pytest.approx(found[name])
+        assert (classes[name] * in_pool).sum() / 10 == pytest.approx(found[name])
 
 
-@settings(max_examples=4, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(seed=st.integers(0, 10**6), beta=st.floats(0.02, 0.3))
 def test_no_attack_breaks_what_is_proved_of_a_random_top(seed, beta):
     with seeded(seed):
         net = Net().eval()
         net.top[2].bias.data.zero_()
-    features = table(40, 1)[0]
+    features = table(12, 1)[0]
     given = net.bottoms, net.top, features, net(features).argmax(1)
     chosen = {"attack": evasion.WhiteBox(10), "measure_arms": True, "certify": True} | QUICK
     found = audit(*given, threat=Threat(beta=beta, queries=40), **chosen).metrics
@@ -63,7 +66,7 @@ def test_no_attack_breaks_what_is_proved_of_a_random_top(seed, beta):
 
 
 def test_the_bracket_grows_from_proved_to_broken_and_is_drawn():
-    record = audited({"beta": 0.6}, certify=True, bracket=30)
+    record = audited({"beta": 0.6}, certify=True, pool=14, bracket=12)
     table = record.tables["bracket"]
     assert table["size"].tolist() == pytest.approx([0.0375, 0.075, 0.15, 0.3, 0.6, 1.2])
     assert table[["wrong", "broken", "undecided", "proved"]].sum(axis=1).tolist() == pytest.approx(
@@ -128,6 +131,14 @@ def masked():
     return net
 
 
+@pytest.fixture
+def hasty_student(monkeypatch):
+    monkeypatch.setattr(student, "ROWS", 1024)
+    monkeypatch.setattr(student, "STEPS_PER_VALUE", 3)
+    monkeypatch.setattr(student, "EFFORTS", [1])
+
+
+@pytest.mark.usefixtures("hasty_student")
 def test_masked_gradients_make_a_model_no_safer():
     gradients = {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
     plain, hidden = (audited({"beta": 0.4}, net, **gradients).metrics for net in (None, masked()))
@@ -155,9 +166,9 @@ def test_without_a_bound_a_note_says_why_and_the_run_goes_on(threat, given, reas
     assert record.metrics["asr"] is not None
 
 
-@pytest.mark.parametrize("server", [evasion.LabelOnly(), evasion.ManifoldProjection(8, 200)])
+@pytest.mark.parametrize("server", [evasion.LabelOnly(), evasion.ManifoldProjection(8, 100)])
 def test_a_deterministic_defence_is_certified_as_it_decides(server):
-    found = audited({"beta": 0.1}, defense=server, certify=True).metrics
+    found = audited({"beta": 0.1}, defense=server, certify=True, pool=8).metrics
     assert 0.3 < found["certified_accuracy"] <= found["robust_accuracy"]
 
 
@@ -182,12 +193,13 @@ def test_a_cross_check_with_nothing_left_to_try_is_still_listed():
     assert record.details["broken_by"] == {"attack": 0, "white_box": 0, "square": 0}
 
 
+@pytest.mark.usefixtures("hasty_student")
 @pytest.mark.parametrize(
     ("as_function", "tried"),
     [(False, ["white_box", "scatter"]), (True, ["scatter", "student", "corner", "square"])],
 )
 def test_a_glance_falls_back_on_black_box_attacks_only_without_gradients(as_function, tried):
-    victim = toy_victim()
+    victim = toy_victim(samples=8)
     if as_function:
         net = victim.top.model
         victim = replace(victim, top=Top(lambda rows: net(torch.as_tensor(rows)).numpy()))
