@@ -1,6 +1,6 @@
 """Sending a run's evidence through a model, with none of the attack's machinery."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from vfl_repro.federation.own.arrays import read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient
 from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.federation.own.findings import Findings
+from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.top import adapt_top, as_deployed, read_outputs
 from vfl_repro.federation.own.validator import Deployed
 from vfl_repro.support.runtime import full_precision, seeded
@@ -29,9 +30,10 @@ FEWEST_ROWS = 127  # a model's form is found by trying it, which a few rows woul
 def replay(
     evidence: str | Path,
     bottoms: Sequence[nn.Module],
-    top: Callable[[Any], Any],
+    top: Any,
     *,
     outputs: str | None = None,
+    join: str = "concat",
 ) -> pd.DataFrame:
     """What a model predicts for the inputs in a run's `evidence`, a folder or its file.
 
@@ -43,11 +45,13 @@ def replay(
         bottoms: A module for each client, in a list or a dict.
         top: A module, a function, or a scikit-learn model with `predict_proba`.
         outputs: "logits" (the default for a module) or "probabilities" (for a function).
+        join: As for `audit`.
 
     Returns:
         A row for each sample that the run broke: `sample`, `label`, the corrupted `clients`, this
         model's `prediction`, and whether it is `flipped`.
     """
+    top = with_join(top, join)
     tensors, about = load_tensors(evidence, "evidence")
     nets = list(bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms)
     shapes = [tuple(shape) for shape in about["shapes"]]
