@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from scipy.stats import bootstrap
 
+from vfl_repro.analysis.statistics import in_range, student
 from vfl_repro.evasion import Attack, Server, Threat
 from vfl_repro.evasion.oracle import Outcomes
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -91,14 +91,9 @@ def attack_outer_pair(
 
 
 def over_seeds(values: Sequence[float], name: str = "asr") -> Row:
-    """The mean with a percentile bootstrap's interval. A missing value counts as the mean."""
-    centre = np.nanmean(values)
-    low = high = np.nan
-    if len(values) > 1:
-        filled = np.nan_to_num(values, nan=centre)
-        found = bootstrap([filled], np.mean, n_resamples=2000, method="percentile", rng=0)
-        low, high = found.confidence_interval
-    return interval_row(name, centre, low, high)
+    """The mean with Student's interval, leaving out a missing value."""
+    centre, *ends = student(values)
+    return interval_row(name, float(centre), *in_range(ends, name, values))
 
 
 def interval_row(name: str, centre: float, low: float, high: float) -> Row:

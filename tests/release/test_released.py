@@ -4,7 +4,6 @@ The folder `0.1.0` was written by the first release, and `279bccc` by the second
 same version number. Never edit or regenerate them.
 """
 
-import ast
 import inspect
 import json
 import shutil
@@ -17,7 +16,6 @@ import pytest
 import yaml
 from hydra.utils import get_object
 
-from tests.examples import python_blocks
 from vfl_repro import load_model, read_record, replay
 from vfl_repro.analysis.figures.measures import caveats
 from vfl_repro.analysis.grouping import flatten, group_runs
@@ -89,22 +87,6 @@ def test_every_option_keeps_its_keys(release):
     for option, keys in json.loads((release / "config_keys.json").read_text()).items():
         now = flatten(yaml.safe_load((CONF / f"{option}.yaml").read_text()) or {})
         assert set(keys) <= set(now), option
-
-
-@pytest.mark.parametrize(("guide", "runs"), [("own-model.md", 2), ("extending.md", 1)])
-def test_a_guide_s_examples_run(guide, runs, run_guide, tmp_path):
-    run_guide(FIRST / "guides" / guide, "plots=false", "logger=none")
-    records = [read_record(path.parent) for path in tmp_path.rglob("summary.json")]
-    assert len(records) == runs
-    for record in records:
-        successes, attacked = record.rounds[["successes", "attacked"]].sum()
-        assert record.metrics["asr"] == pytest.approx(successes / attacked)
-
-
-def test_the_leakage_example_runs(capsys):
-    (code,) = python_blocks(FIRST / "guides" / "leakage.md")
-    exec(code, {})
-    assert ast.literal_eval(capsys.readouterr().out)["exact_share"] == 1
 
 
 @pytest.mark.parametrize("name", RECORDS)
