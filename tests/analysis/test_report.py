@@ -233,6 +233,15 @@ def test_a_plot_has_a_panel_for_each_dataset_and_its_caveats_in_the_caption():
     assert joined.numbers["series"].iloc[-1] == "UCI Multiple Features, TS"
 
 
+def test_a_name_has_only_the_settings_that_its_option_leaves_open():
+    def names(*warmups):
+        records = [made_up(bandit="ets", **{"bandit.warmup": warmup}) for warmup in warmups]
+        return Comparison([*records, made_up(bandit="ts")]).table()["Runs"].tolist()
+
+    assert names(20) == ["E-TS", "TS"]
+    assert names(100, 20) == ["E-TS, t0=20", "E-TS, t0=100", "TS"]
+
+
 def test_a_sweep_s_comparison_has_its_objective_and_each_note_once(capsys):
     records = [made_up(bandit=name) for name in ("ets", "ts")]
     for record in records:

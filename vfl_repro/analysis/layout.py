@@ -102,6 +102,7 @@ class Layout:
     def _named(self, keys: Sequence[str]) -> dict[str, str]:
         """By each group's label. Groups that differ in these keys never get one name."""
         settings = [group.settings for group in self.groups]
+        keys = [key for key in keys if key in self.renamed or not self._is_implied(key, keys)]
         spelt = {key: labels(settings, [key]) for key in keys}
         plain = labels(settings, keys)
         found = [
@@ -120,6 +121,13 @@ class Layout:
             found = plain
             break
         return {group.label: name for group, name in zip(self.groups, found, strict=True)}
+
+    def _is_implied(self, key: str, keys: Sequence[str]) -> bool:
+        """Whether the option says it all: E-TS needs no "t0=40" if it was run with no other."""
+        option = _group_of(key)
+        if option == key or option not in keys:
+            return False
+        return len(self._split([option, key])) == len(self._split([option]))
 
     def _piece(self, group: Group, setting: str) -> str:
         """The name of one `key=value`."""

@@ -64,21 +64,22 @@ def described(spec: Spec, data: pd.DataFrame) -> list[str]:
     sentences = []
     for plot in spec.get("plots", []):
         among = compared(plot)
-        if among is None or not (_sharing(plot, _rows(plot, data)) > 1).any():
+        if among is None:
+            continue
+        rows = _rows(plot, data)
+        if not (_sharing(plot, rows) > 1).any():
             continue
         marks = "bands" if plot["kind"] == "curves" else "error bars"
-        if isinstance(among, list):
-            *others, last = among
-            over = f"{', '.join(others)} and {last}"
-        else:
-            over = "the series" if among == "series" else "each line's points"
+        over = "each line's points" if among == "x" else "the series"
+        if isinstance(among, list) and not rows["series"].isin(among).all():
+            over = f"{', '.join(among[:-1])} and {among[-1]}"
         sentences.append(
             f"The {marks} have each replicate's mean over {over} taken out (Cousineau-Morey), so "
             "they show the uncertainty of the comparison and not of the level."
         )
         if isinstance(among, list):
             sentences.append(
-                f"The strip under a panel is the paired difference from {last}, with its 95% "
+                f"The strip under a panel is the paired difference from {among[-1]}, with its 95% "
                 "interval at each point."
             )
     return list(dict.fromkeys(sentences))
