@@ -2,7 +2,7 @@
 
 import copy
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import LeakageStudy
+from vfl_repro.models.trees.subject import own_subject
 from vfl_repro.records.declaration import Context, Fix
 from vfl_repro.records.record import Record, plain
 from vfl_repro.records.tracking import Tracker
@@ -48,8 +49,8 @@ ATTACK_SETS = ("label_attack", "feature_attack")
 @torch.inference_mode(False)  # the white-box attack and some defences need gradients
 @torch.enable_grad()
 def audit(
-    bottoms: Bottoms,
-    top: Callable[[Any], Any],
+    bottoms: Bottoms | None,
+    top: Any,
     features: ByClient,
     labels: Any,
     *,
@@ -73,8 +74,8 @@ def audit(
     Modules are copied, so yours stay as they are.
 
     Args:
-        bottoms: A module for each client, in order or by name.
-        top: Takes the embeddings. A module, or any function.
+        bottoms: A module for each client, in order or by name. None for trees on their columns.
+        top: Takes the embeddings. A module, any function, or an ensemble of trees or its file.
         features: An array or frame of test samples for each client. A bottom with several inputs
             gets a tuple or dict of them.
         labels: The samples' class numbers, from 0.
@@ -105,7 +106,7 @@ def audit(
         evidence=evidence,
         **settings,
     )
-    subject = OwnSubject(
+    subject = own_subject(
         bottoms,
         top,
         test=Samples(features, labels),
@@ -120,8 +121,8 @@ def audit(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def audit_federation(
-    bottoms: Bottoms,
-    top: Callable[[Any], Any],
+    bottoms: Bottoms | None,
+    top: Any,
     features: ByClient,
     labels: Any,
     *,
@@ -156,7 +157,7 @@ def audit_federation(
     _require_known(settings, [key.name for key in fields(AuditStudy)])
     study = AuditStudy(threat=threat, defense=defense, export=export, **settings)
     context.command_for = partial(_call_for, changed_keys(threat))
-    subject = OwnSubject(
+    subject = own_subject(
         bottoms,
         top,
         test=Samples(features, labels),
@@ -233,7 +234,7 @@ def audit_inference(
         "learning_rate": learning_rate,
         "select_on": select_on,
     }
-    subject = OwnSubject(
+    subject = own_subject(
         bottoms,
         top,
         training=Samples(features, labels, groups),
@@ -292,7 +293,7 @@ def audit_leakage(
         groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
     """
     context = _context(output_dir)
-    subject = OwnSubject(
+    subject = own_subject(
         bottoms,
         top,
         training=Samples(features, labels, groups),

@@ -1,5 +1,6 @@
 """What a dataset hands to the rest of the package."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 if TYPE_CHECKING:
+    from vfl_repro.data.splits import SplitRows
     from vfl_repro.data.tables.schema import Drift, Schema
 
 Features: TypeAlias = np.ndarray | sparse.csr_matrix
@@ -38,12 +40,14 @@ class Coding:
         mean: What was taken from each number.
         spread: What the number was then divided by.
         whole: Whether the column holds only whole numbers.
+        codes: Where the numbers are the codes of categories, the name of each.
     """
 
     categories: tuple[str, ...] = ()
     mean: float = 0.0
     spread: float = 1.0
     whole: bool = False
+    codes: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
@@ -55,6 +59,9 @@ class Coding:
             missing = 1 - features.sum(1, keepdims=True)
             nearest = np.hstack([features, missing]).argmax(1)
             return np.array([*self.categories, ""])[nearest]
+        if self.codes:
+            is_known = (features[:, 0] >= 0) & (features[:, 0] < len(self.codes))
+            return np.array([*self.codes, ""])[np.where(is_known, features[:, 0], -1).astype(int)]
         numbers = self.mean + self.spread * features[:, 0].astype(np.float64)
         return numbers.round() + 0.0 if self.whole else numbers  # adding 0 turns -0 into 0
 
@@ -67,7 +74,7 @@ class Client:
         name: A short name.
         holds: The columns, views or pixels that it holds.
         widths: For a table, each column's number of features.
-        categorical: The columns that have a feature for each category.
+        categorical: The columns of categories.
         codings: For each column, the way from its features back to the file's cells.
     """
 
@@ -83,6 +90,23 @@ class Client:
         parts = np.split(features, ends[:-1], axis=1)
         columns = zip(self.holds, self.codings, parts, strict=False)
         return {name: coding.cells(part) for name, coding, part in columns}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A table as it was read, before it was scaled and its missing cells were filled in.
+
+    Args:
+        values: By party and column: numbers, or places among its categories. NaN is missing.
+        categories: By party, those of each column that has any.
+        labels: Each row's class.
+        rows: Those of each split.
+    """
+
+    values: Mapping[str, Mapping[str, np.ndarray]]
+    categories: Mapping[str, Mapping[str, tuple[str, ...]]]
+    labels: np.ndarray
+    rows: "SplitRows"
 
 
 @dataclass(frozen=True)
@@ -103,6 +127,7 @@ class VerticalData:
         largest_group: The most rows that belong together, as one person's rows or as copies do.
         schema: How a table's columns became these features. None for other data.
         drift: What is unlike the training rows of a schema that was fitted on another file.
+        cells: A table's own, if the model reads those and not these features.
     """
 
     name: str
@@ -117,6 +142,7 @@ class VerticalData:
     largest_group: int = 1
     schema: "Schema | None" = None
     drift: "tuple[Drift, ...]" = ()
+    cells: Cells | None = None
 
 
 @dataclass(frozen=True)

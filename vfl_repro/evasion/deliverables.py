@@ -21,6 +21,8 @@ from vfl_repro.evasion.victim import Source, Victim
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.models.exported import save_model
 from vfl_repro.models.hardened import with_clip
+from vfl_repro.models.trees.stored import TreeLayer
+from vfl_repro.models.trees.top import trees_of
 from vfl_repro.records.record import Record
 from vfl_repro.support.files import sha256
 from vfl_repro.support.tensor_files import prepare, save_tensors
@@ -133,7 +135,11 @@ class Deliverables:
         """Refuse before the attack a model that cannot be exported."""
         assert victim.source is not None
         nets = [getattr(bottom, "net", bottom) for bottom in victim.source.bottoms]
-        nets.append(getattr(victim.top.model, "net", victim.top.model))
+        trees = trees_of(victim.top.model)
+        if trees is None:
+            nets.append(getattr(victim.top.model, "net", victim.top.model))
+        elif "export" in self.paths and trees.doubt:
+            raise UserError(f"These trees cannot be exported as they are deployed. {trees.doubt}")
         if "export" in self.paths and not all(isinstance(net, nn.Module) for net in nets):
             raise UserError("export needs bottoms and a top that are torch modules, not functions.")
 
@@ -147,9 +153,11 @@ class Deliverables:
         bottoms = space.source.bottoms
         top = victim.top.model
         if "export" in self.paths:
+            trees = trees_of(top)
+            top = TreeLayer(trees) if trees else top
             assert isinstance(top, nn.Module)
             about = {**origin, "clients": record.details["client_names"]}
-            if space.clips:
+            if space.clips and not (trees and trees.holds_columns):
                 top = with_clip(top, *space.ranges)
             save_model(self.paths["export"], bottoms, top, victim.top.outputs, about=about)
         if self.witnesses is not None:

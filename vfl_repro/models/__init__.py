@@ -8,7 +8,14 @@ if TYPE_CHECKING:
     from vfl_repro.models.exported import OwnModel as OwnModel
     from vfl_repro.models.paper import PaperModel as PaperModel
     from vfl_repro.models.small import SmallModel as SmallModel
+    from vfl_repro.models.trees.model import TreeModel as TreeModel
 
 __all__, __getattr__ = lazy_exports(
-    __name__, {"exported": ["OwnModel"], "paper": ["PaperModel"], "small": ["SmallModel"]}
+    __name__,
+    {
+        "exported": ["OwnModel"],
+        "paper": ["PaperModel"],
+        "small": ["SmallModel"],
+        "trees.model": ["TreeModel"],
+    },
 )

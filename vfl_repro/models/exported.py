@@ -31,6 +31,7 @@ from vfl_repro.models.hardened import Clip, Copies, Unanimous, Vote, without_cli
 from vfl_repro.models.paper import PaperModel
 from vfl_repro.models.settings import OwnModelSettings
 from vfl_repro.models.small import SmallModel
+from vfl_repro.models.trees.stored import TreeLayer
 from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.support.tensor_files import file_in, load_tensors, read_about, save_tensors
 
@@ -65,6 +66,7 @@ class Network(nn.Module):
         self.outputs = outputs
         self.keys = keys
         self.schema: Schema | None = None  # how its table's columns become features
+        self.class_names: Sequence[str] = ()
 
     def forward(self, features: Sequence[Any]) -> Tensor:
         """From a tensor for each client, or a tuple or dict if its bottom has several inputs."""
@@ -98,6 +100,8 @@ class Network(nn.Module):
                 "file with all columns, a dict with one for each party, a list with one for each "
                 f"of the {len(self.bottoms)} parties in order, or such a list of prepared tensors."
             )
+        if isinstance(self.top, TreeLayer) and self.top.trees.layout:
+            return np.array(self.class_names, dtype=object)[self.top.classes_of(features)]
         if self.schema is None:
             raise UserError(
                 "This export was not made from a table's file, so it knows no columns. Give a list "
@@ -143,6 +147,7 @@ def origin_of(subject: Subject) -> Recipe:
     schema = subject.schema and subject.schema.to_data()
     has_dataset = not isinstance(subject, OwnSubject)  # arrays that are given name no classes
     return {
+        "class_names": list(subject.class_names),
         "architecture": _architecture(subject),
         "schema": schema,
         "trained_classes": list(subject.class_names) if has_dataset else None,
@@ -178,13 +183,18 @@ def save_model(
     ]
     keys = [bottom.key if isinstance(bottom, OwnBottom) else None for bottom in bottoms]
     recipe = {**about, "top": _describe(top), "outputs": outputs, "keys": keys}
-    save_tensors(path, "export", Network(nets, top, outputs, keys).state_dict(), recipe)
+    tensors = Network(nets, top, outputs, keys).state_dict()
+    if isinstance(rest, TreeLayer):
+        tensors |= rest.tensors()
+    save_tensors(path, "export", tensors, recipe)
 
 
 def _describe(top: nn.Module) -> Recipe:
     clip, rest = without_clip(top)
     if clip is not None:
         return {"clip": len(clip.low), "then": _describe(rest)}
+    if isinstance(top, TreeLayer):
+        return {"trees": top.describe()}
     if type(top) is Vote:
         return {"vote": [top.widths, top.hidden, top.classes, top.in_float64]}
     if type(top) is Unanimous:
@@ -246,7 +256,10 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     """
     tensors, stored = load_tensors(path, "export")
     recipe = upgrade_export(stored)
-    if network is not None:
+    trees = recipe["top"].get("then", recipe["top"]).get("trees")
+    if trees and trees["holds_columns"]:
+        bottoms: list[nn.Module] = [nn.Flatten() for _ in recipe["keys"]]
+    elif network is not None:
         bottoms, top = parts_of(network)
     elif recipe["architecture"] is None:
         raise UserError(
@@ -256,6 +269,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     else:
         with torch.random.fork_rng(devices=()):
             bottoms, top = _built_in(recipe["architecture"])
+    if trees:
+        top = TreeLayer.rebuilt(trees, tensors)
     if "unanimous" in recipe["top"]:
         bottoms = [
             Copies([copy.deepcopy(bottom) for _ in bottoms[1:]], key)
@@ -268,6 +283,7 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         raise UserError(
             f"{path} does not fit the network. Build it as it was when exported.\n{error}"
         ) from error
+    model.class_names = recipe.get("class_names", ())
     if recipe["schema"] is not None:
         model.schema = Schema.from_data(recipe["schema"], f"The schema in {path}")
     return model.eval()

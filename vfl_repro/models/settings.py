@@ -10,7 +10,7 @@ from pydantic import Field
 from vfl_repro.errors import UserError
 from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.settings import OwnArchitectureSettings as OwnArchitectureSettings
-from vfl_repro.support.settings import Name, NonNegative, Settings
+from vfl_repro.support.settings import Name, NonNegative, Positive, Seed, Settings
 
 PAPER_TASKS = ("credit", "real_sim", "fashion_mnist", "cifar10", "caltech7", "imdb")
 
@@ -59,6 +59,17 @@ class CafeSettings(Settings):
         for name in ("channels", "vertical_widths", "horizontal_widths"):
             if not getattr(self, name):
                 raise UserError(f"model.{name} is empty. Use a list of sizes, such as [64,128].")
+
+
+@dataclass(eq=False)
+class TreeModelSettings(Settings):
+    group = "model"
+
+    weights: Name | Path | None = None
+    trees: Annotated[int, Field(ge=1, le=10_000)] = 100
+    depth: Annotated[int, Field(ge=1, le=16)] = 5
+    learning_rate: Positive = 0.1
+    seed: Seed = 0
 
 
 @dataclass(eq=False)

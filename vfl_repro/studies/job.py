@@ -37,6 +37,7 @@ TASK_KEYS = ("batch_size", "warmup", "task")
 SUBJECT_KEYS = ("study", "dataset", "model", "seed")
 # What the command that an audit recommends for a fix states anew, or does without.
 RESTATED = ("defense", "require", "minutes", "export", "fixes")
+TREE_MODEL = ("vfl_repro.models.TreeModel", "vfl_repro.models.trees.model.TreeModel")
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +120,10 @@ class Job:
         device = choose_device(self.config["device"])
         if self.takes_images:
             return ImageSubject(self._model, self.images(), device)
+        if self._has_trees:
+            from vfl_repro.models.trees.model import subject_of
+
+            return subject_of(self._model, self.data(), device)
         model = self.context().part("model", self._model, Model)
         subject = Subject(model, self.data(), device, may_move=self.config["device"] == "auto")
         subject.settle_device()
@@ -130,6 +135,25 @@ class Job:
 
         with seeded(0):  # for weights that cannot be drawn afresh
             return instantiate("model", self.config["model"])
+
+    @cached_property
+    def _export(self) -> dict[str, Any] | None:
+        """The description of the export that the model is loaded from."""
+        weights = self.config.get("model", {}).get("weights")
+        about = weights and read_about(file_in(str(weights), "export"), "export")
+        return upgrade_export(about) if about else None
+
+    @property
+    def _has_trees(self) -> bool:
+        is_exported = self._export is not None and "trees" in self._export["top"]
+        return is_exported or self.config.get("model", {}).get("_target_") in TREE_MODEL
+
+    @property
+    def _reads_cells(self) -> bool:
+        """Whether the model takes a table's cells as they are, as a user's trees do."""
+        if self._export is not None:
+            return bool(self._export["top"].get("trees", {}).get("layout"))
+        return self._has_trees and bool(self.config["model"].get("weights"))
 
     @property
     def takes_images(self) -> bool:
@@ -161,6 +185,8 @@ class Job:
             dataset = self.context().part("dataset", self._dataset(), Dataset)
             if hasattr(dataset, "encoder"):
                 vars(dataset)["device"] = self.config["device"]
+            if self._reads_cells and hasattr(dataset, "keeps_cells"):
+                vars(dataset)["keeps_cells"] = True
             data = dataset.load()
             if schema := getattr(data, "schema", None):
                 print(*schema.summary(), sep="\n", flush=True)
@@ -188,10 +214,9 @@ class Job:
     def _dataset_config(self) -> dict[str, Any]:
         """An exported model reads its table as it did in training, whatever the file now holds."""
         dataset = self.config["dataset"]
-        weights = self.config.get("model", {}).get("weights")
-        about = weights and read_about(file_in(str(weights), "export"), "export")
-        if not about or (schema := upgrade_export(about)["schema"]) is None:
+        if self._export is None or (schema := self._export["schema"]) is None:
             return dataset
+        weights = self.config["model"]["weights"]
         if "schema" not in inspect.signature(_locate("dataset", dataset["_target_"])).parameters:
             raise UserError(
                 f"model.weights={weights} was trained on a table, and this dataset is none. Give "
@@ -206,7 +231,7 @@ class Job:
         if "dataset" not in self.config:
             return {}
         load = self.images if self.takes_images else self.data
-        key = repr([load.__name__, self._dataset_config])
+        key = repr([load.__name__, self._dataset_config, self._reads_cells])
         digests = self.loaded.setdefault("digests", {})
         if key not in digests:
             data = load()
@@ -217,7 +242,7 @@ class Job:
         return {"data": digests[key]}
 
     def _once(self, form: str, load: Callable[[], T]) -> T:
-        key = repr([form, self._dataset_config])
+        key = repr([form, self._dataset_config, self._reads_cells])
         if self.loaded.get("key") != key:
             self.loaded.update(key=None, content=None)
             self.loaded.get("digests", {}).pop(key, None)

@@ -14,9 +14,9 @@ from pydantic import SkipValidation
 from vfl_repro.data.datasets.base import Task, as_path, existing
 from vfl_repro.data.names import listing, match_column, require_name, require_names
 from vfl_repro.data.readers.text import require_encoding
-from vfl_repro.data.splits import gather, split_rows
+from vfl_repro.data.splits import SplitRows, gather, split_rows
 from vfl_repro.data.tables.schema import ColumnSchema, DecimalMark, Schema, Year
-from vfl_repro.data.types import Client, VerticalData
+from vfl_repro.data.types import Cells, Client, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.support.cache import digest
 
@@ -53,6 +53,7 @@ class ColumnTask(Task):
     """A dataset whose clients hold columns."""
 
     name: ClassVar[str]
+    keeps_cells = False  # the command sets it for a model that reads them
 
     def share_columns(self, contents: Contents, scale: bool = True) -> VerticalData:
         """Split the rows, fit what the schema lacks on the training rows, and apply it."""
@@ -83,7 +84,8 @@ class ColumnTask(Task):
 
         drift = find_drift(columns)
         notes = [*contents.notes, *sampled]
-        if gaps := [column.schema.name for column in columns if np.isnan(column.values).any()]:
+        gaps = [column.schema.name for column in columns if np.isnan(column.values).any()]
+        if gaps and not self.keeps_cells:
             notes.append(
                 f"Missing cells in {listing(gaps)} were given the training mean, or no category."
             )
@@ -99,6 +101,7 @@ class ColumnTask(Task):
             largest_group=groups.largest,
             schema=schema,
             drift=drift,
+            cells=_cells(columns, labels, rows) if self.keeps_cells else None,
         )
 
 
@@ -290,6 +293,18 @@ def _read_ids(
             if column.key and not column.joins:
                 declared = name
     return ids, declared
+
+
+def _cells(columns: Sequence["ParsedColumn"], labels: np.ndarray, rows: SplitRows) -> Cells:
+    values: dict[str, dict[str, np.ndarray]] = {}
+    categories: dict[str, dict[str, tuple[str, ...]]] = {}
+    for column in columns:
+        party = column.schema.party or ""
+        values.setdefault(party, {})[column.schema.name] = column.values
+        named = categories.setdefault(party, {})
+        if column.schema.type == "category":
+            named[column.schema.name] = column.categories
+    return Cells(values, categories, labels, rows)
 
 
 def _client(party: str, columns: Sequence[ColumnSchema]) -> Client:

@@ -103,7 +103,7 @@ class OwnSubject(Subject):
         if self._test is None:
             return self.data.clients
         shares = self._checked.training or self._checked.test.features
-        return tuple(map(_client, self.names, self._test.features, shares))
+        return tuple(map(client_of, self.names, self._test.features, shares))
 
     @cached_property
     def class_names(self) -> tuple[str, ...]:
@@ -118,6 +118,9 @@ class OwnSubject(Subject):
 
     @cached_property
     def _checked(self) -> Frozen:
+        return self._validated()
+
+    def _validated(self) -> Frozen:
         """The model on the test rows, or on the training rows if it was given no others."""
         if self._test is None:
             return self._checked_for_training
@@ -174,7 +177,7 @@ class OwnSubject(Subject):
             train=train,
             validation=validation,
             test=test,
-            clients=tuple(map(_client, self.names, self._training.features, shares)),
+            clients=tuple(map(client_of, self.names, self._training.features, shares)),
             class_names=_class_names(checked),
             checksum=digest(shares, labels),
             notes=(*notes, *groups.notes),
@@ -287,7 +290,7 @@ def _class_names(frozen: Frozen) -> tuple[str, ...]:
     return tuple(frozen.class_names or map(str, range(count)))
 
 
-def _client(name: str, given: Any, share: Share) -> Client:
+def client_of(name: str, given: Any, share: Share) -> Client:
     """With a frame's column names, and the categories that its one-hot columns stand for."""
     if isinstance(share, tuple) or share.ndim > 2 or sparse.issparse(share):
         return Client(name)
@@ -323,7 +326,7 @@ def _codings(table: np.ndarray, headers: Sequence[str]) -> list[tuple[str, Codin
             columns.append(_category(headers[start : stops[start]]))
         else:
             with np.errstate(invalid="ignore"):
-                whole = not (table[:, start] % 1).any()
+                whole = not np.nan_to_num(table[:, start] % 1).any()
             columns.append((headers[start], Coding(whole=whole)))
         start += columns[-1][1].width
     return columns

@@ -1,13 +1,17 @@
 """The plain form of an ensemble of trees, whichever library made it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from vfl_repro.errors import UserError
+
 LEAF = -1
 NUMERIC = -1
 BLOCK_PATHS = 2**18  # rows times trees that are walked at once
+BY_NODE = ("column", "threshold", "left", "right", "missing_left", "category_set", "value")
+ARRAYS = (*BY_NODE, "roots", "sets", "base")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -78,6 +82,29 @@ class Ensemble:
         largest = np.maximum.reduceat(np.abs(self.value), self.roots).sum(0) + np.abs(self.base)
         # A few more steps turn the scores into probabilities, which can round to a tie.
         return float(2 * self.precision * (len(self.roots) + 4) * max(largest.max(), 1))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in ARRAYS}
+
+    def with_columns(self, places: np.ndarray) -> "Ensemble":
+        """The same trees, for rows that have each column at its place in `places`."""
+        return replace(self, column=np.where(self.column == LEAF, LEAF, places[self.column]))
+
+    def require_whole(self) -> None:
+        """Refuse arrays from a file that are no trees."""
+        nodes = np.arange(len(self.column))
+        splits = self.column != LEAF
+        is_whole = all(len(getattr(self, name)) == len(nodes) for name in BY_NODE) and (
+            np.array_equal(np.sort([*self.roots, *self.left[splits], *self.right[splits]]), nodes)
+            and (np.minimum(self.left, self.right) > nodes)[splits].all()
+            and ((self.left == nodes) & (self.right == nodes))[~splits].all()
+            and LEAF <= self.column.min() <= self.column.max() < self.width
+            and self.category_set.max() < len(self.sets)
+            and np.isfinite(self.value + self.base).all()
+            and not np.isnan(self.threshold).any()
+        )
+        if not is_whole:
+            raise UserError("The model is damaged: its nodes do not form trees. Save it again.")
 
     def goes_left(self, nodes: np.ndarray, values: np.ndarray) -> np.ndarray:
         """Whether each value goes left at its node. The two arrays are broadcast."""

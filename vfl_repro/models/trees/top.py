@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vfl_repro.models.trees.columns import Layout
 from vfl_repro.models.trees.ensemble import Ensemble
 
 
@@ -23,6 +24,7 @@ class TreeTop:
             them. Otherwise the server runs the trees on what their bottoms send.
         takes_missing: Whether a value may be missing.
         doubt: Why the plain form may not be the model as it is deployed. Nothing is then proved.
+        layout: How the parties' tables become its columns, if it reads their cells.
     """
 
     ensemble: Ensemble
@@ -30,6 +32,7 @@ class TreeTop:
     holds_columns: bool = False
     takes_missing: bool = True
     doubt: str | None = None
+    layout: Layout | None = None
 
     def __call__(self, joined: np.ndarray) -> np.ndarray:
         return self.ensemble.scores(np.asarray(joined, np.float32))
