@@ -66,6 +66,7 @@ def audit(
     training_labels: Any = None,
     export: str | Path | None = None,
     evidence: str | Path | None = None,
+    join: str = "concat",
     **settings: Any,
 ) -> Record:
     """Find which clients are the most exposed, how often an attack succeeds, and at what cost.
@@ -91,6 +92,8 @@ def audit(
         training_labels: For a defence in training.
         export: A folder for the model, which `load_model` reads.
         evidence: A folder for what each success sent, which `replay` reads.
+        join: What the top takes: the embeddings side by side ("concat"), their "sum" or their
+            "mean". With these two, `top` may be None.
         settings: The config keys rounds, batch_size, seed, attack_seed, pool, resample,
             pool_seed, measure_arms, store, fast, chunk, asr_over, certify, cross_check and bracket.
     """
@@ -109,6 +112,7 @@ def audit(
     subject = own_subject(
         bottoms,
         top,
+        join=join,
         test=Samples(features, labels),
         training=Samples(training_features, training_labels),
         names=client_names,
@@ -136,6 +140,7 @@ def audit_federation(
     export: str | Path | None = None,
     device: str = "auto",
     training_groups: Any = None,
+    join: str = "concat",
     **settings: Any,
 ) -> Record:
     """Find which party can do what to your model, what can be proved, and which change helps.
@@ -148,7 +153,7 @@ def audit_federation(
             measure leaks and to try defences.
         threat: Changes to the audit's defaults, such as `{"trusted": ["bank"]}`, or a `Threat`.
         defense: A defence in training. The model is audited as that leaves it.
-        outputs, client_names, output_dir, export, device: As for `audit`.
+        outputs, client_names, output_dir, export, device, join: As for `audit`.
         training_groups: For each training row, whom it is about. Such rows stay in one split.
         settings: The config keys checks, fixes, betas, minutes, precision, pool, examples,
             examples_on_page, seed and require.
@@ -160,6 +165,7 @@ def audit_federation(
     subject = own_subject(
         bottoms,
         top,
+        join=join,
         test=Samples(features, labels),
         training=Samples(training_features, training_labels, training_groups),
         names=client_names,
@@ -176,7 +182,7 @@ def audit_federation(
 @torch.enable_grad()
 def audit_inference(
     bottoms: Bottoms,
-    top: nn.Module,
+    top: nn.Module | None,
     features: ByClient,
     labels: Any,
     *,
@@ -195,6 +201,7 @@ def audit_inference(
     device: str = "auto",
     groups: Any = None,
     select_on: str = "validation",
+    join: str = "concat",
 ) -> Record:
     """Find what a client learns of the labels, or the server of a client's features.
 
@@ -212,7 +219,7 @@ def audit_inference(
         known_rows: How many rows of the party's features the server knows.
         scored_rows: On how many rows a feature attack is scored.
         seed: Draws the split, the weights, the batches and the noise.
-        output_dir, device: As for `audit`.
+        output_dir, device, join: As for `audit`.
         groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
     """
     context = _context(output_dir)
@@ -237,6 +244,7 @@ def audit_inference(
     subject = own_subject(
         bottoms,
         top,
+        join=join,
         training=Samples(features, labels, groups),
         outputs=outputs,
         device=device,
@@ -250,7 +258,7 @@ def audit_inference(
 @torch.enable_grad()
 def audit_leakage(
     bottoms: Bottoms,
-    top: nn.Module,
+    top: nn.Module | None,
     features: ByClient,
     labels: Any,
     *,
@@ -269,6 +277,7 @@ def audit_leakage(
     output_dir: str | Path | None = None,
     device: str = "auto",
     groups: Any = None,
+    join: str = "concat",
 ) -> Record:
     """Find how much of the training samples a server recovers from the parameters' gradients.
 
@@ -289,13 +298,14 @@ def audit_leakage(
         batch_statistics: Whether batch norm is in training mode.
         peer: Whether TabLeak's method attacks a table's rows too.
         seed: Draws the private samples, the batches and the noise.
-        output_dir, device: As for `audit`.
+        output_dir, device, join: As for `audit`.
         groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
     """
     context = _context(output_dir)
     subject = own_subject(
         bottoms,
         top,
+        join=join,
         training=Samples(features, labels, groups),
         outputs=outputs,
         device=device,

@@ -72,7 +72,7 @@ def defense_jobs():
     """Each defence in the study whose package defines it."""
     for option in options("defense"):
         settings = read("defense", option)
-        if "_target_" not in settings:
+        if "_target_" not in settings or option == "robust_leaves":  # trees run on the CPU
             continue
         study = settings["_target_"].split(".")[1]
         yield f"defense={option}", f"{tiny(study)} {choose('defense', option)}"

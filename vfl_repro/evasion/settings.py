@@ -222,3 +222,15 @@ class BoundedVoteSettings(Settings):
     batch_size: TwoOrMore = 256
     learning_rate: Positive = 0.01
     embedding: Width = 96
+
+
+@dataclass(eq=False)
+class RobustLeavesSettings(Settings):
+    group = "defense"
+
+    clean: Proportion = 0.8
+    steps: Count = 300
+    learning_rate: Positive = 0.01
+    reach: Reach | None = None
+    beta: NonNegative | None = None
+    corrupt: Count | None = None

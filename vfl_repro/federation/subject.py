@@ -204,7 +204,8 @@ class Subject:
                 "This model comes trained, without a way to train it again. Use model=own, or "
                 "model=architecture."
             )
-        return OwnArchitecture(self.model.network, self.model.outputs)
+        join: Any = getattr(self.model, "join", "concat")
+        return OwnArchitecture(self.model.network, self.model.outputs, join)
 
     def starting_point(self) -> TrainedModel | Federation:
         """From where a training goes on: a copy of the user's weights, or else the architecture."""

@@ -23,6 +23,7 @@ from vfl_repro.federation.batches import in_order, take
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
+from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.outputs import Key, pick
 from vfl_repro.federation.own.subject import OwnSubject
 from vfl_repro.federation.own.top import OwnTop, Smoothed
@@ -271,6 +272,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
             bottoms, top = _built_in(recipe["architecture"])
     if trees:
         top = TreeLayer.rebuilt(trees, tensors)
+    if recipe.get("separate"):  # each was trained apart, even if these share weights
+        bottoms = [copy.deepcopy(bottom) for bottom in bottoms]
     if "unanimous" in recipe["top"]:
         bottoms = [
             Copies([copy.deepcopy(bottom) for _ in bottoms[1:]], key)
@@ -303,6 +306,7 @@ class OwnModel(OwnModelSettings):
             None serves for an export of a built-in model.
         weights: Its safetensors file, or the folder of an export.
         outputs: What the top returns: "logits" or "probabilities". An export says so itself.
+        join: What the top takes: "concat", "sum" or "mean". An export says so itself.
     """
 
     def __post_init__(self) -> None:
@@ -319,6 +323,7 @@ class OwnModel(OwnModelSettings):
         if about is not None:
             self.network = load_model(path, self.network)
             self.outputs = self.network.outputs
+            self.join = "concat"  # an export's top does its own joining
         elif not path.is_file():
             raise UserError(
                 f"model.weights={path} is not a file. Give the path of a safetensors file."
@@ -328,7 +333,8 @@ class OwnModel(OwnModelSettings):
                 f"model.network._target_ is required, since {path} is not from export=DIR. Add "
                 "model.network._target_=MODULE.CLASS to the command."
             )
-        bottoms, top = parts_of(self.network)
+        bottoms, _ = parts_of(self.network)
+        top = with_join(getattr(self.network, "top", None), self.join)
         if about is None:
             _load_weights(self.network, path)
         self._federation = Federation([BottomModel(net) for net in bottoms], TopModel(top))
@@ -354,6 +360,7 @@ class OwnModel(OwnModelSettings):
 def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
     bottoms = getattr(network, "bottoms", None)
     top = getattr(network, "top", None)
+    top = nn.Identity() if top is None else top
     if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
         raise UserError(
             "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.settings import Outputs, TrainingSettings
+from vfl_repro.federation.settings import Join, Outputs, TrainingSettings
 from vfl_repro.federation.settings import OwnArchitectureSettings as OwnArchitectureSettings
 from vfl_repro.support.settings import Name, NonNegative, Positive, Seed, Settings
 
@@ -79,3 +79,4 @@ class OwnModelSettings(Settings):
     network: Any
     weights: Name | Path
     outputs: Outputs = "logits"
+    join: Join = "concat"

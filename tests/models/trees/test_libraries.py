@@ -194,9 +194,9 @@ def test_a_float64_cell_stays_on_its_side_of_a_split():
 
     close = labels * (np.arange(ROWS) < 130)
     model = lgb(min_data_in_bin=1).fit(frame, close)
-    with pytest.raises(UserError, match="otherwise than LightGBM"):
+    with pytest.raises(UserError, match="closer than float32"):
         frozen(model, {"a": frame[["time"]], "b": frame[["zero"]]}, close)
-    assert "float32" in frozen(model, [frame[:50]], close[:50]).top.doubt
+    assert "float32" in frozen(model, [frame[:2] - 1000], close[:2]).top.doubt
 
 
 def test_a_reading_that_differs_only_at_its_splits_is_doubted():

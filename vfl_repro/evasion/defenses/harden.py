@@ -9,6 +9,7 @@ from torch import nn
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.hardening import Hardening
+from vfl_repro.evasion.defenses.leaves import RobustLeaves
 from vfl_repro.evasion.defenses.training import Clipping
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim, make_victim, victim_of
@@ -22,6 +23,7 @@ from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import with_clip
+from vfl_repro.models.trees.top import trees_of
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import full_precision
 
@@ -61,6 +63,11 @@ def hardened(
 
     A model with weights goes on from `start`, by default the frozen one, on its training rows.
     """
+    if isinstance(defense, RobustLeaves):
+        return victim_of(defense.refitted(start or subject.frozen(split)), subject.clients)
+    trees = trees_of(subject.frozen(split).top) if subject.has_trees else None
+    if trees and (trees.holds_columns or not defense.replaces_top):
+        raise UserError("This defence is for a network. For trees use defense=robust_leaves.")
     if isinstance(defense, Clipping):
         return _clipped(victim_of(start or subject.frozen(split), subject.clients))
     if subject.has_weights:

@@ -17,6 +17,10 @@ from vfl_repro.federation.own.findings import Findings
 from vfl_repro.models.trees.convert import floor32
 
 TRUTHS = {"true": 1.0, "false": 0.0}
+TOO_FINE = (
+    "The column {!r} has splits that are closer than float32 can tell apart. Take an offset from "
+    "it, and train again."
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class Column:
             if self.edges:
                 ends = floor32(np.array([-np.inf, *self.edges, np.inf]))
                 below = np.searchsorted(self.edges, values)
+                if (ends[below] == ends[below + 1]).any():
+                    raise UserError(TOO_FINE.format(self.title))
                 rounded = rounded.clip(np.nextafter(ends[below], np.inf), ends[below + 1])
         return np.nan_to_num(rounded, nan=np.nan)
 

@@ -102,11 +102,12 @@ def _plain(cause: str) -> str:
     return re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", cause)[:200]
 
 
-def _asking_treelite(reading: Reading, converted: Converted) -> Reading:
+def _asking_treelite(reading: Reading, converted: Converted, zero: float = 0.0) -> Reading:
+    """`zero` is the size up to which the library itself reads a value as 0."""
     import treelite
 
     def raw(rows: np.ndarray) -> np.ndarray:
-        typed = rows.astype(converted.model.input_type)
+        typed = np.where(np.abs(rows) <= zero, 0, rows).astype(converted.model.input_type)
         return treelite.gtil.predict(converted.model, typed, nthread=1, pred_margin=True)
 
     note = (
@@ -170,7 +171,11 @@ def _from_xgboost_file(document: Any) -> Reading:
 
 def _xgboost_margins(booster: Any, rounds: int, missing: float, rows: np.ndarray) -> np.ndarray:
     return booster.inplace_predict(
-        rows, (0, rounds), predict_type="margin", missing=missing, validate_features=False
+        rows,
+        iteration_range=(0, rounds),
+        predict_type="margin",
+        missing=missing,
+        validate_features=False,
     )
 
 
@@ -253,7 +258,7 @@ def _from_lightgbm_file(text: str) -> Reading:
     text = "".join(f"{line}\n" for line in lines if not line.startswith("tree_sizes="))
     reading, converted = _lightgbm_trees(text)
     if not find_spec("lightgbm"):
-        return _asking_treelite(reading, converted)
+        return _asking_treelite(reading, converted, LIGHTGBM_ZERO)
     import lightgbm
 
     margins = partial(_lightgbm_margins, lightgbm.Booster(model_str=text))

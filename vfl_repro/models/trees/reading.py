@@ -10,7 +10,7 @@ import pandas as pd
 
 from vfl_repro.errors import UserError
 from vfl_repro.federation.own.findings import spread_out, users_code
-from vfl_repro.models.trees.columns import Column
+from vfl_repro.models.trees.columns import TOO_FINE, Column
 from vfl_repro.models.trees.convert import Converted, floor32
 from vfl_repro.models.trees.ensemble import LEAF, NUMERIC, Ensemble
 from vfl_repro.models.trees.top import TreeTop
@@ -76,10 +76,7 @@ class Reading:
     def _doubt(self, top: TreeTop, rows: np.ndarray) -> str | None:
         for place, column in enumerate(self.columns):
             if len(set(floor32(np.array(column.edges)))) < len(column.edges):
-                return (
-                    f"The column {column.name or place + 1!r} has splits that are closer than "
-                    "float32 can tell apart. Take an offset from it, and train again."
-                )
+                return TOO_FINE.format(column.name or place + 1)
         if count := _differing(top, probes(top, rows)):
             return (
                 f"On {count:,} of {PROBES:,} rows with values at their splits, the trees as they "
@@ -111,7 +108,8 @@ def _without_names() -> warnings.catch_warnings:
 def _differing(top: TreeTop, rows: np.ndarray) -> int:
     with users_code(FAILED.format):
         theirs = top.replay(rows)
-    return int((~(np.abs(theirs - top(rows)) <= top.ensemble.slack).all(1)).sum())
+    is_alike = np.abs(theirs - top.ensemble.scores(rows)) <= top.ensemble.slack
+    return int((~is_alike.all(1)).sum())
 
 
 def probes(top: TreeTop, rows: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Trees in an export, and the one way from whatever a user gives to its reading."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from vfl_repro.data.names import listing
 from vfl_repro.errors import UserError
 from vfl_repro.federation.own.findings import Findings
-from vfl_repro.models.trees.columns import Column, Layout, lined_up
+from vfl_repro.models.trees.columns import Column, Layout, Table, lined_up, match
 from vfl_repro.models.trees.ensemble import ARRAYS, Ensemble
 from vfl_repro.models.trees.libraries import read_file, read_object
 from vfl_repro.models.trees.reading import Reading
@@ -107,7 +107,7 @@ def exported_trees(path: str | Path) -> TreeLayer | None:
 
 def read_trees(given: Any) -> Reading:
     """From a library's object or file, or from an export or its top."""
-    if not isinstance(given, str | PathLike):
+    if not _is_path(given):
         return given.reading() if isinstance(given, TreeLayer) else read_object(given)
     path = Path(given).expanduser()
     layer = exported_trees(path)
@@ -119,3 +119,24 @@ def read_trees(given: Any) -> Reading:
             "model=trees model.weights=DIR, or give load_model(DIR).top with such features."
         )
     return layer.reading()
+
+
+def top_for(given: Any, titles: Sequence[str | None] | None, rows: np.ndarray) -> TreeTop:
+    """A user's trees as the top of these joined `rows`, such as those of a run's evidence.
+
+    `titles` are those of their layout's columns. With None the rows are in the model's own order.
+    """
+    reading = read_trees(exported_trees(given) or given if _is_path(given) else given)
+    if rows.shape[1] != reading.ensemble.width:
+        raise UserError(
+            f"The trees have {reading.ensemble.width:,} columns, and the rows {rows.shape[1]:,}."
+        )
+    order = np.arange(rows.shape[1])
+    if titles and all(titles):
+        table = Table(pd.DataFrame(rows, columns=list(titles)), has_names=True)
+        order = match(reading.columns, {"the rows": table}).order
+    return reading.top(rows, order, holds_columns=titles is not None)
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | PathLike)

@@ -16,6 +16,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import take
 from vfl_repro.federation.own.arrays import Input
 from vfl_repro.federation.own.findings import Findings
+from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
 from vfl_repro.federation.own.subject import OwnSubject, Samples, client_of
 from vfl_repro.federation.own.top import OwnTop
@@ -35,8 +36,12 @@ NO_GRADIENTS = (
 )
 
 
-def own_subject(bottoms: Any, top: Any, **given: Any) -> OwnSubject:
-    """The subject of a Python call. The arguments are those of an `OwnSubject`."""
+def own_subject(bottoms: Any, top: Any, *, join: str = "concat", **given: Any) -> OwnSubject:
+    """The subject of a Python call. The other arguments are those of an `OwnSubject`."""
+    if join != "concat" or top is None:
+        if bottoms is None:
+            raise UserError("Without bottoms, give an ensemble of trees as the top, and no join.")
+        return OwnSubject(bottoms, with_join(top, join), **given)
     is_file = isinstance(top, str | PathLike)
     if isinstance(top, TreeLayer) and top.trees.holds_columns:
         bottoms = None

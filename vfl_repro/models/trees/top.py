@@ -35,7 +35,14 @@ class TreeTop:
     layout: Layout | None = None
 
     def __call__(self, joined: np.ndarray) -> np.ndarray:
-        return self.ensemble.scores(np.asarray(joined, np.float32))
+        """The (rows, classes) scores. Where rounding settles the class, they are the library's."""
+        rows = np.asarray(joined, np.float32)
+        scores = self.ensemble.scores(rows)
+        if self.library is not None:
+            second, best = np.sort(scores)[:, -2:].T
+            if (is_close := best - second <= self.ensemble.slack).any():
+                scores[is_close] = self.library(rows[is_close])
+        return scores
 
     def replay(self, joined: np.ndarray) -> np.ndarray:
         """The (rows, classes) scores of the model as it is deployed."""

@@ -1,0 +1,172 @@
+"""The fix for trees: the splits stay, and the leaves are fitted again against the worst case.
+
+In each tree the corrupted clients pick the worst leaf that they can reach, so the worst margin is
+a sum of minima of leaves, and the loss is convex (Andriushchenko and Hein 2019). Fitting it limits
+how far their splits can move a row's score, to less than the lead that the other splits give it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor, nn
+
+from vfl_repro.errors import UserError
+from vfl_repro.evasion.defenses.hardening import BoxTraining
+from vfl_repro.evasion.exact.room import Reached, Room, reach
+from vfl_repro.evasion.settings import RobustLeavesSettings
+from vfl_repro.federation.batches import arrays_of, embed_all
+from vfl_repro.federation.own.validator import Frozen
+from vfl_repro.models.trees.ensemble import LEAF, Ensemble
+from vfl_repro.models.trees.top import trees_of
+from vfl_repro.support import cache
+from vfl_repro.support.identity import code_identity
+from vfl_repro.support.progress import check_time
+from vfl_repro.support.runtime import full_precision, seeded
+
+DRAWS = 4  # coalitions in each step, each with its own rows
+DRAWN_ROWS = 64
+MOST_REACHED = 2**19  # leaves times rows in one draw, which bounds its memory
+FOREST_GAIN = 4.0  # the slope of a logit at a probability of a half
+MOST_ROWS = 50_000
+
+
+class RobustLeaves(RobustLeavesSettings, BoxTraining):
+    """Fits the leaves of trees again, so that the corrupted clients' splits move the score little.
+
+    Args:
+        clean: The share of the loss that keeps the scores as they were. The rest is the worst
+            case's, in which each class counts alike.
+        steps: Of Adam.
+        learning_rate: At the start, for 100 trees. It falls to 0.
+        reach: The threat to fit for. None is the run's, and "features" is fitted as "any".
+        beta: The bound to fit for. None is the run's.
+        corrupt: The number of clients to withstand. None is the threat's.
+    """
+
+    def threat_in_words(self) -> str:
+        if self.beta is None:
+            return " that may answer their splits as they like"
+        return f" with β={self.beta:g} of each value's range"
+
+    def refitted(self, frozen: Frozen) -> Frozen:
+        """The model with new leaves, which no library has."""
+        trees = trees_of(frozen.top)
+        if trees is None:
+            raise UserError("defense=robust_leaves is for trees. Use certified_training.")
+        if frozen.training is None or frozen.training_labels is None:
+            raise UserError(
+                "This defence trains the model. Pass training_features and training_labels."
+            )
+        count = arrays_of(frozen.training[0])[0].shape[0]
+        chosen = np.random.default_rng(0).permutation(count)[:MOST_ROWS]
+        if trees.holds_columns:
+            parts = [_dense(share[chosen]) for share in frozen.training]
+        else:
+            with seeded(0), full_precision():
+                device = frozen.embeddings[0].device
+                sent = embed_all(frozen.bottoms, frozen.training, chosen, device)
+            parts = [part.cpu().numpy() for part in sent]
+        labels = frozen.training_labels[chosen]
+        key = cache.digest(vars(self), trees.ensemble, parts, labels, code_identity([__name__]))
+        fit = _Fitting(self, trees.ensemble, parts, labels).run
+        leaves = cache.cached_arrays("weights", key, fit)
+        ensemble = replace(trees.ensemble, **leaves, outputs="logits", precision=Ensemble.precision)
+        top = replace(trees, ensemble=ensemble, library=None)
+        return replace(frozen, top=top, outputs="logits", deployed=None)
+
+
+def _dense(share: object) -> np.ndarray:
+    array = share if isinstance(share, np.ndarray) else share.toarray()  # type: ignore[attr-defined]
+    return array.reshape(len(array), -1)
+
+
+class _Fitting:
+    """`parts` are each client's columns of the training rows."""
+
+    def __init__(
+        self, defense: RobustLeaves, ensemble: Ensemble, parts: list[np.ndarray], labels: np.ndarray
+    ) -> None:
+        self.defense = defense
+        self.ensemble = ensemble
+        self.rows = np.hstack(parts)
+        self.owner = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
+        self.labels = labels
+        self.spans = np.fmax.reduce(self.rows) - np.fmin.reduce(self.rows)
+        self.generator = np.random.default_rng(0)
+        gain = 1.0 if ensemble.outputs == "logits" else FOREST_GAIN / 2
+        self.value = nn.Parameter(torch.tensor(gain * ensemble.value))
+        self.base = nn.Parameter(torch.tensor(gain * ensemble.base))
+
+    @torch.enable_grad()
+    def run(self) -> cache.Arrays:
+        defense = self.defense
+        ensemble = self.ensemble
+        scores = ensemble.scores(self.rows)
+        chances = softmax(scores, axis=1) if ensemble.outputs == "logits" else scores
+        # A decision that is wrong anyway is not worth protecting.
+        is_right = scores.argmax(1) == self.labels
+        counts = np.bincount(self.labels, minlength=ensemble.classes)
+        weights = is_right * len(is_right) / (ensemble.classes * counts[self.labels])
+        size = int(np.clip(MOST_REACHED // (ensemble.column == LEAF).sum(), 4, DRAWN_ROWS))
+
+        rate = defense.learning_rate * 100 / len(ensemble.roots)
+        groups = [{"params": [self.value], "lr": rate}, {"params": [self.base]}]
+        optimizer = torch.optim.Adam(groups, lr=defense.learning_rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, defense.steps)
+        for _ in range(defense.steps):
+            check_time()
+            optimizer.zero_grad()
+            for rows in self.generator.integers(len(self.rows), size=(DRAWS, size)):
+                clean = self._clean_loss(rows, chances[rows])
+                worst = self._worst_loss(rows, chances[rows]) * torch.tensor(weights[rows])
+                torch.lerp(worst.mean(), clean, defense.clean).backward()
+            optimizer.step()
+            schedule.step()
+        return {"value": self.value.detach().numpy(), "base": self.base.detach().numpy()}
+
+    def _scores(self, leaves: np.ndarray) -> Tensor:
+        return self.base + nn.functional.embedding_bag(torch.tensor(leaves), self.value, mode="sum")
+
+    def _clean_loss(self, rows: np.ndarray, chances: np.ndarray) -> Tensor:
+        scores = self._scores(self.ensemble.leaves(self.rows[rows]))
+        return nn.functional.cross_entropy(scores, torch.tensor(chances))
+
+    def _worst_loss(self, rows: np.ndarray, chances: np.ndarray) -> Tensor:
+        """For each row against one other class, which is drawn the oftener the likelier it is."""
+        labels = self.labels[rows]
+        everyone = np.arange(len(rows))
+        draws = np.log(chances + 0.01) + self.generator.gumbel(size=chances.shape)
+        draws[everyone, labels] = -np.inf
+        rivals = draws.argmax(1)
+        reached = reach(self.ensemble, self._room(rows))
+        scores = self._scores(_worst(reached, self.value.detach().numpy(), labels, rivals))
+        return nn.functional.softplus(scores[everyone, rivals] - scores[everyone, labels])
+
+    def _room(self, rows: np.ndarray) -> Room:
+        defense = self.defense
+        members = self.generator.permutation(defense.clients)[: defense.corrupt]
+        columns = np.isin(self.owner, members)
+        room = Room.closed(self.rows[rows])
+        if defense.beta is None:
+            room.answered[columns] = True
+        else:
+            step = defense.beta * self.spans[columns]
+            room.low[:, columns] = room.clean[:, columns] - step
+            room.high[:, columns] = room.clean[:, columns] + step
+        return room
+
+
+def _worst(
+    reached: Reached, value: np.ndarray, labels: np.ndarray, rivals: np.ndarray
+) -> np.ndarray:
+    """(rows, trees): of the leaves within reach, the one that favours the rival most."""
+    starts = reached.starts.ravel()
+    groups = np.repeat(np.arange(len(starts)), np.diff(starts, append=len(reached.leaves)))
+    rows = groups // reached.starts.shape[1]
+    leads = value[reached.leaves, labels[rows]] - value[reached.leaves, rivals[rows]]
+    is_worst = leads == np.minimum.reduceat(leads, starts)[groups]
+    worst = np.zeros(len(starts), np.int64)
+    worst[groups[is_worst]] = reached.leaves[is_worst]
+    return worst.reshape(reached.starts.shape)
