@@ -1,4 +1,5 @@
 # @package _global_
+# Which party can do what to a model, what can be proved, and which change helps.
 defaults:
   - /dataset: digits
   - /model: small
@@ -15,11 +16,11 @@ threat:
   beta: 0.1  # under reach=bounded, how much of its range a value may move
   range: value  # each value's own range; sample is the paper's, which depends on units
   queries: 300  # for each black-box attack on a sample
-  repeats: 1
+  repeats: 1  # copies of each query whose replies are averaged
   goal: untargeted  # a flip to any class counts, whatever these two say
-  target: null
+  target: null  # plays no part, as for goal
 betas: [0.01, 0.03, 0.3]  # tried beside threat.beta
-checks: [evasion, labels, features, gradients]
+checks: [evasion, labels, features, gradients, backdoor]  # those left out are reported as not tested
 fixes: true  # try the defences that fit each finding
 require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}
 minutes: null  # a time budget; run the same command again to go on

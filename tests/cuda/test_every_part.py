@@ -20,6 +20,7 @@ SHORT = {
     # Its other checks run the studies of features and gradients, at a length that it sets itself.
     "audit": "checks=[evasion,labels] threat.trusted=[1,2] pool=10 threat.queries=4 betas=[]"
     " fixes=false",
+    "backdoor": "model.epochs=2 rate=0.05 steps=2",
     "evasion": "rounds=2 pool=4 threat.corrupt=1 threat.queries=22",
     "inference": "label_attack=[norm]",
 }

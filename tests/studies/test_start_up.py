@@ -25,6 +25,7 @@ WRONG = [[{"wrong": 1}]]  # no key takes this
 # What each study runs with, so that a mistake which it overlooks costs little.
 STUDIES = {
     "audit": [],
+    "backdoor": [],
     "evasion": [],
     "inference": [],
     "leakage": [],
@@ -36,6 +37,7 @@ STUDIES = {
 # The study in which each group's options are tried. A defence's follows from its package.
 GROUPS = {
     "attack": "evasion",
+    "backdoor_attack": "backdoor",
     "bandit": "simulation",
     "dataset": "evasion",
     "defense": None,

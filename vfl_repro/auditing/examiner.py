@@ -41,7 +41,7 @@ def auditable(defense: object) -> TrainingDefense | None:
         f"An audit cannot take the defence {type(defense).__name__}. It takes those that change "
         "the trained model and add no noise to its answers, such as certified_training, "
         "bounded_vote, no_gradients, narrow or clipped_noise. Measure this one in its own "
-        "study: evasion, inference or leakage."
+        "study: evasion, inference, leakage or backdoor."
     )
 
 
@@ -107,18 +107,23 @@ class Examiner:
         seed: int,
     ) -> None:
         self.check = check
+        self.parties = list(parties if check.by_party else parties[:1])
         self.steps = steps
         defense = defense or TrainingDefense()
+        key = steps.key(self._identity(subject, defense, seed))
+        self.examination = Examination(subject, defense, self.parties, seed, key)
+
+    def _identity(self, subject: Subject, defense: TrainingDefense, seed: int) -> str | None:
+        # No small part of a user's check can be done again.
+        if subject.has_trees or holds_users_code(self.check.measure):
+            return None
         # A model that comes with weights is examined by its architecture alone.
         model = subject.fresh()
         examined = [model, subject.data, subject.device.type]
-        key = identify(check.name, check.measure, examined, defense, seed)
-        if holds_users_code(check.measure):
-            key = None  # no small part of a user's check can be done again
-        elif holds_users_code(model, defense):
-            key = checked(key, partial(model.probe, subject.data, subject.device, [defense]))
-        key = steps.key(key)
-        self.examination = Examination(subject, defense, list(parties), seed, key)
+        key = identify(self.check.name, self.check.measure, examined, defense, seed)
+        if holds_users_code(model, defense):
+            return checked(key, partial(model.probe, subject.data, subject.device, [defense]))
+        return key
 
     def finding(self, party: int) -> Finding:
         key = self.steps.key(self.examination.key, party)

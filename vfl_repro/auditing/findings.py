@@ -34,7 +34,6 @@ COLUMNS = {
     "fixes": "id fix gain cost chosen note",
 }
 UNPROTECTED = 0.1  # a class of which less stays right under attack
-LEFT_OUT = "The setting checks leaves it out."
 BALANCED = ("balanced_accuracy", "balanced_robust_accuracy", "balanced_certified_accuracy")
 
 
@@ -78,7 +77,8 @@ def _doubts_on_classes(audit: Audit) -> list[Doubt]:
 def _details(audit: Audit) -> Row:
     scope = audit.scope
     labels = audit.target.labels
-    own_checks = [check for check in audit.party_checks if check.name not in built_in_checks()]
+    ours = built_in_checks()
+    own_checks = [check for check in audit.party_checks if check != ours.get(check.name)]
     own_metrics = [metric for check in own_checks for metric in check.metrics]
     return {
         "client_names": scope.names,
@@ -100,8 +100,8 @@ def _id(threat: Threat) -> str:
 
 def _gap(audit: Audit, part: str, check: str) -> str | None:
     """Why a part is not complete."""
-    if check not in audit.study.chosen:
-        return LEFT_OUT
+    if reason := audit.left_out(check):
+        return reason
     return None if part in audit.finished else audit.failures.get(part, OUT_OF_TIME)
 
 
@@ -118,7 +118,7 @@ class _Tables:
         audit = self.audit
         findings = [self._evasion_finding(threat) for threat in audit.main_threats]
         if not audit.checks_evasion:
-            findings.append(_untested(EVASION, LEFT_OUT))
+            findings.append(_untested(EVASION, audit.left_out(EVASION.name)))
         self.rows["exposure"] += map(self._evasion_cell, dict.fromkeys(audit.all_threats))
         findings += map(self._party_finding, audit.party_checks)
         findings.sort(key=lambda row: (STATUSES.index(row["status"]), -row.get("severity", 0)))
@@ -216,14 +216,14 @@ class _Tables:
         row = _untested(check, gap)
         cells = {found.party: _party_cell(found) for found in audit.findings.get(check.name, [])}
         untrusted = [audit.scope.names[party] for party in audit.scope.untrusted]
-        for name in untrusted:
+        for name in untrusted if check.by_party else ():
             place = {"who": name, "size": 0, "threat": check.name}
             self.rows["exposure"].append(row | cells.get(name, {}) | place)
 
         worst = audit.worst_finding(check.name)
         if worst and (worst.status == "broken" or not gap):
             row |= cells[worst.party]
-            row["party"] = worst.party
+            row["party"] = worst.party if check.by_party else ""
             row["severity"] = worst.severity
             if gap:
                 row["note"] = f"{row['note']} Not every party was measured. {gap}".strip()
@@ -391,4 +391,5 @@ class _Metrics:
                 self.gaps[metric.name] = "It differs between parties. Declare which is `worse`."
         for finding in findings:
             for doubt in finding.doubts:
-                self.doubts.append(replace(doubt, text=f"For {finding.party}: {doubt.text}"))
+                whose = f"For {finding.party}: " if check.by_party else ""
+                self.doubts.append(replace(doubt, text=whose + doubt.text))

@@ -122,7 +122,8 @@ class Fixer:
             return Measured(skill, lambda: _sampled(surveys[threat], 1).balanced(*STANDING))
 
         # Of equal fixes the first is chosen, and a clip needs no training.
-        fixes = sorted(EVASION.fixes, key=lambda fix: fix is not CLIP)
+        check = (EVASION.on_trees or EVASION) if self.subject.has_trees else EVASION
+        fixes = sorted(check.fixes, key=lambda fix: fix is not CLIP)
         if threat.reach != "any" or is_clipped(found.target.victim, threat):
             fixes = [fix for fix in fixes if fix is not CLIP]
         remedy = self._choose(fixes, measure)
@@ -145,10 +146,8 @@ class Fixer:
         if key not in self._models:
             victim = found.target.victim
             if fix:
-                model = self.context.model_for(fix)
-                subject = self.subject if model is None else self.subject.with_model(model)
                 with until(self.steps.deadline):
-                    victim = defended(subject, defense, self.study.seed)[0]
+                    victim = defended(self._under(fix, self.subject), defense, self.study.seed)[0]
             target = Target(victim, self.steps, self.study.seed)
             self._models[key] = _Surveyed(
                 choosing=Surveys(target.for_choosing(validation), self.scope, FIRST_LOOK),
@@ -156,20 +155,28 @@ class Fixer:
             )
         return self._models[key]
 
+    def _under(self, fix: Fix | None, subject: Subject) -> Subject:
+        """With the model that the fix's command would build."""
+        model = self.context.model_for(fix) if fix else None
+        return subject if model is None else subject.with_model(model)
+
     def for_finding(self, check: Check, found: Finding) -> Remedy:
         party = self.scope.names.index(found.party)
         choosing = Subject(self.subject.fresh(), swapped(self.subject.data), self.subject.device)
 
         def examined(fix: Fix | None, subject: Subject, parties: Sequence[int]) -> Finding:
             defense = self._defense(fix, self.scope.threat)
+            subject = self._under(fix, subject)
             examiner = Examiner(
                 check, subject, defense, parties, steps=self.steps, seed=self.study.seed
             )
-            return highest([examiner.finding(party) for party in parties])
+            return highest([examiner.finding(party) for party in examiner.parties])
 
         def measure(fix: Fix | None) -> Measured:
             finding = examined(fix, choosing, [party])
-            return Measured(finding.balanced_accuracy or 0.0, lambda: -finding.severity)
+            # A fresh training may not leak as the user's own weights do.
+            harm = found if fix is None and found.of_given_weights else finding
+            return Measured(finding.balanced_accuracy or 0.0, lambda: -harm.severity)
 
         remedy = self._choose(check.fixes, measure)
         if remedy.chosen:

@@ -99,9 +99,8 @@ class Audit:
         path = destination("export", self.study.export, self.context.folder, self.context.in_sweep)
         if path and self.defense and self.defense.protects != "decisions":
             raise UserError(
-                "export takes a defence against evasion, or none. A defence against a leak acts "
-                "while the model trains, so make that change in your own training, and leave "
-                "export out."
+                "export takes a defence against evasion, or none. Make any other change in your "
+                "own training or server, and leave export out."
             )
         return path
 
@@ -120,14 +119,26 @@ class Audit:
         origin = origin_of(self.subject)
         self._deliverables.write(record, self.target.victim, self.scope.threat, Server(), origin)
 
+    def left_out(self, check: str) -> str | None:
+        """Why a check does not run, if it does not."""
+        if check not in self.study.chosen:
+            return "The setting checks leaves it out."
+        if check == "evasion" and self.defense and self.defense.overrides("calibrated"):
+            return (
+                "These attacks are not adapted to a filter, and would overrate it. Those of the "
+                "check backdoor are."
+            )
+        return None
+
     @property
     def checks_evasion(self) -> bool:
-        return "evasion" in self.study.chosen
+        return not self.left_out("evasion")
 
     @property
     def party_checks(self) -> list[Check]:
         """All but evasion, whether they were chosen or not. Each has a finding for each party."""
-        return [check for name, check in self.study.known_checks.items() if name != "evasion"]
+        checks = [check for name, check in self.study.known_checks.items() if name != "evasion"]
+        return [check.on_trees or check for check in checks] if self.subject.has_trees else checks
 
     @property
     def main_threats(self) -> list[Threat]:
@@ -154,7 +165,8 @@ class Audit:
         precision = self.study.precision
         required = {requirement.check for requirement in self.study.requirements}
         chosen = [check for check in self.party_checks if check.name in self.study.chosen]
-        if "evasion" in required:
+        others = [check for check in chosen if check.name not in required]
+        if "evasion" in required and self.checks_evasion:
             yield from self._sample([self.scope.threat], precision)
         yield from (self._examination(check) for check in chosen if check.name in required)
         self._can_judge = True
@@ -162,13 +174,14 @@ class Audit:
             yield from self._sample([self.scope.threat], FIRST_LOOK_ONLY)
             yield "Ranking the parties", partial(self._attempt, "ranking", self._rank)
         yield from self._sample(self.main_threats, FIRST_LOOK_ONLY)
-        yield from (self._examination(check) for check in chosen if check.name not in required)
+        yield from (self._examination(check) for check in others if not check.is_dear)
         yield from self._sample(self.all_threats, FIRST_LOOK_ONLY)
         yield from self._sample(self.main_threats, precision)
         if self.checks_evasion:
             yield "Looking for small edits", partial(self._attempt, "examples", self._find_examples)
-        if self.study.fixes and self.defense is None:
-            yield from self._fixes()
+        yield from self._fixes(self.main_threats, [x for x in chosen if not x.is_dear])
+        yield from (self._examination(check) for check in others if check.is_dear)
+        yield from self._fixes([], [check for check in chosen if check.is_dear])
         yield from self._sample(self.all_threats, 2 * precision)
 
     def _sample(self, threats: list[Threat], precision: float) -> Iterator[Task]:
@@ -229,9 +242,9 @@ class Audit:
 
     def _examine(self, check: Check) -> None:
         bounded = replace(self.scope.threat, reach="bounded")
-        if missing_gradients(self.target.attacker(bounded)):
+        if not self.subject.has_trees and missing_gradients(self.target.attacker(bounded)):
             raise UserError(
-                "The top model passes back no gradients, so it cannot be trained here, and a leak "
+                "The top model passes back no gradients, so it cannot be trained here, and this "
                 "is measured during a training. Audit a torch top that is trained as yours is."
             )
         parties = self.scope.untrusted
@@ -240,22 +253,25 @@ class Audit:
         )
         found = self.findings.setdefault(check.name, [])
         failures = []
-        for party in parties:
+        for party in examiner.parties:
             try:
                 found.append(examiner.finding(party))
             except UserError as error:
-                failures.append(f"{self.scope.names[party]}: {error}")
+                who = f"{self.scope.names[party]}: " if check.by_party else ""
+                failures.append(f"{who}{error}")
         if failures:
             raise UserError(failures[0])
 
-    def _fixes(self) -> Iterator[Task]:
+    def _fixes(self, threats: list[Threat], checks: list[Check]) -> Iterator[Task]:
+        if not self.study.fixes or self.defense is not None:
+            return
         fixer = Fixer(self.study, self.subject, self.context, scope=self.scope, steps=self.steps)
-        for threat in sorted(self.main_threats, key=lambda threat: threat != self.scope.threat):
+        for threat in sorted(threats, key=lambda threat: threat != self.scope.threat):
             if self.surveys[threat].status == "broken":
                 search = partial(fixer.for_evasion, self.surveys[threat])
                 description = f"Trying defences against {self._spoken(threat)}"
                 yield description, partial(self._remedy, threat, search)
-        for check in self.party_checks:
+        for check in checks:
             finding = self.worst_finding(check.name)
             if finding and finding.status == "broken" and check.fixes:
                 search = partial(fixer.for_finding, check, finding)

@@ -11,9 +11,10 @@ from pydantic import Field
 
 from vfl_repro.auditing.gate import ACCURACIES, Requirement, read_requirements
 from vfl_repro.auditing.plan import Scope, read_threat
+from vfl_repro.backdoor.study import BackdoorStudy
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.evasion.study import EVASION
-from vfl_repro.inference.study import FEATURES, LABELS
+from vfl_repro.inference.study import InferenceStudy
 from vfl_repro.leakage.study import GRADIENTS
 from vfl_repro.records.declaration import Check, Context, Study, built_in_checks
 from vfl_repro.records.record import Record
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
     from vfl_repro.data.types import VerticalData
     from vfl_repro.federation.subject import Subject
 
-DEFAULT_CHECKS = (EVASION.name, LABELS.name, FEATURES.name, GRADIENTS.name)
+CHECKS = (EVASION, *InferenceStudy.audit_checks, GRADIENTS, *BackdoorStudy.audit_checks)
+DEFAULT_CHECKS = tuple(check.name for check in CHECKS)
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,7 @@ class AuditStudy(Study):
     """The fields are the config keys of the same names; see docs/audit.md."""
 
     name = "audit"
-    metrics = (
-        *ACCURACIES,
-        *EVASION.metrics,
-        *LABELS.metrics,
-        *FEATURES.metrics,
-        *GRADIENTS.metrics,
-    )
+    metrics = (*ACCURACIES, *(metric for check in CHECKS for metric in check.metrics))
     refuses_other_keys = True  # a misspelt +require would pass every model
 
     threat: Any = None

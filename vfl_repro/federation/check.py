@@ -58,6 +58,8 @@ class Finding:
         doubts: Why some of these may read too safe. Each withholds the metrics that it names.
         accuracy, balanced_accuracy: Of the model that was trained, from which a fix's cost follows.
         notes: Sentences for the page.
+        notable: By how much `low` must exceed the baseline.
+        of_given_weights: Whether it is of the user's own weights, and not of a fresh training.
         party: Its name, which the audit fills in.
     """
 
@@ -72,6 +74,8 @@ class Finding:
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     notes: list[str] = field(default_factory=list)
+    notable: float = NOTABLE
+    of_given_weights: bool = False
     party: str = ""
 
     @property
@@ -91,7 +95,7 @@ class Finding:
 
     @property
     def status(self) -> str:
-        margin = min(NOTABLE, NOTABLE_SHARE * (1 - self.baseline))
+        margin = min(self.notable, NOTABLE_SHARE * (1 - self.baseline))
         if self.low > self.baseline + margin:
             return "broken"
         return "not tested" if self.is_doubted else "not broken"

@@ -14,7 +14,8 @@ from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.federation.defense import Gradients, Received, TrainingDefense
 from vfl_repro.federation.modules import Federation
 from vfl_repro.support.checkpoint import State
-from vfl_repro.support.randomness import torch_stream
+from vfl_repro.support.randomness import stream_seed, torch_stream
+from vfl_repro.support.runtime import seeded
 
 Value = TypeVar("Value", Tensor, Gradients)
 SERVER = None
@@ -273,7 +274,7 @@ class Exchange:
             if account.party != client:
                 continue
             # An actor's draws must not shift those of an honest client's dropout.
-            with torch.random.fork_rng(devices=[value.device] if value.is_cuda else []):
+            with seeded(stream_seed(client, method, batch.round)):
                 changed = getattr(account.actor, method)(
                     self._message(batch, client, value.clone())
                 )

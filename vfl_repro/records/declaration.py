@@ -108,12 +108,16 @@ class Check:
         title: What the attacker does: "Reading the labels".
         who: The attacker.
         assumption: What it takes, after "if it": "keeps the gradients that it is sent".
-        harm: What a broken finding means, after "In training,": "a party can read the labels".
+        harm: What a broken finding means, after `when`: "a party can read the labels".
         aside: When the threat does not apply.
         sentences: By metric, how a finding reads, with {party}, {found} and {baseline}.
         metrics: Those that a gate may name.
         fixes: The defences to try.
         measure: Takes an `Examination` and a party's number from 0, and returns a `Finding`.
+        when: When the harm is done.
+        by_party: False if the attacker is no party. It is then measured once, for the first.
+        is_dear: Whether it trains anew for each party, so that the other checks go first.
+        on_trees: What takes its place, under the same name, for a model of trees.
     """
 
     name: str
@@ -126,6 +130,10 @@ class Check:
     metrics: Sequence[Metric] = ()
     fixes: Sequence[Fix] = ()
     measure: Callable[..., Any] | None = None
+    when: str = "In training"
+    by_party: bool = True
+    is_dear: bool = False
+    on_trees: "Check | None" = None
 
 
 @dataclass
@@ -252,7 +260,8 @@ def built_in_studies() -> dict[str, type[Study]]:
 
 def built_in_checks() -> dict[str, Check]:
     studies = built_in_studies().values()
-    return {check.name: check for study in studies for check in study.audit_checks}
+    checks = [check for study in studies for check in study.audit_checks]
+    return {check.name: check for check in sorted(checks, key=lambda check: check.is_dear)}
 
 
 @dataclass(frozen=True)
@@ -267,7 +276,7 @@ class Declared:
     checks: Sequence[Check] = ()
 
     def stored(self) -> dict[str, Any]:
-        words = ("name", "title", "who", "assumption", "harm", "aside", "sentences")
+        words = ("name", "title", "who", "assumption", "harm", "aside", "sentences", "when")
         return {
             "metrics": [asdict(metric) for metric in self.metrics],
             "curves": [asdict(curve) for curve in self.curves],

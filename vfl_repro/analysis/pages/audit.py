@@ -36,6 +36,8 @@ MEANINGS = {
     "leak_accuracy": "of labels read",
     "leak_r2": "rebuilt",
     "cell_accuracy": "of cells recovered",
+    "leak_tpr": "of members found",
+    "backdoor_success": "sent to the target",
 }
 
 
@@ -117,9 +119,12 @@ def _within(who: str) -> str:
 
 def _leaks(record: Record, rows: list[Row]) -> list[str]:
     declared = Declared.of(record)
-    harms = [declared.check(row["check"]).harm for row in rows if row["status"] == "broken"]
-    found = list(filter(None, harms))
-    return [f"In training, {listed(found)}."] if found else []
+    harms: dict[str, list[str]] = {}
+    for row in rows:
+        check = declared.check(row["check"])
+        if row["status"] == "broken" and check.harm:
+            harms.setdefault(check.when, []).append(check.harm)
+    return [f"{when}, {listed(found)}." for when, found in harms.items()]
 
 
 def _proof(record: Record, rows: list[Row]) -> str:
@@ -133,7 +138,7 @@ def _proof(record: Record, rows: list[Row]) -> str:
     text = f"{percent(certified)} of all decisions are right and proved safe from {against}."
     if threat["reach"] == "any" and threat["clip"]:
         text += " That holds only if the server clips each value to its range in training."
-    return text
+    return f"{text} The proof is about the given weights, not a training in which a party cheats."
 
 
 def _advice(record: Record, rows: list[Row]) -> str:
@@ -171,7 +176,10 @@ def _untested(record: Record, rows: list[Row]) -> str:
     )
     checks = list(dict.fromkeys(titles))
     here = f"{listed(checks).capitalize()}: the findings say why. " if checks else ""
-    return f"{here}Backdoors and poisoned training data are outside this audit."
+    outside = "a server that hijacks the training, and poisoned labels, are outside this audit."
+    if all(row["check"] != "backdoor" for row in rows):  # a record from before that check
+        return f"{here}Backdoors, {outside}"
+    return here + outside.capitalize()
 
 
 def spoken(record: Record) -> list[str]:

@@ -134,9 +134,10 @@ def helps(row: Row) -> bool:
 def caveat(row: Row) -> str:
     """What the chosen change leaves open."""
     if not known(row["fix_value"]):
-        return " The leak is then in doubt, so no figure is promised."
+        return " The result is then in doubt, so no figure is promised."
     if row["check"] != "evasion":
-        return " It still leaks." if row["fix_low"] > row["fix_baseline"] + STILL_LEAKS else ""
+        remains = row["fix_low"] > row["fix_baseline"] + STILL_LEAKS
+        return " The attack still works." if remains else ""
     return f" Classes left exposed: {row['unprotected']}." if known(row["unprotected"]) else ""
 
 
@@ -159,8 +160,8 @@ def _figure_after(row: Row) -> str:
             f"Then {after} of all decisions stay right under these attacks, against {now} now, "
             f"and {proved} are proved safe."
         )
-    baseline = figure(metric, row["fix_baseline"])
-    return f"Then the highest leak is {after}, against {now} now and a baseline of {baseline}."
+    baseline = f" and a baseline of {figure(metric, row['fix_baseline'])}"
+    return f"Then it is {after} at worst, against {now} now{baseline * bool(row['fix_baseline'])}."
 
 
 def change(size: float) -> str:
