@@ -174,6 +174,8 @@ class Fixer:
 
         def measure(fix: Fix | None) -> Measured:
             finding = examined(fix, choosing, [party])
+            if finding.balanced_accuracy is None and finding.is_doubted:
+                raise UserError(finding.doubts[0].text)
             # A fresh training may not leak as the user's own weights do.
             harm = found if fix is None and found.of_given_weights else finding
             return Measured(finding.balanced_accuracy or 0.0, lambda: -harm.severity)

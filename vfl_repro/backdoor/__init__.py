@@ -9,5 +9,6 @@ __all__, __getattr__ = lazy_exports(
         "swap": ["Swap"],
         "filters": ["OutlierFilter", "Vflip"],
         "monitor": ["Monitor"],
+        "votes": ["SeparateVote", "Unanimity"],
     },
 )

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from vfl_repro.backdoor.votes_settings import SeparateVoteSettings as SeparateVoteSettings
+from vfl_repro.backdoor.votes_settings import UnanimitySettings as UnanimitySettings
 from vfl_repro.support.settings import Count, NonNegative, Positive, Seed, Settings
 
 Place = Literal["embedding", "features"]

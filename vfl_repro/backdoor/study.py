@@ -11,7 +11,7 @@ from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.inference.study import find_party
 from vfl_repro.records.declaration import Check, Context, Curve, Fix, Metric, Probes, Study
 from vfl_repro.records.record import Record
-from vfl_repro.support.files import destination
+from vfl_repro.support.files import destination, sha256
 from vfl_repro.support.settings import Count, Name, Proportion, Seed
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ METRICS = (
     Metric("certified_not_wrong", "  proved never to get another class", worse="lower"),
     Metric("answered", "Share of the rows that are answered", worse="lower"),
     Metric("answered_accuracy", "  accuracy on those", worse="lower"),
-    Metric("silenced", "  share of right answers that an attack takes away", worse="higher"),
+    Metric("silenced", "  right answers that these attacks take away"),
     Metric("suspect", "The monitor's suspect"),
     Metric("altered_rows", "Training rows altered", at_most=None),
     Metric("altered_precision", "  share of those in the target class"),
@@ -79,6 +79,11 @@ BACKDOOR = Check(
             "vflip",
             "vfl_repro.backdoor.Vflip",
             "Replace embeddings that most other parties fail to predict",
+        ),
+        Fix(
+            "separate_vote",
+            "vfl_repro.backdoor.SeparateVote",
+            "Train each party's model apart, and add up their votes",
         ),
     ),
     measure=_measure,
@@ -148,12 +153,19 @@ class BackdoorStudy(Study):
         from vfl_repro.backdoor.poisoning import Twins
         from vfl_repro.backdoor.run import Backdoor, split_defense
         from vfl_repro.backdoor.view import BackdoorAttack
+        from vfl_repro.backdoor.votes import export, require_exportable
 
         attack = context.part("backdoor_attack", self.backdoor_attack, BackdoorAttack)
         defense, guard = split_defense(self.defense, subject)
+        path = destination("export", self.export, context.folder, context.in_sweep)
+        if path:
+            require_exportable(defense)
         twins = Twins(subject, defense, self.seed)
         context.tracker.start()
         record = Backdoor(twins, guard, self._threat(subject.data), self.steps).run(attack)
+        if path:
+            export(subject, twins.honest.defense, twins.honest.federation, path)
+            record.details["outputs"] = {"export": sha256(path)}
         context.log_rounds(record.rounds)
         return record
 
