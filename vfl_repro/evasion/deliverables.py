@@ -93,6 +93,9 @@ class Witnesses:
         for bottom, width in zip(source.bottoms, victim.widths, strict=True):
             about["shapes"].append(bottom.shape if isinstance(bottom, OwnBottom) else [width])
             about["inputs"].append(bottom.names if isinstance(bottom, OwnBottom) else [None])
+        if victim.trees and victim.answers_splits:
+            layout = victim.trees.layout
+            about["titles"] = layout and [column.title for column in layout.columns]
         save_tensors(path, "evidence", tensors, about)
 
 

@@ -1,6 +1,7 @@
 """Sending a run's evidence through a model, with none of the attack's machinery."""
 
 from collections.abc import Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.deliverables import OUTCOMES
+from vfl_repro.evasion.exact.room import Room, reach
 from vfl_repro.evasion.rounds.metrics import client_numbers
 from vfl_repro.federation.own.arrays import read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient
@@ -19,9 +21,12 @@ from vfl_repro.federation.own.findings import Findings
 from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.top import adapt_top, as_deployed, read_outputs
 from vfl_repro.federation.own.validator import Deployed
+from vfl_repro.models.trees.libraries import trees_in
+from vfl_repro.models.trees.stored import TreeLayer, top_for
 from vfl_repro.support.runtime import full_precision, seeded
 from vfl_repro.support.tensor_files import load_tensors
 
+TIE = 1e-13  # a forest's equal votes differ by no more once they are divided and added
 CPU = torch.device("cpu")
 FEWEST_ROWS = 127  # a model's form is found by trying it, which a few rows would mislead
 
@@ -29,7 +34,7 @@ FEWEST_ROWS = 127  # a model's form is found by trying it, which a few rows woul
 @torch.no_grad()
 def replay(
     evidence: str | Path,
-    bottoms: Sequence[nn.Module],
+    bottoms: Sequence[nn.Module] | None,
     top: Any,
     *,
     outputs: str | None = None,
@@ -38,12 +43,13 @@ def replay(
     """What a model predicts for the inputs in a run's `evidence`, a folder or its file.
 
     The model is given as to `audit`. Edited features go through `bottoms`, and embeddings straight
-    to `top`.
+    to `top`. Trees get each edited row through their own library. Answers to their splits are
+    checked against the honest clients' columns, and their leaves are added up.
 
     Args:
         evidence: The folder that a run's `evidence` named, or the file in it.
-        bottoms: A module for each client, in a list or a dict.
-        top: A module, a function, or a scikit-learn model with `predict_proba`.
+        bottoms: A module for each client, in a list or a dict. None for trees on their columns.
+        top: A module, a function, a scikit-learn model with `predict_proba`, or trees.
         outputs: "logits" (the default for a module) or "probabilities" (for a function).
         join: As for `audit`.
 
@@ -53,16 +59,20 @@ def replay(
     """
     top = with_join(top, join)
     tensors, about = load_tensors(evidence, "evidence")
-    nets = list(bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms)
+    given = bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms
+    nets = [] if given is None else list(given)
     shapes = [tuple(shape) for shape in about["shapes"]]
-    if len(nets) != len(shapes):
+    on_columns = "titles" in about
+    if len(nets) != len(shapes) and not on_columns:
         raise UserError(f"The evidence is for {len(shapes)} clients, but got {len(nets)} bottoms.")
     broken = tensors["outcome"] == OUTCOMES.index("broken")
     table = pd.DataFrame({name: tensors[name][broken].numpy() for name in ("sample", "label")})
     members = [np.flatnonzero(corrupted).tolist() for corrupted in tensors["corrupted"]]
     table["clients"] = [client_numbers(clients) for clients in members]
     classes = np.zeros(0, np.int64)
-    if not table.empty:
+    if on_columns and not table.empty:
+        classes = _through_trees(top, tensors, about)
+    elif not table.empty:
         rows = np.arange(max(len(table), FEWEST_ROWS)) % len(table)
         with seeded(0), full_precision():
             joined = tensors["embeddings"][rows]
@@ -71,6 +81,34 @@ def replay(
             classes = _predict(top, joined, shapes, outputs)
     table["prediction"] = classes[: len(table)]
     return table.assign(flipped=table["prediction"] != table["label"])
+
+
+def _through_trees(model: Any, tensors: dict[str, Tensor], about: Any) -> np.ndarray:
+    """For trees on the clients' own columns."""
+    rows = tensors["embeddings"].numpy()
+    top = top_for(model, about["titles"], rows)
+    if "leaves" not in tensors:
+        return np.asarray(top.replay(rows).argmax(1))
+    ensemble = top.ensemble
+    widths = [width for (width,) in about["shapes"]]
+    classes = []
+    witnesses = (tensors[name].numpy() for name in ("embeddings", "corrupted", "leaves"))
+    for row, corrupted, places in zip(*witnesses, strict=True):
+        room = Room.closed(row[None])
+        room.answered[:] = np.repeat(corrupted, widths)
+        fits = len(places) == len(ensemble.roots)
+        if not fits or not np.isin(ensemble.roots + places, reach(ensemble, room).leaves).all():
+            raise UserError(
+                "The evidence holds answers to the splits of other trees. Replay it on the trees "
+                "that were attacked, or attack these."
+            )
+        leaves = ensemble.roots + places
+        if np.array_equal(leaves, ensemble.leaves(row[None])[0]):
+            classes.append(top.replay(row[None]).argmax())
+        else:
+            scores = ensemble.base + ensemble.value[leaves].sum(0)
+            classes.append(np.argmax(scores >= scores.max() - TIE))
+    return np.array(classes)
 
 
 def _embed(
@@ -91,6 +129,10 @@ def _embed(
 def _predict(
     top: Any, joined: Tensor, shapes: list[tuple[int, ...]], outputs: str | None
 ) -> np.ndarray:
+    is_object = callable(top) or hasattr(top, "predict_proba")
+    if isinstance(top, str | PathLike | TreeLayer) or (not is_object and trees_in(top)):
+        rows = joined.numpy()
+        return np.asarray(top_for(top, None, rows).replay(rows).argmax(1))
     found = Findings()
     top = unwrapped(top) if callable(top) else getattr(top, "predict_proba", top)
     probed = joined[:FEWEST_ROWS]
