@@ -189,10 +189,10 @@ def test_the_best_attacker_does_the_most_harm_and_the_best_defence_the_least():
     assert bold(bandits, metrics) == {
         "ASR ↑": ["E-TS"],
         "Regret ↓": ["E-TS"],
-        "Clean accuracy ↓": [],
+        "Clean accuracy": [],
     }
     defences = [attacked(0.9, 3, defense="none"), attacked(0.5, 8, defense="dropout")]
-    assert bold(defences, metrics) == {"ASR ↓": ["Dropout"], "Regret": [], "Clean accuracy ↑": []}
+    assert bold(defences, metrics) == {"ASR ↓": ["Dropout"], "Regret": [], "Clean accuracy": []}
     assert bold(defences, {"asr": "higher"}) == {"ASR ↑": ["No defence"]}
 
 

@@ -48,14 +48,14 @@ class Layout:
 
     def name(self, group: Group) -> str:
         """What tells it from all the other groups: "E-TS, β=0.1"."""
-        return self._names[group.label] or "All runs"
+        return self._names[group.label] or ("Other runs" if self.keys else "All runs")
 
     def series(self, group: Group) -> str:
         """What tells it from the others in its panel."""
-        return self._series[group.label] or "All runs"
+        return self._series[group.label] or ("Other runs" if self.series_keys else "All runs")
 
     def panel(self, group: Group) -> str:
-        return self._panels[group.label]
+        return self._panels[group.label] or ("Other runs" if self.panel_keys else "")
 
     def key(self, key: str) -> str:
         return self.renamed.get(key, names.SYMBOLS.get(key, key))

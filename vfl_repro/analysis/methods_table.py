@@ -49,7 +49,10 @@ def methods_table(comparison: Comparison, metrics: Mapping[str, Best | None]) ->
             rules.append(len(rows))
             for row in part:
                 rows.append([layout.panel(panel[0]) if row is means[0] else "", *row])
-    head = [layout.metric(metric) + ARROWS[way] for metric, way in ways.items()]
+    head = [
+        layout.metric(metric) + (ARROWS[way] if _varies(layout.panels, metric) else "")
+        for metric, way in ways.items()
+    ]
     cells = pd.DataFrame(rows, columns=["Setting", "Method", *head], dtype=object)
     if len(layout.panels) == 1:
         cells = cells.iloc[:, 1:]
@@ -71,6 +74,12 @@ def best_way(comparison: Comparison, metric: str) -> Best | None:
     if worse is None:
         return None
     return "lower" if worse == "higher" else "higher"
+
+
+def _varies(panels: Sequence[Sequence[Group]], metric: str) -> bool:
+    """No way is best for what the methods leave alone, as attacks do the clean accuracy."""
+    means = ({show(float(summary(group, metric)[1].mean)) for group in own} for own in panels)
+    return any(len(own) > 1 for own in means)
 
 
 def _column(panel: Sequence[Group], metric: str, way: Best | None) -> list[str]:
