@@ -27,6 +27,8 @@ def sections(record: Record) -> list[Section]:
     arms = record.tables["arms"]
     names = {arm: _numbers(text) for arm, text in zip(arms["arm"], arms["clients"], strict=True)}
     found = [_exposure(record)]
+    if "exact" in record.tables:
+        found.insert(0, _exact(record))
     if "bracket" in record.tables:
         found.append(_bracket(record))
     if "classes" in record.tables:
@@ -43,6 +45,17 @@ def sections(record: Record) -> list[Section]:
 
 def _numbers(clients: object) -> str:
     return ", ".join(str(clients).split())
+
+
+def _exact(record: Record) -> Section:
+    table = record.tables["exact"].head(SHOWN_ARMS)
+    shown = table[["broken", "undecided", "proved"]].rename(columns=str.capitalize)
+    shown.insert(0, "Clients", table["clients"].map(_numbers))
+    text = (
+        "The shares of the attacked samples that each set of clients can and cannot bring to its "
+        "goal, solved on the trees. The ASRs below are only what this run's attack found."
+    )
+    return Section("The exact worst case", text, table=shown)
 
 
 def _exposure(record: Record) -> Section:
