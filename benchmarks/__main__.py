@@ -29,6 +29,7 @@ NAMES = (
     "fourier",
     "inference",
     "certificates",
+    "trees",
     "audit",
     "ranking",
     "cuda",

@@ -224,6 +224,13 @@ def test_audit(tiny, tmp_path):
     assert (tmp_path / "audit_digits" / "report.html").exists()
 
 
+def test_trees(tiny):
+    sizes = {"TREES": 2, "TRAINING_ROWS": 200, "TEST_ROWS": 12, "QUERIES": 4}
+    for row in tiny("trees", COALITIONS=[["bills", "payments"]], **sizes).run():
+        assert row["replayed"] == row["flipped"] >= row["flipped_by_square"]
+        assert row["undecided"] == row["proofs_broken"] == 0
+
+
 def test_ranking(tiny, monkeypatch):
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
     (row,) = tiny("ranking", SEEDS=[0], ROWS=600, WEIGHTS={"planted": 5.0}).run()

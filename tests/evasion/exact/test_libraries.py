@@ -9,6 +9,7 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 
 from vfl_repro import Threat, UserError, audit, audit_federation, replay
+from vfl_repro.analysis.report import run_report
 from vfl_repro.support.tensor_files import load_tensors
 
 PARTIES = {"bank": ["debt", "income"], "shop": ["town", "visits"]}
@@ -83,6 +84,7 @@ def test_answers_are_replayed_only_on_the_trees_that_they_fit(tmp_path):
     broken = (record.tables["samples"]["outcome"] == "broken").sum()
     assert load_tensors(tmp_path, "evidence")[0]["leaves"].shape == (broken, 18)
     assert replay(tmp_path, None, fitted("xgboost"))["flipped"].sum() == broken > 0
+    assert "The exact worst case" in run_report(record)
     with pytest.raises(UserError, match="other trees"):
         replay(tmp_path, None, fitted("lightgbm"))
 
