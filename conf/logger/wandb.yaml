@@ -4,3 +4,5 @@ mode: offline  # offline sends nothing; online needs `wandb login`
 project: vfl-repro  # the wandb project
 entity: null  # your wandb user or team
 private_rows: false  # true also logs rows, cells and recovered images of your own data
+tags: []  # for each run: [baseline,draft]
+group: null  # wandb's group; null is the run's setting, which its seeds share

@@ -1,3 +1,4 @@
 # @package _global_
-# As the papers' authors ran them. Each by_protocol in conf/ then gives its second value.
+# As the papers' authors ran them.
+# Each by_protocol in conf/ then gives its second value.
 protocol: authors

@@ -3,14 +3,17 @@ import os
 import shutil
 import subprocess
 import sys
-from unittest.mock import Mock
+from unittest.mock import Mock, call
 
 import pytest
 import wandb
+from wandb.proto import wandb_internal_pb2
 
-from vfl_repro import UserError
+from tests.commands import command
+from vfl_repro import UserError, read_record
 from vfl_repro.records.declaration import Dashboard, built_in_studies
-from vfl_repro.records.tracking import run_name
+from vfl_repro.records.tracking import Tracker, WandbTracker, run_name, setting_name
+from vfl_repro.studies.runner import run_job
 
 RUNS = {
     "evasion": ["rounds=6", "pool=16", "threat.queries=43", "measure_arms=true"],
@@ -28,6 +31,19 @@ def leet(*arguments):
     command = [sys.executable, "-m", "wandb", "leet", *map(str, arguments)]
     quiet = os.environ | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     return json.loads(subprocess.run(command, capture_output=True, check=True, env=quiet).stdout)
+
+
+def run_record(folder):
+    """How an offline run describes itself, which `wandb leet` shows only in part."""
+    (log,) = folder.glob("*.wandb")
+    content = log.read_bytes()
+    start = 7  # the file's header. Each record's holds a checksum, its length and its type
+    while True:
+        length = int.from_bytes(content[start + 4 : start + 6], "little")
+        record = wandb_internal_pb2.Record.FromString(content[start + 7 : start + 7 + length])
+        if record.HasField("run"):
+            return record.run
+        start += 7 + length
 
 
 @pytest.mark.parametrize("study", RUNS)
@@ -48,6 +64,86 @@ def test_an_offline_run_agrees_with_the_record_and_feeds_its_dashboard(study, ru
     rows = leet("history", "--keys", column, offline)["rows"]
     assert [row["round"] for row in rows] == record.rounds["round"].tolist()
     assert [row[column] for row in rows] == pytest.approx(record.rounds[column].tolist())
+
+
+def test_an_offline_sweep_groups_as_its_dashboard_expects(run, tmp_path):
+    sweep = ["-m", "study=simulation", "rounds=6", "plots=false", "hydra.sweep.dir=first"]
+    command(*sweep, "bandit=ets,ts", "seed=0,1", "logger.tags=[draft,2]", cwd=tmp_path)
+    # A later seed, in a sweep that varies nothing, and with a group of the user's.
+    command(*sweep, "seed=2", "bandit=ts", "logger.group=mine", cwd=tmp_path)
+    run("study=dashboard", "save=false", folder=tmp_path)
+    spec = json.loads((tmp_path / "simulation.json").read_text())["spec"]["section"]
+    (grouping,) = spec["runSets"][0]["grouping"]
+    assert grouping["section"] == "config"
+    key = grouping["name"].removesuffix(".value")
+    for section in spec["panelBankConfig"]["sections"]:
+        for panel in section["panels"]:
+            assert (panel["config"]["groupAgg"], panel["config"]["groupArea"]) == ("mean", "stderr")
+
+    groups = {}
+    for folder in sorted(tmp_path.glob("first/*/wandb/offline-run-*")):
+        about = run_record(folder)
+        config = {item.key: json.loads(item.value_json) for item in about.config.update}
+        groups.setdefault(config[key], []).append((config["bandit"], config["seed"]))
+        is_later = config["seed"] == 2
+        assert about.run_group == ("mine" if is_later else config[key])
+        assert list(about.tags) == ([] if is_later else ["draft", "2"])
+        assert (config["study"], config["sweep"], config["bandit/scale"]) == (
+            "simulation",
+            "first",
+            1,
+        )
+    assert list(groups.values()) == [[("ets", 0), ("ets", 1)], [("ts", 0), ("ts", 1), ("ts", 2)]]
+
+
+def test_settings_that_are_spelt_alike_are_not_averaged(composed, tmp_path, monkeypatch):
+    """As when an option's file was edited between two sweeps."""
+    groups = []
+    monkeypatch.setattr(Tracker, "attach", lambda *_, name, group: groups.append(group))
+    for scale in (1.0, 2.0):
+        config, choices = composed(["study=simulation", "rounds=2", "logger=none", "plots=false"])
+        config["bandit"]["scale"] = scale
+        run_job(config, tmp_path, choices, [])
+    assert len(set(groups)) == 2
+    assert (
+        setting_name(["seed=1", "rounds=9", "bandit=ts"], "abcdefg")
+        == "bandit=ts rounds=9 (abcdef)"
+    )
+
+
+def test_a_redone_job_leaves_one_run(tmp_path):
+    sweep = ["--config-dir=.", "-m", "study=simulation", "rounds=6", "bandit=mine", "plots=false"]
+    (tmp_path / "bandit").mkdir()
+    for arm in (0, 9):
+        (tmp_path / "bandit/mine.yaml").write_text(
+            f"_target_: vfl_repro.bandits.FixedArm\narm: {arm}"
+        )
+        command(*sweep, "hydra.sweep.dir=s", cwd=tmp_path)
+    (offline,) = tmp_path.glob("s/*/wandb/offline-run-*")
+    regret = read_record(offline.parents[1]).metrics["regret"]
+    assert leet("summary", offline)["summary"]["result/regret"] == pytest.approx(regret)
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_a_single_run_replaces_only_the_run_of_its_own_command(mode, tmp_path, monkeypatch, capsys):
+    def init(**options):
+        (tmp_path / f"wandb/run-20260101_000000-{options['id']}").mkdir(parents=True)
+        ids.append(options["id"])
+        return Mock(entity="team", project="p")
+
+    ids = []
+    monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr(wandb, "Api", Mock())
+    for name in ("seed=0", "seed=1", "seed=0"):
+        tracker = WandbTracker(mode)
+        tracker.attach(tmp_path, {"sweep": None}, name=name, group=None)
+        tracker.start()
+        tracker.finish(failed=False)
+    assert {path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/*")} == set(ids[1:])
+    # What was sent is deleted by a job that is online. One that is not can only say so.
+    deletion = call().run(f"team/p/{ids[0]}").delete().call_list()
+    assert wandb.Api.mock_calls == (deletion if mode == "online" else [])
+    assert (ids[0] in capsys.readouterr().err) == (mode == "offline")
 
 
 def test_dashboards_are_built_without_an_account(run, tmp_path):

@@ -10,15 +10,28 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from joblib.externals.loky import get_reusable_executor
 from omegaconf import OmegaConf
 from scipy import stats
 
+from tests.commands import command
+from tests.processes import COMMAND
 from vfl_repro import UserError, read_record
+from vfl_repro.analysis.formatting import show
 from vfl_repro.cli import _threads_per_job
-from vfl_repro.studies.sweeps import job_folder
+from vfl_repro.studies.sweeps import job_folder, unfinished_jobs
 
 COMMON = ["-m", "logger=none", "plots=false"]
 SIMULATIONS = [*COMMON, "study=simulation", "bandit=ets,ts"]
+SWEEP = [*SIMULATIONS, "seed=0,1", "arms=10", "rounds=60"]
+# Kills the command in the middle of its second job, which leaves it no time to tidy up.
+KILLED = f"""
+import os, signal
+from vfl_repro.records.declaration import Context
+fates = [lambda: os.kill(os.getpid(), signal.SIGKILL), lambda: None]
+Context.log_rounds = lambda *_: fates.pop()()
+{COMMAND}
+"""
 
 
 def rounds_by_job(folder):
@@ -26,21 +39,70 @@ def rounds_by_job(folder):
     return {job.name: (job / "rounds.csv").read_text() for job in finished}
 
 
-def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(cli, tmp_path):
-    sweep = [*SIMULATIONS, "seed=0,1", "rounds=1000"]
-    cli(*sweep, "hydra.sweep.dir=whole")
-    command = [sys.executable, "-m", "vfl_repro", *sweep, "hydra.sweep.dir=killed"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
-        while not list(tmp_path.glob("killed/*/summary.json")) and process.poll() is None:
-            time.sleep(0.01)
-        process.kill()
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("killed/*/summary.json")}
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """The folder of an unbroken SWEEP, and what it printed."""
+    folder = tmp_path_factory.mktemp("whole")
+    return folder, command(*SWEEP, "hydra.sweep.dir=.", cwd=folder).stdout
 
-    result = cli(*sweep, "hydra.sweep.dir=killed")
-    assert result.stdout.count("Already finished") == len(written) > 0
-    assert all(path.stat().st_mtime_ns == before for path, before in written.items())
-    assert len(rounds_by_job(tmp_path / "whole")) == 4
-    assert rounds_by_job(tmp_path / "killed") == rounds_by_job(tmp_path / "whole")
+
+def test_a_sweep_prints_a_line_for_each_job_and_ends_with_its_comparison(whole):
+    folder, printed = whole
+    lines = printed.splitlines()
+    regrets = {"ets": [], "ts": []}
+    for line, job in zip(lines, sorted(folder.glob("*/summary.json")), strict=False):
+        record = read_record(job.parent)
+        bandit = record.choices["bandit"]
+        regrets[bandit].append(record.metrics["regret"])
+        name = f"[bandit={bandit} seed={record.config['seed']}]"
+        assert line.startswith(f"{name} regret {show(regrets[bandit][-1])}")
+    (header, ets, ts) = (line for line in lines[4:] if "regret" in line or "[" in line)
+    assert "Seeds" in header
+    assert f" {show(sum(regrets['ets']) / 2)} [" in ets
+    assert f" {show(sum(regrets['ts']) / 2)} [" in ts
+
+
+def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(whole, forked, tmp_path):
+    sweep = [*SWEEP, "hydra.sweep.dir=killed"]
+    assert forked(KILLED, *sweep, check=False).returncode == -signal.SIGKILL
+    (written,) = tmp_path.glob("killed/*/summary.json")
+    before = written.stat().st_mtime_ns
+    assert len(unfinished_jobs(tmp_path / "killed")) == 3
+
+    assert command(*sweep, cwd=tmp_path).stdout.count("Already finished") == 1
+    assert written.stat().st_mtime_ns == before
+    assert len(rounds_by_job(whole[0])) == 4
+    assert rounds_by_job(tmp_path / "killed") == rounds_by_job(whole[0])
+
+
+def test_a_key_that_only_some_options_have_makes_no_needless_job(tmp_path):
+    sweep = [*SIMULATIONS, "rounds=30", "bandit.warmup=20,25", "hydra.sweep.dir=."]
+    printed = command(*sweep, cwd=tmp_path).stdout
+    records = [read_record(path.parent) for path in sorted(tmp_path.glob("*/summary.json"))]
+    jobs = [(record.choices["bandit"], record.config["bandit"].get("warmup")) for record in records]
+    assert jobs == [("ets", 20), ("ets", 25), ("ts", None)]
+    assert "bandit=ts has no bandit.warmup" in printed
+    assert printed.count("[bandit=ts]") == 1
+    # It is the job that a plain sweep would run, and a report misses no other.
+    assert (tmp_path / job_folder(["study=simulation", "bandit=ts", "rounds=30"])).is_dir()
+    assert unfinished_jobs(tmp_path) == []
+
+
+def test_a_preset_sweeps_a_key_that_its_options_have_and_the_default_lacks(tmp_path):
+    files = {
+        "bandit/first": "_target_: vfl_repro.bandits.FixedArm\narm: 0",
+        "bandit/second": "_target_: vfl_repro.bandits.FixedArm\narm: 0",
+        "experiment/both": "# @package _global_\n"
+        "hydra: {mode: MULTIRUN, sweeper: {params: {bandit: 'first,second'}}}",
+    }
+    for name, text in files.items():
+        path = tmp_path / "my_conf" / f"{name}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    job = [*COMMON[1:], "study=simulation", "rounds=5", "bandit.arm=3"]
+    command("--config-dir=my_conf", "experiment=both", *job, cwd=tmp_path)
+    records = [read_record(path.parent) for path in tmp_path.rglob("summary.json")]
+    assert [set(record.rounds["arm"]) for record in records] == [{3}, {3}]
 
 
 @pytest.mark.skipif(
@@ -85,24 +147,34 @@ def test_sweeps_stopped_at_random_moments_end_as_an_unbroken_one(job, cli, tmp_p
         assert not list(tmp_path.glob(f"{number}/*/failed.txt"))
 
 
-def test_every_launcher_gives_the_same_results(cli, fresh_cli, tmp_path):
-    """Each worker of a launcher is a new interpreter that imports torch, so each gets one job."""
-    job = [*COMMON, "rounds=10", "pool=48", "threat.queries=64", "model.epochs=3"]
+def test_every_launcher_gives_the_same_results(whole, tmp_path):
+    """Each worker is a new interpreter, so there is one job, and it needs no torch."""
+    job = [*COMMON, "study=simulation", "bandit=ts", "seed=1", "arms=10", "rounds=60"]
+    joblib = "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"  # with 1, it starts no worker
+    command(*job, *joblib, "hydra.sweep.dir=joblib", cwd=tmp_path)
+    get_reusable_executor(reuse=True).shutdown()
+    submitit = "hydra/launcher=submitit_local", f"hydra.sweep.dir='{tmp_path / 'submitit'}'"
+    assert "Seeds" in command(*job, *submitit, cwd=tmp_path).stdout
+    (result,) = rounds_by_job(tmp_path / "joblib").items()
+    assert result in rounds_by_job(tmp_path / "submitit").items()
+    assert result in rounds_by_job(whole[0]).items()
 
-    def launch(command, launcher, seeds, home):
-        folder = tmp_path / f"{launcher}_{seeds}"
-        sweep = [f"seed={seeds}", f"hydra/launcher={launcher}", f"hydra.sweep.dir='{folder}'"]
-        command(*job, *sweep, env=os.environ | {"VFL_REPRO_HOME": str(tmp_path / home)})
-        assert len(list(tmp_path.glob(f"{home}/weights/*.safetensors"))) == 1
-        return rounds_by_job(folder)
 
-    expected = launch(cli, "basic", "0,1", home="alone")
-    assert len(set(expected.values())) == 2
-    # At the same time and with one empty cache, so that they race for the weights.
+def test_jobs_that_race_for_the_weights_end_as_jobs_in_a_row(cli, tmp_path, empty_home):
+    job = [*COMMON, "rounds=4", "pool=32", "threat.queries=43", "model.epochs=3"]
+
+    def launch(seed):
+        shared = os.environ | {"VFL_REPRO_HOME": str(tmp_path / "shared")}
+        cli(*job, f"seed={seed}", f"hydra.sweep.dir=raced/{seed}", env=shared)
+
     with ThreadPoolExecutor() as pool:
-        joblib = pool.submit(launch, fresh_cli, "joblib", "0", home="shared")
-        submitit = pool.submit(launch, cli, "submitit_local", "1", home="shared")
-    assert joblib.result() | submitit.result() == expected
+        list(pool.map(launch, [0, 1]))
+    command(*job, "seed=0,1", "hydra.sweep.dir=alone", cwd=tmp_path)
+    expected = rounds_by_job(tmp_path / "alone")
+    assert len(set(expected.values())) == 2
+    assert rounds_by_job(tmp_path / "raced") == expected
+    assert len(list(tmp_path.glob("shared/weights/*.safetensors"))) == 1
+    assert len(list(empty_home.glob("weights/*.safetensors"))) == 1
 
 
 def test_parallel_jobs_share_the_cores(monkeypatch):
@@ -115,8 +187,10 @@ def test_parallel_jobs_share_the_cores(monkeypatch):
     assert threads() is None
 
 
-def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(cli, run, tmp_path):
-    result = cli(*SIMULATIONS, "rounds=50", "seed=-1,0,1", "hydra.sweep.dir=s", check=False)
+def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(run, tmp_path):
+    sweep = [*SIMULATIONS, "rounds=50", "seed=-1,0,1", "hydra.sweep.dir=s"]
+    result = command(*sweep, cwd=tmp_path, check=False)
+    assert "Seeds" in result.stdout  # the other jobs are still compared
     assert result.returncode == 1
     assert "bandit=ets rounds=50 seed=-1]: seed=-1 is not valid" in result.stderr
     assert "Traceback" not in result.stderr
@@ -135,7 +209,7 @@ def test_a_failed_job_is_named_stops_no_other_and_shows_in_the_report(cli, run, 
     folders = tmp_path.glob("s/bandit=ets*seed=[01]*")
     regrets = [read_record(folder).metrics["regret"] for folder in folders]
     low, high = stats.ttest_1samp(regrets, 0).confidence_interval()
-    assert (row.low, row.mean, row.high) == pytest.approx((low, sum(regrets) / 2, high))
+    assert (row.low, row.mean, row.high) == pytest.approx((max(low, 0), sum(regrets) / 2, high))
 
 
 def test_a_report_on_nothing_says_so(run, tmp_path):
@@ -147,8 +221,7 @@ def test_a_report_on_nothing_says_so(run, tmp_path):
 def test_a_jobs_folder_is_one_short_name_whatever_the_overrides(values):
     overrides = [f"key{number}={value}" for number, value in enumerate(values)]
     name = job_folder(overrides)
-    assert (
-        name == job_folder([*reversed(overrides), "logger=none"]) != job_folder([*overrides, "a=1"])
-    )
+    plumbing = ["logger=none", "logger.tags=[a]", "logger.group=b", "objective=regret"]
+    assert name == job_folder([*reversed(overrides), *plumbing]) != job_folder([*overrides, "a=1"])
     assert len(name) < 100
     assert not set(name) & set("/\\ $;'\"")

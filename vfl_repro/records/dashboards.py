@@ -7,17 +7,22 @@ from vfl_repro.records.declaration import Dashboard
 
 
 def workspace(study: str, board: Dashboard, entity: str, project: str) -> Any:
-    """The study's dashboard, showing only that study's runs. Saving it needs an account."""
+    """The study's dashboard, with a mean and a band over the seeds of each of its settings.
+
+    Saving it needs an account.
+    """
     import wandb_workspaces.reports.v2 as panels
     from wandb_workspaces import workspaces
 
+    over_seeds: Any = {"groupby_aggfunc": "mean", "groupby_rangefunc": "stderr"}
     sections: dict[str, list[Any]] = {
         "By round": [
-            panels.LinePlot(title=title, x="round", y=[*keys])
+            panels.LinePlot(title=title, x="round", y=[*keys], **over_seeds)
             for title, keys in board.curves.items()
         ],
         "Results": [
-            panels.BarPlot(title=title, metrics=[*keys]) for title, keys in board.results.items()
+            panels.BarPlot(title=title, metrics=[*keys], **over_seeds)
+            for title, keys in board.results.items()
         ],
         "Images": [
             panels.MediaBrowser(title=title, media_keys=[*keys])
@@ -34,7 +39,9 @@ def workspace(study: str, board: Dashboard, entity: str, project: str) -> Any:
             if content
         ],
         runset_settings=workspaces.RunsetSettings(
-            filters=workspaces.And(workspaces.Config("study") == study)
+            filters=workspaces.And(workspaces.Config("study") == study),
+            # Not by wandb's group, in which logger.group may join unlike settings.
+            groupby=[workspaces.Config("setting")],
         ),
     )
 

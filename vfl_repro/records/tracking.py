@@ -1,20 +1,25 @@
 """One wandb run per job, as a view of its record."""
 
 import os
+import secrets
+import shutil
 import sys
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from vfl_repro.errors import UserError
 from vfl_repro.records.record import Record, plain
-from vfl_repro.support.keys import names_run
+from vfl_repro.support.keys import names_run, names_setting
 from vfl_repro.support.settings import Name, checked
 
 MAX_TABLE_ROWS = 10_000
 MAX_VALUE_LENGTH = 24
+MAX_NAME_LENGTH = 128  # wandb's, for a run and for a group
+MAX_TAG_LENGTH = 64  # wandb's
 TABLES_OF_ROWS = ("cells", "examples", "images", "rows", "samples")
 
 
@@ -22,7 +27,10 @@ class Tracker:
     """Logs nothing. The base of `WandbTracker`, and what `logger=none` builds."""
 
     def attach(self, folder: Path, config: dict[str, Any], name: str, group: str | None) -> None:
-        """Name the job. Nothing starts before its first row, so bad input costs nothing."""
+        """Name the job. Nothing starts before its first row, so bad input costs nothing.
+
+        `config` has dotted keys, and as `sweep` the name of the job's sweep, if it is in one.
+        """
 
     def log(self, row: Mapping[str, Any]) -> None:
         """Log one round. `row["round"]` is the x-axis."""
@@ -46,6 +54,8 @@ class WandbTracker(Tracker):
         mode: "offline" sends nothing, and "online" needs `wandb login`.
         project, entity: Where the run goes.
         private_rows: Whether to log rows, cells and recovered images of a user's own data too.
+        tags: Those of each run.
+        group: Replaces the group that the seeds of one setting share.
     """
 
     def __init__(
@@ -54,20 +64,40 @@ class WandbTracker(Tracker):
         project: str = "vfl-repro",
         entity: str | None = None,
         private_rows: bool = False,
+        tags: Sequence[str] = (),
+        group: str | None = None,
     ) -> None:
         self.private_rows = checked("logger.private_rows", private_rows, bool)
         self.mode = checked("logger.mode", mode, Literal["offline", "online"])
+        self.group = checked("logger.group", group, Name | None)
+        tags = [str(tag) for tag in checked("logger.tags", tags, Sequence[Name])]
+        if not all(0 < len(tag) <= MAX_TAG_LENGTH for tag in tags):
+            raise UserError(f"Each of logger.tags must have 1 to {MAX_TAG_LENGTH} characters.")
         self._options: dict[str, Any] = {
             "project": str(checked("logger.project", project, Name)),
             "entity": checked("logger.entity", entity, Name | None),
+            "tags": tags,
         }
+        self._earlier: list[Path] = []
         self._run: Any = None
         self._broken = False
         self._cleanup = ExitStack()
 
     def attach(self, folder: Path, config: dict[str, Any], name: str, group: str | None) -> None:
-        self._options |= {"dir": folder, "config": config, "name": name[:128], "group": group}
-        self._options["job_type"] = config.get("study")
+        # A job of a sweep has its folder to itself. Any other folder may hold other work's runs,
+        # so an ID starts with a mark of its command.
+        mark = f"{zlib.crc32(name.encode(errors='replace')):08x}"
+        ids = "*" if config.get("sweep") else f"{mark}*"
+        self._earlier = list(folder.glob(f"wandb/*run-*-{ids}"))
+        self._options |= {
+            "dir": folder,
+            "id": mark + secrets.token_hex(5),
+            "name": name[:MAX_NAME_LENGTH],
+            "group": group if self.group is None else str(self.group)[:MAX_NAME_LENGTH],
+            "job_type": config.get("study"),
+            # wandb reads a dot as nesting, and `bandit` cannot both be "ets" and hold keys.
+            "config": {key.replace(".", "/"): value for key, value in config.items()},
+        }
 
     def log(self, row: Mapping[str, Any]) -> None:
         self._with_run(lambda run: run.log(dict(row)))
@@ -127,6 +157,22 @@ class WandbTracker(Tracker):
                 f"wandb did not start: {error} Run `wandb login`, or use logger.mode=offline."
             ) from error
         self._run.define_metric("*", step_metric="round")
+        for folder in self._earlier:
+            self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        """The run that this job left before it was redone."""
+        import wandb
+
+        run_id = folder.name.rpartition("-")[2]
+        was_sent = not folder.name.startswith("offline") or any(folder.glob("*.synced"))
+        shutil.rmtree(folder, ignore_errors=True)
+        if was_sent and self.mode == "online":
+            with suppress(wandb.Error, ValueError):
+                wandb.Api().run(f"{self._run.entity}/{self._run.project}/{run_id}").delete()
+                return
+        if was_sent:
+            print(f"Warning: this job replaces wandb's run {run_id}. Delete it.", file=sys.stderr)
 
     def _log_record(self, run: Any, record: Record) -> None:
         import wandb
@@ -152,6 +198,16 @@ def run_name(overrides: Sequence[str], swept: Collection[str] | None = None) -> 
     varied = {key.lstrip("+~") for key in swept or ()} & given.keys()
     shown = [key for key in given if (key in varied if varied else names_run(key))]
     return " ".join(f"{key}={shortened(given[key])}" for key in shown) or "defaults"
+
+
+def setting_name(overrides: Sequence[str], checksum: str) -> str:
+    """The overrides but for the seeds, then the settings' `checksum`, which tells any two apart.
+
+    It does not depend on what a sweep varies, so seeds that are added later join their group.
+    """
+    named = [item for item in overrides if names_setting(item) and not item.startswith("study=")]
+    ending = f" ({checksum[:6]})"
+    return run_name(sorted(named))[: MAX_NAME_LENGTH - len(ending)] + ending
 
 
 def shortened(value: str) -> str:

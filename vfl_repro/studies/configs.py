@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from string import Template
 from typing import Any, cast
 
 import hydra
@@ -51,20 +50,6 @@ def compose(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     choices = group_choices(config.hydra)
     keys = [str(key) for key in config if key != "hydra"]
     return resolve(OmegaConf.masked_copy(config, keys)), choices
-
-
-def default_help() -> str:
-    """What Hydra prints for a bare `--help`. It takes a second to list the groups itself."""
-    with _initialised():
-        config = hydra.compose("config", return_hydra_config=True)
-    groups = ""
-    for folder in sorted(path for path in CONF.iterdir() if path.is_dir()):
-        if options := sorted(file.stem for file in folder.glob("*.yaml")):
-            groups += f"{folder.name}: {', '.join(options)}\n"
-    keys = [str(key) for key in config if key != "hydra"]
-    settings = OmegaConf.to_yaml(OmegaConf.masked_copy(config, keys))
-    template = Template(config.hydra.help.template)
-    return template.substitute(APP_CONFIG_GROUPS=groups, CONFIG=settings)
 
 
 @contextmanager

@@ -11,6 +11,19 @@ from vfl_repro.errors import UserError, did_you_mean
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # torch raises a RuntimeError for memory, on a CPU and on a GPU.
 NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc")
+UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
+
+
+class JobFailedError(Exception):
+    """A job of a sweep failed and has already said why."""
+
+
+class NoObjectiveError(Exception):
+    """A job of a sweep finished without a value for its objective, and has already said why."""
+
+
+class UnmetError(Exception):
+    """A job of a sweep missed a requirement and has already said which."""
 
 
 def explain(error: BaseException) -> str | None:
@@ -49,6 +62,8 @@ def _explain_file_error(error: OSError) -> str:
 
 def _explain_config_error(error: Exception) -> str:
     text = str(error).strip()
+    if getattr(error, "missing_cfg_file", None) == "hydra/sweeper/optuna":
+        return "Optuna's sweeper is not installed. Run: pip install hydra-optuna-sweeper"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         options = [option for option in error.options if option]
@@ -59,9 +74,6 @@ def _explain_config_error(error: Exception) -> str:
             f"Cannot read the argument {error.override!r}. Write KEY=VALUE, and put a value with "
             "commas, brackets or other symbols in inner quotes: \"KEY='VALUE'\"."
         )
-    if unknown := re.match(r"Could not override '([^']+)'", text):
-        return (
-            f"{unknown[1]} is not a setting of this study. `--cfg job` after your other arguments "
-            f"lists the settings, and +{unknown[1]}=VALUE adds a new one."
-        )
+    if unknown := UNKNOWN_KEY.match(text):  # Hydra would advise +KEY, which nothing may read
+        return f"{unknown[1]} is not a setting of this study. Its --help lists the settings."
     return text.partition("\n\nConfig search path")[0]

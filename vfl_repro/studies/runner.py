@@ -17,15 +17,17 @@ from threadpoolctl import threadpool_limits
 from vfl_repro.errors import UserError
 from vfl_repro.finish import finish, make_view, write_report
 from vfl_repro.records.record import FAILED, REPORT, SUMMARY, Record, package_versions, read_record
-from vfl_repro.records.tracking import Tracker, run_name
+from vfl_repro.records.tracking import Tracker, run_name, setting_name
 from vfl_repro.records.upgrade import upgrade_config
-from vfl_repro.studies.identity import REASONS, changes, identity_of, users_parts
+from vfl_repro.studies.identity import REASONS, UNKNOWN, changes, identity_of, users_parts
 from vfl_repro.studies.job import Job, Loaded, instantiate
 from vfl_repro.studies.messages import explain
+from vfl_repro.studies.objective import check_objective
 from vfl_repro.studies.probes import JobProbes
 from vfl_repro.studies.sweeps import TOOLS
 from vfl_repro.support import cache, reads
 from vfl_repro.support.files import missing_outputs, write_text
+from vfl_repro.support.keys import flatten, names_setting
 from vfl_repro.support.probes import checked
 from vfl_repro.support.settings import Seed, Settings
 
@@ -63,6 +65,7 @@ def run_job(
     config = upgrade_config(config, overrides)
     job = Job(config, folder, choices, loaded={} if loaded is None else loaded, overrides=overrides)
     if config.get("study") in TOOLS:
+        check_objective(config)
         if "require" in config:
             raise UserError(
                 f"study={config['study']} checks no requirement. Use require with study=audit."
@@ -78,13 +81,10 @@ def _run_study(job: Job, sweep: Sweep | None) -> Record:
     config = job.config
     common = _CommonKeys(config["seed"], config["threads"], config.get("plots", True))
     config["seed"] = common.seed
+    check_objective(config)
     tracker: Tracker = instantiate("logger", config["logger"])
-    tracker.attach(
-        job.folder,
-        config | {"study": job.declaration.name},
-        name=run_name(job.overrides, sweep.keys if sweep else None),
-        group=sweep.name if sweep else None,
-    )
+    identity = identity_of(config)
+    _attach(tracker, job, sweep, identity)
     with ExitStack() as stack:
         stack.push(
             lambda failure, *_: make_view("wandb run", lambda: tracker.finish(failure is not None))
@@ -94,7 +94,7 @@ def _run_study(job: Job, sweep: Sweep | None) -> Record:
         context.started = started
         context.plots = common.plots
         context.in_sweep = bool(sweep and sweep.launched_by_hydra)
-        context.identity = identity_of(config)
+        context.identity = identity
         with _watching(job):
             job.check()
             study = job.study()
@@ -118,6 +118,21 @@ def _run_study(job: Job, sweep: Sweep | None) -> Record:
         if found:
             record.details |= {"probes": found, "reads": reads.so_far()}
         return finish(record, study, subject, context)
+
+
+def _attach(tracker: Tracker, job: Job, sweep: Sweep | None, identity: Mapping[str, str]) -> None:
+    """The logged config has the chosen options, and the `setting` that a job's seeds share."""
+    config = flatten(job.config)
+    shared = {key: value for key, value in config.items() if names_setting(key)}
+    versions = {
+        part: UNKNOWN if digest.startswith(UNKNOWN) else digest
+        for part, digest in identity.items()
+        if part not in REASONS  # which leaves the user's code and files
+    }
+    setting = setting_name(job.overrides, cache.digest(sorted(shared.items()), versions))
+    about = {"study": job.declaration.name, "setting": setting, "sweep": sweep and sweep.name}
+    name = run_name(job.overrides, sweep.keys if sweep else None)
+    tracker.attach(job.folder, {**job.choices, **config, **about}, name=name, group=setting)
 
 
 def _watching(job: Job) -> AbstractContextManager[None]:

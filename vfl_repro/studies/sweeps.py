@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +15,27 @@ from vfl_repro.support.keys import names_folder
 
 TOOLS = ("paper", "report", "dashboard")  # the options of `study` that write no record
 READABLE_LENGTH = 80  # of the part of a job's folder name that spells its overrides
+
+# For each choice of a sweep's "options", the "keys" that its jobs go without.
+LeftOut = Sequence[Mapping[str, Sequence[str]]]
+
+
+def key_of(override: str) -> str:
+    """With its + or ~, if it has one."""
+    return override.partition("=")[0]
+
+
+def with_preset(params: Mapping[Any, Any] | None, given: Sequence[str]) -> list[str]:
+    """The `given` overrides, after those of a preset's `hydra.sweeper.params` that they leave."""
+    keys = set(map(key_of, given))
+    preset = [f"{key}={values}" for key, values in (params or {}).items() if key not in keys]
+    return [*preset, *given]
+
+
+def without(job: Sequence[str], left_out: LeftOut) -> tuple[str, ...]:
+    """A job's overrides, less those of the keys that its options lack."""
+    rules = [rule for rule in left_out if set(rule["options"]) <= set(job)]
+    return tuple(item for item in job if not any(key_of(item) in rule["keys"] for rule in rules))
 
 
 def job_folder(overrides: Iterable[str]) -> str:
@@ -60,27 +81,13 @@ def _is_job(marker: Path) -> bool:
     return study not in TOOLS
 
 
-def swept_keys(sweep: Path) -> set[str]:
-    """The keys whose values differ among the jobs of the sweep in this folder."""
-    jobs = _planned_jobs(sweep / "multirun.yaml")
-    return {item.partition("=")[0] for job in jobs for item in job if item not in jobs[0]}
-
-
-def _planned_jobs(path: Path) -> list[list[str]]:
+def _planned_jobs(path: Path) -> list[tuple[str, ...]]:
     """The overrides of each job in a sweep's multirun.yaml. No jobs if it cannot be read."""
     try:
-        return _jobs_in(path.read_text(encoding="utf-8"))
+        hydra = yaml.safe_load(path.read_text(encoding="utf-8"))["hydra"]
+        if "job_folder" not in hydra["sweep"]["subdir"]:  # the user names the folders another way
+            return []
+        jobs = expand(with_preset(hydra["sweeper"]["params"], hydra["overrides"]["task"]))
+        return [without(job, hydra["runtime"].get("left_out", [])) for job in jobs]
     except (OSError, yaml.YAMLError, KeyError, TypeError, HydraException):
         return []
-
-
-@lru_cache(maxsize=1)  # every job of a sweep asks
-def _jobs_in(plan: str) -> list[list[str]]:
-    hydra = yaml.safe_load(plan)["hydra"]
-    if "job_folder" not in hydra["sweep"]["subdir"]:  # the user names the folders another way
-        return []
-    given = hydra["overrides"]["task"]
-    keys = {item.partition("=")[0] for item in given}
-    swept_by_preset = hydra["sweeper"]["params"] or {}
-    preset = [f"{key}={values}" for key, values in swept_by_preset.items() if key not in keys]
-    return expand([*preset, *given])

@@ -1,10 +1,12 @@
 """The config keys that do not say what a job measures, and what each is for instead.
 
-Each function takes a dotted key, such as `logger.mode`, or a whole override, such as `+seed=3`.
+A `key` is a dotted one, such as `logger.mode`, or a whole override, such as `+seed=3`.
 """
 
 import re
+from collections.abc import Mapping
 from enum import Enum, auto
+from typing import Any
 
 
 class Role(Enum):
@@ -21,6 +23,7 @@ ROLES = {
     "config_version": Role.PLUMBING,
     "hydra": Role.PLUMBING,
     "logger": Role.PLUMBING,
+    "objective": Role.PLUMBING,
     "plots": Role.PLUMBING,
     "threads": Role.PLUMBING,
     "evidence": Role.OUTPUT,
@@ -32,6 +35,17 @@ ROLES = {
     "dataset.root": Role.DATA_PLACE,
     "experiment": Role.PRESET,
 }
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
 
 
 def role_of(key: str) -> Role:
@@ -53,6 +67,12 @@ def names_run(key: str) -> bool:
 def identifies_job(key: str) -> bool:
     """Whether a finished job must be run again when it changes."""
     return role_of(key) not in (Role.PLUMBING, Role.OUTPUT)
+
+
+def names_setting(key: str) -> bool:
+    """Whether runs that differ in it are more than replicates of one another on a dashboard."""
+    is_seed = key.partition("=")[0].endswith("seed")
+    return role_of(key) in (Role.SETTING, Role.DATA_PLACE, Role.PRESET) and not is_seed
 
 
 def is_local(key: str) -> bool:

@@ -1,0 +1,112 @@
+"""`objective=METRIC`. This is the only file that runs Optuna."""
+
+import math
+
+import pandas as pd
+import pytest
+import yaml
+
+from tests.commands import command
+from vfl_repro import UserError, read_record
+from vfl_repro.records.doubts import NO_SIGNAL, Doubt, withhold
+from vfl_repro.records.record import Record, write_record
+from vfl_repro.studies.identity import identity_of
+from vfl_repro.studies.objective import objective_of
+
+SIMULATION = ["study=simulation", "arms=20", "rounds=300", "logger=none", "plots=false"]
+SEARCH = ["-m", "hydra/sweeper=optuna", *SIMULATION, "hydra.sweep.dir=search"]
+WARM_UPS = [
+    "bandit.warmup=int(interval(20,300))",
+    "objective=regret",
+    "hydra.sweeper.n_trials=5",
+    "hydra.sweeper.sampler.seed=0",
+]
+
+
+@pytest.fixture
+def search(tmp_path):
+    """Runs it, and returns its result and the best trial."""
+    pytest.importorskip("optuna")
+
+    def search(*arguments, check=True):
+        best = tmp_path / "search/optimization_results.yaml"
+        best.unlink(missing_ok=True)
+        result = command(*SEARCH, *arguments, cwd=tmp_path, check=check)
+        return result, best.exists() and yaml.safe_load(best.read_text())
+
+    return search
+
+
+def test_optuna_finds_a_warm_up_also_among_finished_jobs_and_never_a_withheld_one(search, tmp_path):
+    result, best = search(*WARM_UPS)
+    folders = [path.parent for path in tmp_path.glob("search/*/summary.json")]
+    records = {folder: read_record(folder) for folder in folders}
+    ranked = sorted(folders, key=lambda folder: records[folder].metrics["regret"])
+    first, second = (records[folder] for folder in ranked[:2])
+    assert len(ranked) == 5
+    assert best["best_params"] == {"bandit.warmup": first.config["bandit"]["warmup"]}
+    assert best["best_value"] == first.metrics["regret"] < second.metrics["regret"]
+    assert result.stdout.endswith(f"best_value: {best['best_value']}\n")
+
+    withhold(first, [Doubt(NO_SIGNAL, "It had no signal.", ["regret"])])
+    write_record(ranked[0], first)
+    result, best = search(*WARM_UPS, "hydra.sweeper.max_failure_rate=1")
+    assert result.stdout.count("Already finished") == 5
+    assert "regret withheld" in result.stdout
+    assert "objective=regret is withheld. It had no signal." in result.stderr
+    assert best["best_value"] == second.metrics["regret"]
+
+
+def test_a_search_in_which_every_job_fails_says_why(search):
+    trials = "hydra.sweeper.n_trials=1", "hydra.sweeper.max_failure_rate=1"
+    result, best = search("seed=-1,-2", "objective=regret", *trials, check=False)
+    assert not best
+    assert "the sweep has failed jobs" in result.stderr
+
+
+def test_a_search_without_an_objective_is_refused(search, tmp_path):
+    result, _ = search("seed=0,1", check=False)
+    assert "Add objective=METRIC" in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_misspelt_metric_is_refused_before_any_work(run, tmp_path):
+    result = command("-m", "seed=0,1", "objective=regrte", cwd=tmp_path, check=False)
+    assert "is not a metric of study=evasion. Did you mean 'regret'?" in result.stderr
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(UserError, match="Did you mean 'final_mean'"):
+        run(*SIMULATION, "objective=[regret,finalmean]")
+
+
+def record_with(details=None, **metrics):
+    return Record("audit", metrics, pd.DataFrame(), details=details or {})
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (record_with(asr=None), "not measured"),
+        (record_with(asrs=0.5), "Did you mean 'asrs'"),
+        (record_with(asr=math.nan), "not a number"),
+        (record_with(asr=[1, 7]), "not a number"),
+        (record_with(asr=0.0, out_of_time=True), "time budget ran out"),
+        (record_with({"gaps": {"asr": "Half was measured."}}, asr=0.0), "Half was measured"),
+    ],
+)
+def test_no_value_stands_in_for_one_that_is_missing(record, message):
+    with pytest.raises(UserError, match=message):
+        objective_of(record, {"objective": "asr"})
+
+
+def test_a_job_returns_one_metric_or_several_or_nothing():
+    record = record_with(asr=0.0, queries=7)
+    assert objective_of(record, {"objective": "asr"}) == 0
+    assert objective_of(record, {"objective": ["queries", "asr"]}) == [7, 0]
+    assert objective_of(record, {}) is None
+
+
+def test_the_objective_and_wandb_s_labels_are_no_part_of_a_job(composed):
+    config, _ = composed(["study=simulation"])
+    labelled = config["logger"] | {"tags": ["a"], "group": "b"}
+    older = {key: value for key, value in config.items() if key != "objective"}
+    assert identity_of(config | {"objective": "regret", "logger": labelled}) == identity_of(older)
