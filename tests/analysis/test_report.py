@@ -263,6 +263,7 @@ def test_a_sweep_s_comparison_has_its_objective_and_each_note_once(capsys):
         ("baseline={arms:3}", "picks none. The groups are: arms=1; arms=2"),
         ("baseline={bandit:ts}", "picks all"),
         ("table=[regrets]", "Did you mean 'regret'"),
+        ("table=[final_mean]", "none of these runs has a number. They have: regret"),
         ("table=3", "Give a list of names"),
         ("table={regret:less}", "table.regret"),
         ("panels=[arm]", "Did you mean 'arms'"),

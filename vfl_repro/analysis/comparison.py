@@ -90,8 +90,12 @@ class Comparison:
         self.layout = Layout(self.groups, panels, labels, list(self.baseline))
 
     def checked_metric(self, setting: str, name: object) -> str:
-        if not self.numeric:
-            raise UserError(f"{setting} names {name}, but these runs have no numeric metric.")
+        declared = [metric.name for metric in self.declared.metrics]
+        if name not in self.numeric and (name in declared or not self.numeric):
+            raise UserError(
+                f"{setting} names {name}, for which none of these runs has a number. "
+                f"They have: {', '.join(self.numeric) or 'no metric'}."
+            )
         names: Any = self.numeric
         return checked(setting, name, Literal[names])
 
