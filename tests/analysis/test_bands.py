@@ -107,6 +107,7 @@ def test_a_band_stays_within_what_its_quantity_can_be():
     assert (found["low"][0], found["high"][0]) == (0, 1)
     assert found["difference_low"][0] < 0
     assert in_range([-1, 9], "regret", [0, 5]).tolist() == [0, 9]
+    assert in_range([-1, 9], "final_mean", [0.5]).tolist() == [0, 1]
     assert in_range([-1, 9], "leak_r2", [0.5]).tolist() == [-1, 1]
     assert in_range([-1, 2], "gain_in_asr", [0.5]).tolist() == [-1, 2]
     assert in_range([40, 120], "accuracy", [90]).tolist() == [40, 120]

@@ -18,11 +18,12 @@ from hydra.utils import get_object
 
 from vfl_repro import load_model, read_record, replay
 from vfl_repro.analysis.figures.measures import caveats
-from vfl_repro.analysis.grouping import flatten, group_runs
+from vfl_repro.analysis.grouping import group_runs
 from vfl_repro.analysis.report import run_report
 from vfl_repro.records.upgrade import CONFIG_VERSION, upgrade_config
 from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.runner import reasons_to_redo, run_job
+from vfl_repro.support.keys import flatten
 
 HERE = Path(__file__).parent
 FIRST = HERE / "0.1.0"

@@ -9,7 +9,7 @@ import pandas as pd
 
 from vfl_repro.records.record import Record
 from vfl_repro.records.tracking import shortened
-from vfl_repro.support.keys import divides_runs
+from vfl_repro.support.keys import divides_runs, flatten
 
 DATA = "data"
 # Parts of an identity that divide no group: the first two have keys here, and ours is warned of.
@@ -26,17 +26,6 @@ class Group:
     settings: dict[str, str]
     differing: dict[str, str]
     runs: list[Record]
-
-
-def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones."""
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def seeds_of(record: Record) -> dict[str, Any]:

@@ -8,10 +8,11 @@ import numpy as np
 import scipy  # loads scipy.stats, which takes a second, on first use
 from numpy.typing import ArrayLike
 
-# The range of a quantity, by a word of its name.
+# The range of a quantity, by its name or a word of it.
 RANGES = {
     **dict.fromkeys(("asr", "accuracy", "auc", "share", "success", "tpr", "recall"), (0.0, 1.0)),
     **dict.fromkeys(("regret", "queries", "competitive", "epsilon", "seconds"), (0.0, math.inf)),
+    "final_mean": (0.0, 1.0),
     "r2": (-math.inf, 1.0),
 }
 
@@ -52,7 +53,7 @@ def in_range(ends: ArrayLike, name: str, values: ArrayLike) -> np.ndarray:
 
     Nothing is cut from a gain, or from a quantity whose `values` belie its name.
     """
-    words = name.split("_")
+    words = [name, *name.split("_")]
     seen = np.asarray(values, dtype=float)
     low, high = next((RANGES[word] for word in words if word in RANGES), (-math.inf, math.inf))
     if "gain" in words or (seen < low).any() or (seen > high).any():

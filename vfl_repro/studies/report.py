@@ -9,7 +9,7 @@ from typing import Any
 from vfl_repro.analysis import text_tables
 from vfl_repro.analysis.comparison import Comparison
 from vfl_repro.analysis.console import print_table
-from vfl_repro.analysis.grouping import flatten, setting_text
+from vfl_repro.analysis.grouping import setting_text
 from vfl_repro.analysis.methods_table import Best, methods_table
 from vfl_repro.analysis.pages import Section
 from vfl_repro.analysis.pages.audit import Changes
@@ -22,6 +22,7 @@ from vfl_repro.records.tables import write_table
 from vfl_repro.studies.job import Job
 from vfl_repro.studies.sweeps import unfinished_jobs
 from vfl_repro.support.files import write_text
+from vfl_repro.support.keys import flatten
 from vfl_repro.support.settings import checked
 
 MAX_CAUSE_LENGTH = 300
