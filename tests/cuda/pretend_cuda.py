@@ -135,10 +135,6 @@ class PretendCuda(TorchFunctionMode):
             name = func.__name__
             given = tensors((args, kwargs))
             places = [on_card(tensor) for tensor in given]
-        for kind in types if torch._C._is_torch_function_enabled() else ():
-            if kind.__module__.startswith("vfl_repro"):  # the tracer, whose code is to be watched
-                with self:
-                    return kind.__torch_function__(func, types, args, kwargs)
         kwargs = dict(kwargs or {})
         if name == "__get__":
             return self._attribute(func, args, places[0])

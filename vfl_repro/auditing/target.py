@@ -152,6 +152,7 @@ class Target:
             gaps.append("The model passes back no gradients, so the attacks went without its own.")
         try:
             certifier = Certifier(attacker)
+            gaps += certifier.notes
         except NoBoundError as error:
             gaps.append(f"Nothing can be proved, since there is no bound for {error}.")
         standing = worst_case(attacker, GLANCE if self.choosing else AUDIT, certifier=certifier)

@@ -30,12 +30,16 @@ NO_CLIP = (
     "a server that accepts any value (defense=clip adds a clip, and threat.clip=true states that "
     "yours has one)"
 )
+NO_NAN = (
+    "Your top limits its own inputs, so the certificates hold for any number that is sent, even "
+    "infinity. NaN passes through a clamp, so the server must refuse or replace it."
+)
 
 
 class Certifier:
     """Makes the `proofs` for an attacker's pool, or for trees the exact `answers`.
 
-    Raises `NoBoundError` if it can have none.
+    Raises `NoBoundError` if it can have none. `notes` say what else the proofs rest on.
     """
 
     @torch.no_grad()
@@ -56,6 +60,7 @@ class Certifier:
         self.attacker = attacker
         self.clean = attacker.victim.embeddings[attacker.pool]
         self.votes = False
+        self.notes: list[str] = []
         self._answers: dict[Threat, Answers] = {}
         if attacker.victim.trees is not None:
             return
@@ -109,11 +114,14 @@ class Certifier:
             return Region(clean, widths, clean - radius, clean + radius)
         if threat.reach == "features":
             return Region(clean, widths, *self._edited_ends(threat))
-        if self.votes:
-            return Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
-        if not space.clips:
+        if space.clips and not self.votes:
+            return Region(clean, widths, *space.ranges)
+        region = Region(clean, widths, -ENDLESS.to(clean), ENDLESS.to(clean))
+        first = torch.arange(1, device=clean.device)
+        if not self.prover.limits(region.box(first, self.attacker.arms.untrusted)):
             raise NoBoundError(NO_CLIP)
-        return Region(clean, widths, *space.ranges)
+        self.notes = [] if self.votes else [NO_NAN]
+        return region
 
     def _edited_ends(self, threat: Threat) -> tuple[Tensor, Tensor]:
         """Of the joined embeddings, over all that the clients may make of their features."""
@@ -129,24 +137,29 @@ class Certifier:
         bottom = source.bottoms[client]
         if client not in attacker.arms.untrusted:
             return own, own
-        columns, *others = source.columns(client, threat.share == 1)
-        low = own.new_tensor(columns.low)
-        high = own.new_tensor(columns.high)
-        step = torch.full_like(low, torch.inf if threat.share else 0)
-        if threat.share < 1:
-            step[columns.numbers] = threat.share * (high - low)[columns.numbers]
-        categories = [
-            (own.new_tensor(category.columns).long(), own.new_tensor(category.patterns))
-            for category in (columns.categories if threat.share else ())
-        ]
+        lows: list[Tensor] = []
+        highs = []
+        steps = []
+        categories = []
+        for columns in source.columns(client, threat.share == 1):
+            start = sum(map(len, lows))
+            lows.append(own.new_tensor(columns.low))
+            highs.append(own.new_tensor(columns.high))
+            steps.append(torch.full_like(lows[-1], torch.inf if threat.share else 0))
+            if threat.share < 1:
+                steps[-1][columns.numbers] = threat.share * (highs[-1] - lows[-1])[columns.numbers]
+            for category in columns.categories if threat.share else ():
+                places = start + own.new_tensor(category.columns).long()
+                categories.append((places, own.new_tensor(category.patterns)))
+        low, high, step = map(torch.cat, (lows, highs, steps))
         try:
-            if others or not isinstance(bottom, torch.nn.Module) or source.looks_up(client):
-                raise NoBoundError("a bottom with codes or several inputs")
+            if not isinstance(bottom, torch.nn.Module):
+                raise NoBoundError("a bottom that is not a torch module")
             found = []
             for batch in in_order(len(own)):
-                (features,) = source.inputs(client, attacker.pool[batch])
-                if not features.is_floating_point() or not features.isfinite().all():
-                    raise NoBoundError("features that are not finite floats")
+                features = source.inputs(client, attacker.pool[batch])
+                if not all(given.isfinite().all() for given in features):
+                    raise NoBoundError("features that are not finite")
                 with full_precision():
                     ends = embedding_ends(
                         bottom, features, low=low, high=high, step=step, categories=categories
@@ -156,8 +169,7 @@ class Certifier:
             if self.votes:
                 return own - torch.inf, own + torch.inf
             raise NoBoundError(f"{error} of client {client + 1}") from error
-        lows, highs = zip(*found, strict=True)
-        return torch.cat(lows), torch.cat(highs)
+        return torch.cat([ends.low for ends in found]), torch.cat([ends.high for ends in found])
 
 
 def _inexact_parts(victim: Victim) -> list[str]:

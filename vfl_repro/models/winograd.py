@@ -12,6 +12,9 @@ from torch import Tensor, nn
 
 # Interpolation points that keep float32 rounding lower than the usual 0, ±1, ±2.
 POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)
+SIDES = (2, 4)  # of the maps that it is for
+# A term's roundings besides the sum over channels: in the three transforms, and of their factors.
+EXTRA_TERMS = 16 + 9 + 36 + 4
 
 
 class SmallMapConv(nn.Conv2d):
@@ -25,7 +28,7 @@ class SmallMapConv(nn.Conv2d):
 
     def forward(self, maps: Tensor) -> Tensor:
         batch, channels, height, width = maps.shape
-        if maps.device.type != "cpu" or height != width or width not in (2, 4):
+        if maps.device.type != "cpu" or height != width or width not in SIDES:
             return super().forward(maps)
         spread, filters, gather = (
             torch.as_tensor(matrix, dtype=maps.dtype) for matrix in _transforms(width)
@@ -59,6 +62,13 @@ class SmallMapConv(nn.Conv2d):
         if not torch.is_inference_mode_enabled():
             self._frozen = (state, weights)
         return weights
+
+
+@cache
+def amplification(size: int) -> np.ndarray:
+    """(outputs, inputs, taps): the total factor on an input times a tap, if nothing cancelled."""
+    spread, filters, gather = map(np.abs, _transforms(size))
+    return np.asarray(np.einsum("pk,ki,kt->pit", gather, spread, filters))
 
 
 @cache

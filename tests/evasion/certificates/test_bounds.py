@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.branching import Branching
-from vfl_repro.evasion.certificates.provers import SLACK, checked_chain, prover_for
-from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
+from vfl_repro.evasion.certificates.layers import Ends
+from vfl_repro.evasion.certificates.provers import SLACK, prover_for
+from vfl_repro.evasion.certificates.tracing import NoBoundError, checked_graph
 from vfl_repro.models.hardened import Clip
 from vfl_repro.models.paper import JoinStrips, SigmoidLogits
 from vfl_repro.models.winograd import SmallMapConv
@@ -76,11 +77,11 @@ def made(build, seed, width=WIDTH):
 
 def found_by_each(net, rows, radii):
     classes = net(rows.clone()).argmax(1)
-    chain = checked_chain(net, rows)
+    graph = checked_graph(net, rows, outputs="logits")
     low = rows.double() - radii
     high = rows.double() + radii
-    weights = bounds.leads(classes, chain.layers[-1].size, low)
-    return classes, [method(chain, low, high, weights) for method in METHODS]
+    weights = bounds.leads(classes, graph.sizes[-1], low)
+    return classes, [method(graph, low, high, weights) for method in METHODS]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -163,12 +164,10 @@ def test_no_bound_exceeds_the_exact_minimum(seed, radius):
 
 
 def branched(net, row, radii, weights):
-    chain = checked_chain(net, row)
-    box = (row.double() - radii, row.double() + radii)
+    graph = checked_graph(net, row, outputs="logits")
+    box = Ends(row.double() - radii, row.double() + radii)
     enough = torch.full((1, 1), torch.inf, dtype=torch.float64)
-    return Branching(
-        chain.layers, bounds.tuned_stages(chain, *box, weights.view(1, 1, -1), enough)[1]
-    )
+    return Branching(bounds.tightest(graph, box, weights.view(1, 1, -1), enough)[1])
 
 
 @settings(QUICK, max_examples=5)
@@ -189,7 +188,7 @@ def test_branching_mostly_closes_half_the_gap_that_alpha_crown_leaves():
         low = rows[:1].double() - 1
         high = rows[:1].double() + 1
         exact = exact_minimum(net[::2], weights.numpy(), low[0].numpy(), high[0].numpy())
-        bound = bounds.alpha_crown(checked_chain(net, rows), low, high, weights.view(1, 1, -1))
+        bound = bounds.alpha_crown(checked_graph(net, rows), low, high, weights.view(1, 1, -1))
         closed += branched(net, rows[:1], 1.0, weights).proves(weights, (exact + float(bound)) / 2)
     assert closed >= 3
 
@@ -224,7 +223,7 @@ def test_a_lead_that_float32_loses_is_not_proved():
     weights = bounds.leads(torch.tensor([1]), 2, rows.double())
     for method in METHODS:
         assert (
-            method(trace(net, (1,), rows.double()), rows.double(), rows.double(), weights)[0, 0]
+            method(checked_graph(net, rows * 0), rows.double(), rows.double(), weights)[0, 0]
             < SLACK
         )
 
@@ -245,24 +244,45 @@ def hooked():
     return layer
 
 
+def caught(layer, rows):
+    try:
+        return layer(rows) * rows.max().item()
+    except Exception:
+        return layer(rows)
+
+
+def overwritten(layer, rows):
+    hidden = layer(rows)
+    hidden[:, :2].sin_()
+    return hidden
+
+
 REFUSED = {
-    r"tanh in Tanh \(layer 1\)": lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()),
-    r"layer_norm in LayerNorm \(layer 0.0\)": lambda: nn.Sequential(nn.Sequential(nn.LayerNorm(4))),
-    "sigmoid": lambda: nn.Sequential(nn.Sigmoid(), nn.Linear(4, 4)),
-    "sin": hooked,
-    "add of two branches": lambda: Calls(lambda layer, x: layer(x) + x),
-    "second branch": lambda: Calls(lambda layer, x: torch.cat([layer(x), x], 1)),
+    r"mish in Mish \(layer 0.1\)": lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Mish())),
+    "softmax anywhere but at the end": lambda: nn.Sequential(nn.Softmax(1), nn.Linear(4, 4)),
+    "sin in Linear": hooked,
+    "sin in Calls": lambda: Calls(overwritten),
     "across samples": lambda: Calls(lambda layer, x: layer(x[[1, 0, 2]])),
-    "sum": lambda: Calls(lambda layer, x: layer(x) if x.sum() < 1e6 else -layer(x)),
+    "operation across": lambda: Calls(lambda layer, x: layer(x - x.mean(0))),
+    "an operation across": lambda: Calls(lambda layer, x: x + torch.arange(len(x)).unsqueeze(1)),
+    "depends on a tensor's values": lambda: Calls(lambda layer, x: x if x.sum() < 1e6 else -x),
+    "`item`": lambda: Calls(caught),
+    "gt": lambda: Calls(lambda layer, x: layer(x) * (1 + len(x[x > 100]))),
     "numpy": lambda: Calls(lambda layer, x: layer(torch.from_numpy(x.numpy()))),
+    "tolist": lambda: Calls(lambda layer, x: layer(x) + torch.tensor(x.tolist()).relu()),
     "less than float32": lambda: Calls(lambda layer, x: layer(x.to(torch.half).float())),
-    "div": lambda: Calls(lambda layer, x: 1 / layer(x)),
+    "another type": lambda: Calls(lambda layer, x: x.view(torch.int32).float()),
+    "reciprocal": lambda: Calls(lambda layer, x: 1 / layer(x)),
+    "div by values": lambda: Calls(lambda layer, x: x / layer(x)),
+    "product of two branches": lambda: Calls(lambda layer, x: (x[..., None] @ x[:, None])[:, 0]),
     "dropout": lambda: Calls(lambda layer, x: functional.dropout(layer(x))),
+    "randomness": lambda: Calls(lambda layer, x: layer(x) + 1e-9 * torch.randn(4)),
     "TorchScript": lambda: torch.jit.script(nn.Linear(4, 4)),
 }
 
 
 @pytest.mark.parametrize("reason", REFUSED)
+@torch.no_grad()
 def test_what_has_no_bound_is_named(reason):
     with pytest.raises(NoBoundError, match=reason):
         prover_for(REFUSED[reason]().eval(), torch.ones(3, 4))
@@ -275,5 +295,6 @@ def test_a_convolutional_model_of_the_paper_has_a_bound():
     bottoms, top = _built_in(recipe | {"shapes": [(3, 8, 4)] * 2})
     with torch.no_grad():
         width = 2 * bottoms[0](torch.zeros(2, 3, 8, 4))[0].numel()
-        kinds = {type(x).__name__ for x in checked_chain(top.eval(), torch.rand(2, width)).layers}
-    assert kinds == {"LinearMap", "Scale", "Relu", "MaxPool", "Dense"}
+        graph = checked_graph(top.eval(), torch.rand(2, width))
+    kinds = {type(node.layer).__name__ for node in graph.nodes}
+    assert kinds >= {"Winograd", "Scale", "Relu", "MaxPool", "Dense"}

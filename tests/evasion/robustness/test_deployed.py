@@ -220,7 +220,7 @@ def test_every_defence_trains_bottoms_with_tables_and_several_inputs(kind):
 @pytest.mark.parametrize(("corrupt", "suggested"), [(1, True), (2, False)])
 def test_a_vote_is_suggested_only_where_it_has_a_majority(corrupt, suggested):
     net = copy.deepcopy(trained())
-    net.top.insert(1, nn.Tanh())
+    net.top.insert(1, nn.Mish())
     with pytest.raises(UserError, match="needs a bound") as refusal:
         audited({"corrupt": corrupt}, net, defense=evasion.CertifiedTraining())
     assert ("bounded_vote" in str(refusal.value)) == suggested

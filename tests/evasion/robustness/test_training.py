@@ -49,8 +49,8 @@ def test_what_cannot_be_trained_is_refused(threat, given, message):
 
 def test_certified_training_names_a_layer_with_no_bound():
     net = copy.deepcopy(trained())
-    net.top[1] = nn.GELU()
-    with pytest.raises(UserError, match=r"gelu in GELU \(layer 1\).*adversarial_training"):
+    net.top[1] = nn.Mish()
+    with pytest.raises(UserError, match=r"mish in Mish \(layer 1\).*adversarial_training"):
         audited({}, net, defense=CertifiedTraining(**SHORT))
 
 

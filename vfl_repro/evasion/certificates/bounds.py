@@ -1,21 +1,29 @@
-"""Lower bounds on linear functions of a chain's outputs, over a box of inputs.
+"""Lower bounds on linear functions of a graph's outputs, over a box of inputs.
 
-Intervals (Gowal et al. 2018), CROWN (Zhang et al. 2018) and α-CROWN (Xu et al. 2021). Each takes
-(samples, inputs) ends and (samples, rows, outputs) weights, and returns (samples, rows).
+Intervals, CROWN and α-CROWN (Xu et al. 2021). Each takes (samples, inputs) ends and
+(samples, rows, outputs) weights, and returns (samples, rows). NaN means that there is no bound.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from vfl_repro.evasion.certificates.layers import Affine, Dense, Lines, Scale
-from vfl_repro.evasion.certificates.tracing import Chain
+from vfl_repro.evasion.certificates.curves import Bend
+from vfl_repro.evasion.certificates.graph import Graph
+from vfl_repro.evasion.certificates.layers import ENDLESS, Ends
+from vfl_repro.evasion.certificates.propagation import (
+    CHUNK_WEIGHTS,
+    TILTS,
+    Propagation,
+    Tuning,
+    dot,
+    row_width,
+)
 from vfl_repro.support.progress import check_time
 
-# A hidden layer keeps its intervals if CROWN would hold more weights than this for one sample.
-MAX_WEIGHTS = 2**20
-BATCH_WEIGHTS = 2**19  # keeps a CPU's caches warm
+# For one sample's hidden ends. Where they would need more, α-CROWN tunes only the loosest.
+TUNED_WEIGHTS = 2**23
 # The tuning of α-CROWN's slopes. It gives up where the pace of its last steps would not be enough.
 STEPS = 20
 PACE_STEPS = 4
@@ -23,233 +31,156 @@ FIRST_STEP = 0.5
 STEP_DECAY = 0.85
 MOMENTUM = 0.5
 
-# By the layer that is bounded and the ReLU that is relaxed: (samples, rows, values).
-Slopes = dict[tuple[int, int], Tensor]
 
-
-class Stage(NamedTuple):
-    """A layer's inputs, and either how far its rounding can stray or the lines around it."""
-
-    low: Tensor
-    high: Tensor
-    error: Tensor | None = None
-    lines: Lines | None = None
-
-
-class _Pass:
-    """One pass of a box through the layers, which finds the ends of each one's inputs.
-
-    With `tighten`, hidden layers get CROWN's ends in place of intervals. With `rounding`, the
-    bounds also hold for the chain as float32 computes it. `slopes` are those that α-CROWN tunes.
-    """
-
-    def __init__(
-        self,
-        chain: Chain,
-        low: Tensor,
-        high: Tensor,
-        tighten: bool = False,
-        rounding: bool = True,
-        slopes: Slopes | None = None,
-    ) -> None:
-        if chain.clip is not None:
-            low = low.clamp(*chain.clip)
-            high = high.clamp(*chain.clip)
-        self.layers = chain.layers
-        self.slopes = slopes
-        self.stages: list[Stage] = []
-        mixed = 0
-        widest = low.shape[1]
-        for place, layer in enumerate(self.layers):
-            if isinstance(layer, Affine):
-                centre = (high + low) / 2
-                radius = (high - low) / 2
-                error = layer.error((centre.abs() + radius).detach()) if rounding else None
-                self.stages.append(Stage(low, high, error))
-                centre = layer.apply(centre) + layer.bias
-                radius = layer.spread(radius)
-                if error is not None:
-                    radius = radius + error
-                low = centre - radius
-                high = centre + radius
-                if layer.terms > 0 and not isinstance(layer, Scale):
-                    mixed += 1
-            else:
-                size = low.shape[1]
-                # Intervals are exact after one layer that mixes values.
-                if tighten and mixed > 1 and 2 * size * widest <= MAX_WEIGHTS:
-                    identity = torch.eye(size, dtype=low.dtype, device=low.device)
-                    found = self.backward(torch.cat([identity, -identity]).unsqueeze(0), place)
-                    low = low.maximum(found[:, :size])
-                    high = high.minimum(-found[:, size:])
-                self.stages.append(Stage(low, high, lines=layer.lines(low, high)))
-                low = layer.apply(low)
-                high = layer.apply(high)
-            widest = max(widest, layer.size)
-        self.stages.append(Stage(low, high))
-
-    def by_intervals(self, weights: Tensor) -> Tensor:
-        """The last affine layers are merged with the weights, which is tighter."""
-        bent = [place for place, stage in enumerate(self.stages) if stage.lines]
-        return self.backward(weights, len(self.layers), bent[-1] + 1 if bent else 0)
-
-    def by_lines(self, weights: Tensor) -> Tensor:
-        """CROWN's bound, or that of intervals where it is tighter."""
-        return self.backward(weights, len(self.layers)).maximum(self.by_intervals(weights))
-
-    def backward(self, weights: Tensor, end: int, start: int = 0) -> Tensor:
-        """Substitute the layers from `end` back to `start`, and take the worst corner there."""
-        low, high = self.stages[start][:2]
-        centre = (high + low) / 2
-        radius = (high - low) / 2
-        bound = low.new_zeros(())
-        for place in reversed(range(start, end)):
-            layer = self.layers[place]
-            stage = self.stages[place]
-            if not isinstance(layer, Affine):
-                weights, shift = self._relax(weights, stage, (end, place))
-                bound = bound + shift
-                continue
-            if stage.error is not None:
-                bound = bound - _dot(weights.abs(), stage.error)
-            if place == 0 and isinstance(layer, Dense):
-                # The honest clients' share is a constant, so only the others' columns go on.
-                moving = radius.any(0).nonzero().squeeze(1)
-                swing = _dot((weights @ layer.weight[:, moving]).abs(), radius[:, moving])
-                return bound + _dot(weights, layer.apply(centre) + layer.bias) - swing
-            bound = bound + weights @ layer.bias
-            weights = layer.pull(weights)
-        return bound + _dot(weights, centre) - _dot(weights.abs(), radius)
-
-    def _relax(self, weights: Tensor, stage: Stage, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The weights on a bent layer's inputs, and what its lines add to the bound."""
-        lines = stage.lines
-        assert lines is not None
-        lower = lines.lower.unsqueeze(1)
-        if self.slopes is not None and lines.free is not None:
-            if key not in self.slopes:
-                start = lower.detach().expand(-1, weights.shape[1], -1)
-                self.slopes[key] = start.clone().requires_grad_()
-            lower = torch.where(lines.free.unsqueeze(1), self.slopes[key], lower)
-        negative = weights.clamp(max=0)
-        pulled = torch.addcmul(weights.relu() * lower, negative, lines.upper.unsqueeze(1))
-        if lines.sources is not None:
-            spread = pulled.new_zeros(*pulled.shape[:2], stage.low.shape[1])
-            pulled = spread.scatter_add(2, lines.sources.unsqueeze(1).expand_as(pulled), pulled)
-        return pulled, _dot(negative, lines.shift)
-
-
-def _dot(weights: Tensor, values: Tensor) -> Tensor:
-    """(samples or 1, rows, size) weights times (samples, size) values."""
-    if len(weights) == 1:
-        return values @ weights[0].T
-    return (weights @ values.unsqueeze(2)).squeeze(2)
-
-
-def output_box(chain: Chain, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The ends of the chain's outputs, by intervals."""
-    return _Pass(chain, low, high).stages[-1][:2]
-
-
-def interval(chain: Chain, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
+def interval(graph: Graph, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
     found = []
-    for part in _batches(chain, low, weights, tighten=False):
-        found.append(_Pass(chain, low[part], high[part]).by_intervals(weights[part]))
+    for part, box in _batches(graph, Ends(low, high), weights.shape[1]):
+        found.append(Propagation(graph, box).by_intervals(weights[part]))
     return torch.cat(found)
 
 
-def crown(chain: Chain, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
+def crown(graph: Graph, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
+    """CROWN's bound, or that of intervals where it is tighter."""
     found = []
-    for part in _batches(chain, low, weights):
-        found.append(_Pass(chain, low[part], high[part], tighten=True).by_lines(weights[part]))
+    for part, box in _batches(graph, Ends(low, high), max(weights.shape[1], _hidden_rows(graph))):
+        passed = Propagation(graph, box, tighten=True)
+        found.append(passed.by_lines(weights[part]).maximum(passed.by_intervals(weights[part])))
     return torch.cat(found)
 
 
-def for_training(chain: Chain, low: Tensor, high: Tensor, weights: Tensor, share: float) -> Tensor:
+def for_training(graph: Graph, low: Tensor, high: Tensor, weights: Tensor, share: float) -> Tensor:
     """Intervals, with a `share` of CROWN's bound on them (Zhang et al. 2020). Not a proof."""
-    found = _Pass(chain, low, high, rounding=False)
-    bound = found.by_intervals(weights)
-    return bound.lerp(found.backward(weights, len(chain.layers)), share) if share else bound
+    passed = Propagation(graph, Ends(low, high), rounding=False)
+    bound = passed.by_intervals(weights)
+    return bound.lerp(passed.by_lines(weights), share) if share else bound
 
 
 def alpha_crown(
-    chain: Chain, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor | None = None
+    graph: Graph, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor | None = None
 ) -> Tensor:
-    """Tunes the slopes under the ReLUs. A sample stops once all its rows exceed `enough`."""
+    """Tunes the slopes of the lines. A sample stops once all its rows exceed `enough`."""
     if enough is None:
         enough = torch.full_like(weights[..., 0], torch.inf)
     found = []
-    for part in _batches(chain, low, weights):
-        found.append(_tune(chain, low[part], high[part], weights[part], enough=enough[part]))
+    for part, box in _batches(graph, Ends(low, high), max(weights.shape[1], _hidden_rows(graph))):
+        steps = [best for best, _ in _tune(graph, box, weights[part], enough[part])]
+        found.append(steps[-1])
     return torch.cat(found)
 
 
-def tuned_stages(
-    chain: Chain, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor
-) -> tuple[Tensor, list[Stage]]:
-    """α-CROWN for one sample, and the tightest ends that it found for each layer's inputs."""
-    passes: list[list[Stage]] = []
-    bound = _tune(chain, low, high, weights, enough=enough, passes=passes)
-    stages = []
-    for same in zip(*passes, strict=True):
-        floor = torch.stack([stage.low.detach() for stage in same]).amax(0)
-        ceiling = torch.stack([stage.high.detach() for stage in same]).amin(0)
-        stages.append(Stage(floor, ceiling, same[-1].error))
-    return bound, stages
+def tightest(
+    graph: Graph, box: Ends, weights: Tensor, enough: Tensor
+) -> tuple[Tensor, Propagation]:
+    """α-CROWN for one sample, and a pass with the tightest ends that it found."""
+    known: dict[int, Ends] = {}
+    for bound, passed in _tune(graph, box, weights, enough):
+        assert passed.tuning is not None
+        for place in passed.tuning.known:
+            ends = Ends(*(end.detach() for end in passed.ends[place]))
+            known[place] = known.get(place, ends).within(ends)
+        settings = passed.tuning.settings
+        tilts = {key: tilt.detach() for key, tilt in settings.items() if key[0] == TILTS}
+        best = bound
+    return best, Propagation(graph, box, tuning=Tuning(known, settings=tilts))
 
 
 def _tune(
-    chain: Chain,
-    low: Tensor,
-    high: Tensor,
-    weights: Tensor,
-    enough: Tensor,
-    passes: list[list[Stage]] | None = None,
-) -> Tensor:
-    """The best bound of all steps. Each step's stages are added to `passes`."""
-    slopes: Slopes = {}
-    velocities: Slopes = {}
+    graph: Graph, box: Ends, weights: Tensor, enough: Tensor
+) -> Iterator[tuple[Tensor, Propagation]]:
+    """After each step, the best bound so far, and the step's pass over the samples still open."""
+    tuning = _start(graph, box)
+    velocities: dict[tuple[int, int], Tensor] = {}
     best = torch.full_like(enough, -torch.inf)
-    rows = torch.arange(len(low), device=low.device)
+    rows = torch.arange(len(enough), device=enough.device)
     gaps = []
     for step in range(STEPS):
         check_time()
         with torch.enable_grad():
-            found = _Pass(chain, low[rows], high[rows], tighten=True, slopes=slopes)
-            bound = found.backward(weights[rows], len(chain.layers))
+            passed = Propagation(graph, Ends(box.low[rows], box.high[rows]), tuning=tuning)
+            bound = passed.by_lines(weights[rows])
             gain = (bound * (best[rows] <= enough[rows])).sum()
-        if passes is not None:
-            passes.append(found.stages)
         # Every choice of slopes gives a true bound, so the best of all steps is one too.
-        best[rows] = best[rows].maximum(bound.detach().maximum(found.by_intervals(weights[rows])))
+        by_intervals = passed.by_intervals(weights[rows]).detach()
+        best[rows] = best[rows].fmax(bound.detach().maximum(by_intervals))
+        yield best, passed
         gaps.append((enough - best).amax(1))
-        going = gaps[-1][rows] >= 0
+        going = (gaps[-1][rows] >= 0) & bound.isfinite().all(1)
         if step >= PACE_STEPS:
             gained = gaps[-1 - PACE_STEPS] - gaps[-1]
             hopeless = gaps[-1] > gained * (STEPS - step) / PACE_STEPS
             going &= ~hopeless[rows]
-        if not slopes or not going.any() or step == STEPS - 1:
-            break
-        gradients = torch.autograd.grad(gain, list(slopes.values()), materialize_grads=True)
-        for key, gradient in zip(list(slopes), gradients, strict=True):
-            velocities[key] = (gradient + MOMENTUM * velocities.get(key, 0))[going]
+        settings = tuning.settings
+        if not gain.requires_grad or not settings or not going.any() or step == STEPS - 1:
+            return
+        gradients = torch.autograd.grad(gain, list(settings.values()), materialize_grads=True)
+        tuning = Tuning(
+            {place: Ends(low[going], high[going]) for place, (low, high) in tuning.known.items()},
+            {place: units[going] for place, units in tuning.units.items()},
+        )
+        for key, gradient in zip(settings, gradients, strict=True):
+            velocities[key] = (gradient.nan_to_num() + MOMENTUM * velocities.get(key, 0))[going]
             size = FIRST_STEP * STEP_DECAY**step
-            moved = slopes[key].detach()[going].add_(velocities[key].sign(), alpha=size)
-            slopes[key] = moved.clamp_(0, 1).requires_grad_()
+            moved = settings[key].detach()[going].add_(velocities[key].sign(), alpha=size)
+            tuning.settings[key] = moved.clamp_(0, 1).requires_grad_()
         rows = rows[going]
-    return best.detach()
 
 
-def _batches(chain: Chain, low: Tensor, weights: Tensor, tighten: bool = True) -> list[slice]:
+@torch.no_grad()
+def _start(graph: Graph, box: Ends) -> Tuning:
+    """CROWN's ends, and the values that are worth tuning: those whose lines are loosest."""
+    passed = Propagation(graph, box, tighten=True)
+    loose: dict[int, Tensor] = {}
+    for place in range(len(graph.nodes)):
+        for source, looseness in passed.loose_nodes(place):
+            if looseness is not None:
+                loose[source] = looseness + loose.get(source, 0)
+    tuning = Tuning({place: passed.ends[place] for place in loose})
+    for place, looseness in loose.items():
+        row = row_width(graph, box) + sum(graph.sizes[1:place])
+        count = min(int((looseness > 0).sum(1).max()), TUNED_WEIGHTS // (2 * row * len(loose)))
+        if count:
+            tuning.units[place] = looseness.topk(count, dim=1).indices
+    return tuning
+
+
+def is_dear(graph: Graph) -> bool:
+    """Whether CROWN takes several chunks for a single sample."""
+    return _hidden_rows(graph) * graph.widest > 2 * CHUNK_WEIGHTS
+
+
+def ceiling(graph: Graph, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor) -> Tensor:
+    """What no bound can hope to exceed: the value at one bad corner, less the rounding there."""
+    found = []
+    for part, box in _batches(graph, Ends(low, high), weights.shape[1]):
+        floor, top = (end.clamp(-ENDLESS, ENDLESS) for end in box)
+        with torch.enable_grad():
+            centre = ((floor + top) / 2).requires_grad_()
+            closest = (dot(weights[part], graph.run(centre)) - enough[part]).amin(1)
+            # A table's row has no slope, and autograd must still find a path.
+            (slope,) = torch.autograd.grad(closest.sum() + 0 * centre.sum(), centre)
+        corner = torch.where(slope > 0, floor, top)
+        passed = Propagation(graph, Ends(corner, corner), rounding=False)
+        for place, node in enumerate(graph.nodes[1:], 1):
+            if (error := node.layer.error(passed.inputs(place))) is not None:
+                passed.errors[place] = error
+        found.append(passed.by_lines(weights[part]))
+    return torch.cat(found)
+
+
+def _hidden_rows(graph: Graph) -> int:
+    """The most rows that CROWN takes for the ends of one node."""
+    bent = [inputs for layer, inputs in graph.nodes if isinstance(layer, Bend)]
+    sizes = [graph.sizes[place] for inputs in bent for place in inputs if graph.mixed[place] > 1]
+    return 2 * max(sizes, default=0)
+
+
+def _batches(graph: Graph, box: Ends, rows: int) -> Iterator[tuple[slice, Ends]]:
     """The samples, in runs whose weights fit a CPU's caches."""
-    sizes = [low.shape[1], *(layer.size for layer in chain.layers)]
-    per_sample = weights.shape[1] * max(sizes)
-    if tighten:
-        bent = [layer.size for layer in chain.layers if not isinstance(layer, Affine)]
-        for size in bent[1:]:
-            per_sample = max(per_sample, min(2 * size * max(sizes[1:]), MAX_WEIGHTS))
-    count = max(1, BATCH_WEIGHTS // per_sample)
-    return [slice(start, start + count) for start in range(0, len(low), count)]
+    per_sample = max(rows * row_width(graph, box), graph.sizes[0])
+    count = max(1, CHUNK_WEIGHTS // per_sample)
+    for start in range(0, len(box.low), count):
+        part = slice(start, start + count)
+        yield part, Ends(box.low[part], box.high[part])
 
 
 def leads(classes: Tensor, outputs: int, like: Tensor) -> Tensor:

@@ -4,18 +4,18 @@ A part of the box is where some ReLUs' inputs have given signs. There those ReLU
 multiplier for each keeps the bound to that part. A lead is proved once it is in every part.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vfl_repro.evasion.certificates.bounds import Stage
-from vfl_repro.evasion.certificates.layers import Affine, Dense, Layer, Relu
+from vfl_repro.evasion.certificates.curves import Relu
+from vfl_repro.evasion.certificates.propagation import Propagation, row_width
+from vfl_repro.support.progress import check_time
 
 MAX_OPEN = 256  # parts at a time
+MAX_WEIGHTS = 2**20  # of the open parts at one node, so a very wide model has fewer
 MAX_SPLITS = 60  # in a row
-MAX_WIDTH = 4096  # of a layer
 STEPS = 5
 SLOPE_STEP = 0.3
 MULTIPLIER_STEP = 0.3
@@ -31,42 +31,34 @@ class _Parts(NamedTuple):
 
 
 class Branching:
-    """For one sample. `stages` are those of a pass over its box alone."""
+    """For one sample, given a pass over its box alone."""
 
-    def __init__(self, layers: Sequence[Layer], stages: Sequence[Stage]) -> None:
-        self.layers = layers
-        self.stages = stages
-        self.units = {
-            place: ((stage.low[0] < 0) & (stage.high[0] > 0)).nonzero().squeeze(1)
-            for place, (layer, stage) in enumerate(zip(layers, stages, strict=False))
-            if isinstance(layer, Relu)
-        }
-        self.lines = {
-            place: layer.lines(stage.low, stage.high)
-            for place, (layer, stage) in enumerate(zip(layers, stages, strict=False))
-            if not isinstance(layer, Affine)
-        }
+    def __init__(self, passed: Propagation) -> None:
+        graph = passed.graph
+        self.passed = passed
+        self.units = {}
+        for place, node in enumerate(graph.nodes):
+            if isinstance(node.layer, Relu) and place not in graph.leaves:
+                low, high = passed.inputs(place)
+                self.units[place] = ((low[0] < 0) & (high[0] > 0)).nonzero().squeeze(1)
         self.counts = [len(units) for units in self.units.values()]
-        low = stages[0].low[0]
-        high = stages[0].high[0]
-        self.centre = (low + high) / 2
-        self.radius = (high - low) / 2
-        self.moving = self.radius.nonzero().squeeze(1)
+        self.most_open = min(MAX_OPEN, MAX_WEIGHTS // row_width(graph, passed.ends[0]))
 
     def proves(self, weights: Tensor, enough: float) -> bool:
         """Whether `weights` times the outputs exceeds `enough` on the whole box."""
-        if not sum(self.counts) or max(layer.size for layer in self.layers) > MAX_WIDTH:
+        if not sum(self.counts):
             return False
         zeros = weights.new_zeros(1, sum(self.counts))
         parts = _Parts(signs=zeros, slopes=zeros + 0.5, multipliers=zeros)
         for _ in range(MAX_SPLITS):
+            check_time()
             bound, parts, slack = self._tuned(weights, parts)
             left = ~(bound > enough)
             if not left.any():
                 return True
             parts = _Parts(parts.signs[left], parts.slopes[left], parts.multipliers[left])
             slack = slack[left]
-            if len(slack) > MAX_OPEN or not (parts.signs == 0).any(1).all():
+            if len(slack) > self.most_open or not (parts.signs == 0).any(1).all():
                 return False
             loosest = slack.masked_fill(parts.signs != 0, -1).argmax(1, keepdim=True)
             signs = torch.cat([parts.signs.scatter(1, loosest, side) for side in (-1, 1)])
@@ -92,8 +84,8 @@ class Branching:
             best_slopes = torch.where(better, slopes, best_slopes)
             best_multipliers = torch.where(better, multipliers, best_multipliers)
             best_slack = torch.where(better, slack, best_slack)
-            if step < STEPS - 1:
-                by_slope, by_multiplier = torch.autograd.grad(total, tuned)
+            if step < STEPS - 1 and total.requires_grad:
+                by_slope, by_multiplier = torch.autograd.grad(total, tuned, materialize_grads=True)
                 slope_move = by_slope.sign() * STEP_DECAY**step
                 multiplier_move = by_multiplier.sign() * STEP_DECAY**step
                 slopes = (slopes + SLOPE_STEP * slope_move).clamp(0, 1)
@@ -104,42 +96,21 @@ class Branching:
         """Each part's bound, and for each unit its weight and the height of its relaxation."""
         by_layer = zip(*(tensor.split(self.counts, 1) for tensor in parts), strict=True)
         own = dict(zip(self.units, by_layer, strict=True))
-        rows = weights.expand(len(parts.signs), -1)
-        bound = weights.new_zeros(())
-        pulls: list[Tensor] = []
-        gaps: list[Tensor] = []
-        centre = self.centre
-        radius = self.radius
-        for place in reversed(range(len(self.layers))):
-            layer = self.layers[place]
-            stage = self.stages[place]
-            if isinstance(layer, Affine):
-                assert stage.error is not None
-                bound = bound + rows @ layer.bias - rows.abs() @ stage.error[0]
-                if place == 0 and isinstance(layer, Dense):
-                    bound = bound + rows @ layer.apply(centre)
-                    rows = rows @ layer.weight[:, self.moving]
-                    radius = radius[self.moving]
-                    centre = torch.zeros_like(radius)
-                else:
-                    rows = layer.pull(rows.unsqueeze(0))[0]
-                continue
-            lines = self.lines[place]
-            if lines.sources is not None:
-                bound = bound + rows.clamp(max=0) @ lines.shift[0]
-                pulled = rows * torch.where(rows < 0, lines.upper, lines.lower)
-                rows = rows.new_zeros(len(rows), stage.low.shape[1])
-                rows = rows.index_add(1, lines.sources[0], pulled)
-                continue
+        pulls = {place: torch.zeros_like(signs) for place, (signs, _, _) in own.items()}
+
+        def relax(place: int, weights: Tensor) -> tuple[Tensor, Tensor]:
+            """The parts are the rows of the one sample's bound."""
+            lines = self.passed.lines(place)
             units = self.units[place]
             signs, slopes, multipliers = own[place]
-            pull = rows[:, units]
-            shift = lines.shift[0, units]
+            pull = weights[0, :, units]
+            pulls[place] = pull.detach()
             whole = signs == 0
             relaxed = torch.where(pull < 0, lines.upper[0, units], slopes)
             pulled = pull * torch.where(whole, relaxed, signs.relu()) - multipliers * signs
-            bound = bound + (pull.clamp(max=0) * whole) @ shift
-            rows = (rows * lines.upper).index_copy(1, units, pulled)
-            pulls.insert(0, pull.detach())
-            gaps.insert(0, shift)
-        return bound + rows @ centre - rows.abs() @ radius, torch.cat(pulls, 1), torch.cat(gaps)
+            shift = (pull.clamp(max=0) * whole) @ lines.above[0, units]
+            return (weights * lines.upper).index_copy(2, units, pulled.unsqueeze(0)), shift
+
+        bound = self.passed.by_lines(weights.expand(1, len(parts.signs), -1), relax)[0]
+        gaps = [self.passed.lines(place).above[0, units] for place, units in self.units.items()]
+        return bound, torch.cat(list(pulls.values()), dim=1), torch.cat(gaps)

@@ -1,4 +1,7 @@
-"""The layers that have a bound. Each maps flat (rows, values) tensors."""
+"""What a layer must offer to have a bound, and the affine layers. `curves` has the others.
+
+A layer maps flat (rows, values) tensors. One with several inputs takes them side by side.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,21 +9,69 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from vfl_repro.models.winograd import EXTRA_TERMS, amplification
 
 ROUNDING = 2.0**-23  # twice the relative error of one operation in float32
+TINY = 1e-30  # added to every magnitude, which covers what underflow loses
+LARGEST = 1e30  # a larger value counts as one that may have overflowed
+ENDLESS = 1e100  # stands for infinity, and gives 0 when multiplied by 0
 
 
-class Affine(ABC):
+class Ends(NamedTuple):
+    """The lowest and the highest that each of some (samples, values) can be."""
+
+    low: Tensor
+    high: Tensor
+
+    @property
+    def magnitude(self) -> Tensor:
+        return self.low.abs().maximum(self.high.abs()).detach() + TINY
+
+    def within(self, other: "Ends") -> "Ends":
+        return Ends(self.low.maximum(other.low), self.high.minimum(other.high))
+
+
+class Layer(ABC):
+    """It has `size` outputs. If it `mixes` values, intervals lose how its outputs are related."""
+
+    size: int
+    mixes = False
+
+    @abstractmethod
+    def run(self, values: Tensor) -> Tensor:
+        """The outputs in exact arithmetic."""
+
+    def ends(self, inputs: Ends) -> Ends:
+        """Of the exact outputs. This default is for a layer that never falls as an input rises."""
+        return Ends(self.run(inputs.low), self.run(inputs.high))
+
+    def error(self, inputs: Ends) -> Tensor | None:
+        """How far float32 can stray from each exact output. It is NaN where that can give NaN."""
+        return None
+
+
+def unless_overflowing(error: Tensor, *magnitudes: Tensor) -> Tensor:
+    """The error, or NaN for the samples in which one of these is too large."""
+    for magnitude in magnitudes:
+        error = error.masked_fill(magnitude.amax(1, keepdim=True) > LARGEST, torch.nan)
+    return error
+
+
+class Affine(Layer):
     """`apply(x) + bias`, where an output is a sum of `terms` products.
 
     `bias_size` is the magnitude of what the bias was summed from, if that is more than its own.
     """
 
+    mixes = True
+
     def __init__(self, bias: Tensor, terms: int, bias_size: Tensor | None = None) -> None:
         self.bias = bias
         self.terms = terms
         self.size = len(bias)
-        self.bias_size = bias.abs() if bias_size is None else bias_size
+        self.bias_size = (bias.abs() if bias_size is None else bias_size) + TINY
 
     @abstractmethod
     def apply(self, values: Tensor) -> Tensor:
@@ -34,9 +85,25 @@ class Affine(ABC):
     def pull(self, weights: Tensor) -> Tensor:
         """(samples, rows, outputs) weights on the outputs as weights on the inputs."""
 
-    def error(self, magnitude: Tensor) -> Tensor:
-        """How far float32 can stray from the true output, in any order of summation."""
-        return (self.terms + 4) * ROUNDING * (self.spread(magnitude) + self.bias_size)
+    def run(self, values: Tensor) -> Tensor:
+        return self.apply(values) + self.bias
+
+    def ends(self, inputs: Ends) -> Ends:
+        centre = (inputs.high + inputs.low) / 2
+        radius = (inputs.high - inputs.low) / 2
+        centre = self.run(centre)
+        radius = self.spread(radius)
+        return Ends(centre - radius, centre + radius)
+
+    def error(self, inputs: Ends) -> Tensor | None:
+        """In any order of summation."""
+        magnitude = inputs.magnitude
+        summed = self.summed(magnitude) + self.bias_size
+        return unless_overflowing((self.terms + 4) * ROUNDING * summed, magnitude, summed)
+
+    def summed(self, magnitude: Tensor) -> Tensor:
+        """The magnitudes of all the terms that the kernel adds up for each output."""
+        return self.spread(magnitude)
 
 
 class Dense(Affine):
@@ -56,7 +123,9 @@ class Dense(Affine):
 
 
 class Scale(Affine):
-    """A factor for each value, such as batch norm's in evaluation mode. It loosens no bound."""
+    """A factor for each value, such as batch norm's in evaluation mode."""
+
+    mixes = False
 
     def __init__(self, factor: Tensor, bias: Tensor, bias_size: Tensor | None = None) -> None:
         super().__init__(bias, 2, bias_size)
@@ -71,9 +140,97 @@ class Scale(Affine):
     def pull(self, weights: Tensor) -> Tensor:
         return weights * self.factor
 
+    def error(self, inputs: Ends) -> Tensor:
+        """An overflow gives infinity, which a clamp can take. Only a factor of 0 gives NaN."""
+        magnitude = inputs.magnitude
+        summed = self.spread(magnitude) + self.bias_size
+        overflown = torch.full_like(self.factor, ENDLESS).masked_fill(self.factor == 0, torch.nan)
+        error = (self.terms + 4) * ROUNDING * summed
+        return torch.where(summed.maximum(magnitude) > LARGEST, overflown + error, error)
+
+
+class Gather(Affine):
+    """Slices, joins and reorders. An output at the place `width`, past the inputs, is its bias."""
+
+    mixes = False
+
+    def __init__(self, places: Tensor, width: int, bias: Tensor) -> None:
+        super().__init__(bias, 0)
+        self.places = places
+        self.width = width
+
+    def apply(self, values: Tensor) -> Tensor:
+        return functional.pad(values, (0, 1))[:, self.places]
+
+    def spread(self, radius: Tensor) -> Tensor:
+        return self.apply(radius)
+
+    def pull(self, weights: Tensor) -> Tensor:
+        pulled = weights.new_zeros(*weights.shape[:2], self.width + 1)
+        return pulled.index_add(2, self.places, weights)[..., :-1]
+
+    def ends(self, inputs: Ends) -> Ends:
+        return Layer.ends(self, inputs)
+
+    def error(self, inputs: Ends) -> None:
+        return None
+
+
+class Sum(Affine):
+    """Reads its inputs in the shape of the 3-D `factors`, and adds them along the middle axis."""
+
+    def __init__(self, factors: Tensor) -> None:
+        groups, terms, length = factors.shape
+        super().__init__(factors.new_zeros(groups * length), terms)
+        self.factors = factors
+
+    def apply(self, values: Tensor) -> Tensor:
+        return (values.unflatten(1, self.factors.shape) * self.factors).sum(2).flatten(1)
+
+    def spread(self, radius: Tensor) -> Tensor:
+        return (radius.unflatten(1, self.factors.shape) * self.factors.abs()).sum(2).flatten(1)
+
+    def pull(self, weights: Tensor) -> Tensor:
+        return (weights.unflatten(2, (len(self.factors), 1, -1)) * self.factors).flatten(2)
+
+    def summed(self, magnitude: Tensor) -> Tensor:
+        # A mean adds before it divides, and the total must not overflow either.
+        total = magnitude.unflatten(1, self.factors.shape).sum(2).flatten(1)
+        return unless_overflowing(self.spread(magnitude), total)
+
+
+class Variance(Affine):
+    """Layer norm's mean of each group's squared deviations, plus `eps`.
+
+    Its inputs are those squares and then the values themselves, which only set the error: a kernel
+    finds the variance in one pass over the values, so its rounding grows with their mean.
+    """
+
+    def __init__(self, eps: Tensor, length: int) -> None:
+        super().__init__(eps, length)
+
+    def _groups(self, values: Tensor) -> Tensor:
+        return values.unflatten(1, (2, self.size, self.terms))
+
+    def apply(self, values: Tensor) -> Tensor:
+        return self._groups(values)[:, 0].mean(2)
+
+    def spread(self, radius: Tensor) -> Tensor:
+        return self.apply(radius)
+
+    def pull(self, weights: Tensor) -> Tensor:
+        pulled = (weights / self.terms).repeat_interleave(self.terms, dim=2)
+        return functional.pad(pulled, (0, pulled.shape[2]))
+
+    def summed(self, magnitude: Tensor) -> Tensor:
+        return self.apply(magnitude) + 4 * self._groups(magnitude)[:, 1].amax(2).square()
+
 
 class LinearMap(Affine):
-    """Any `function(values, weight)` that is linear in both: a convolution, a mean, a shuffle."""
+    """A `function(values, weight)` that is linear in both, such as a convolution or a mean-pool.
+
+    It takes a batch of the given `shape` for each sample, whose first axis is nearly always 1.
+    """
 
     def __init__(
         self,
@@ -88,11 +245,14 @@ class LinearMap(Affine):
         self.shape = shape
         self.weight = weight
 
+    def _with(self, values: Tensor, weight: Tensor) -> Tensor:
+        return self.function(values.reshape(-1, *self.shape[1:]), weight).reshape(len(values), -1)
+
     def apply(self, values: Tensor) -> Tensor:
-        return self.function(values.reshape(-1, *self.shape), self.weight).flatten(1)
+        return self._with(values, self.weight)
 
     def spread(self, radius: Tensor) -> Tensor:
-        return self.function(radius.reshape(-1, *self.shape), self.weight.abs()).flatten(1)
+        return self._with(radius, self.weight.abs()).abs()
 
     def pull(self, weights: Tensor) -> Tensor:
         rows = weights.flatten(0, 1)
@@ -100,59 +260,15 @@ class LinearMap(Affine):
         return transposed(rows)[0].reshape(*weights.shape[:2], -1)
 
 
-class Lines(NamedTuple):
-    """`lower * x <= output <= upper * x + shift`, where x is the input at `sources`.
+class Winograd(LinearMap):
+    """A `SmallMapConv` on a small map, whose kernel adds large terms that mostly cancel."""
 
-    Where `free`, any `lower` from 0 to 1 holds.
-    """
-
-    lower: Tensor
-    upper: Tensor
-    shift: Tensor
-    free: Tensor | None = None
-    sources: Tensor | None = None
-
-
-def _chord(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The slope and shift of the lowest line above ReLU from `low` to `high`."""
-    crosses = (low < 0) & (high > 0)
-    slope = torch.where(crosses, high / torch.where(crosses, high - low, 1), (low >= 0).to(low))
-    return slope, torch.where(crosses, -low * slope, 0)
-
-
-class Relu:
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def apply(self, values: Tensor) -> Tensor:
-        return values.relu()
-
-    def lines(self, low: Tensor, high: Tensor) -> Lines:
-        crosses = (low < 0) & (high > 0)
-        upper, shift = _chord(low, high)
-        return Lines(torch.where(crosses, (high > -low).to(low), upper), upper, shift, crosses)
-
-
-class MaxPool:
-    """`windows` is (outputs, places): the inputs of which each output is the largest."""
-
-    def __init__(self, windows: Tensor) -> None:
-        self.windows = windows
-        self.size = len(windows)
-
-    def apply(self, values: Tensor) -> Tensor:
-        return values[:, self.windows].amax(2)
-
-    def lines(self, low: Tensor, high: Tensor) -> Lines:
-        """In the input x with the highest floor: x <= max <= r + relu(x - r), r the others' top."""
-        outputs = torch.arange(self.size, device=low.device)
-        sources = self.windows[outputs, low[:, self.windows].argmax(2)]
-        floor = low.gather(1, sources)
-        ceiling = high.gather(1, sources)
-        others = self.windows != sources.unsqueeze(2)
-        rival = torch.where(others, high[:, self.windows], floor.unsqueeze(2)).amax(2)
-        slope, shift = _chord(floor - rival, ceiling - rival)
-        return Lines(torch.ones_like(slope), slope, shift + (1 - slope) * rival, sources=sources)
-
-
-Layer = Affine | Relu | MaxPool
+    def summed(self, magnitude: Tensor) -> Tensor:
+        _, channels, side, _ = self.shape
+        maps = magnitude.reshape(-1, channels, side * side)
+        products = torch.einsum("oct,sci->soit", self.weight.abs().flatten(2), maps)
+        factors = torch.as_tensor(amplification(side)).to(maps)
+        summed = torch.einsum("soit,pit->sop", products, factors).reshape(len(magnitude), -1)
+        # It sums over the channels alone. A GPU runs the plain kernel, with all the terms.
+        share = (channels + EXTRA_TERMS + 4) / (self.terms + 4)
+        return (share * summed).maximum(self.spread(magnitude))

@@ -2,6 +2,8 @@
 
 A `Region` holds all that corrupted clients can send. It is worked out apart from the attacks' box,
 so that a mistake in one cannot hide in the other.
+
+A proof is about the given weights. It does not bound a party that cheats in training.
 """
 
 from collections.abc import Sequence
@@ -10,15 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.evasion.certificates import bounds
-from vfl_repro.evasion.certificates.layers import ROUNDING, Dense
-from vfl_repro.evasion.certificates.provers import (
-    SLACK,
-    Intervals,
-    Prover,
-    VoteProver,
-    checked_chain,
-)
+from vfl_repro.evasion.certificates.layers import ROUNDING, Ends
+from vfl_repro.evasion.certificates.propagation import Choice, Propagation
+from vfl_repro.evasion.certificates.provers import SLACK, Intervals, Prover, VoteProver
+from vfl_repro.evasion.certificates.tracing import checked_graph, flat
 from vfl_repro.support.progress import check_time
 
 BATCH_VALUES = 2**20
@@ -72,43 +69,32 @@ class SharedRange(Region):
 
 def embedding_ends(
     bottom: torch.nn.Module,
-    features: Tensor,
+    features: Sequence[Tensor],
     *,
     low: Tensor,
     high: Tensor,
     step: Tensor,
     categories: Sequence[tuple[Tensor, Tensor]],
-) -> tuple[Tensor, Tensor]:
+) -> Ends:
     """Of a bottom's output, when each feature moves by up to `step` within `low` and `high`.
 
-    Each of the `categories` is some columns, and the rows of values that they can take together.
+    These three run over the bottom's inputs, flat and side by side. Each of the `categories` is
+    some such columns, and the rows of values that they can take together.
     """
-    chain = checked_chain(bottom, features[:8], last=False)
-    flat = features.flatten(1).double()
-    pad = 4 * ROUNDING * (low.abs() + high.abs() + flat.abs())
-    lowest = (flat - step).maximum(low).minimum(flat) - pad
-    highest = (flat + step).minimum(high).maximum(flat) + pad
-    first = chain.layers[0] if chain.layers and chain.clip is None else None
-    if not categories or not isinstance(first, Dense):
-        return bounds.output_box(chain, lowest, highest)
+    graph = checked_graph(bottom, *(given[:8] for given in features))
+    own = flat(features)
+    # What a client computes in float32 can land just outside. A whole number, such as a code, is
+    # exact if it does not come from a step.
+    pad = 4 * ROUNDING * (low.abs() + high.abs() + own.abs())
+    lowest = (own - step - pad).maximum(low).minimum(own)
+    highest = (own + step + pad).minimum(high).maximum(own)
+    box = Ends(lowest - pad * _is_inexact(lowest), highest + pad * _is_inexact(highest))
+    choices = [Choice(columns, patterns, own[:, columns]) for columns, patterns in categories]
+    return Propagation(graph, box, categories=choices).output_ends()
 
-    # In a first linear layer a category adds the effect of one value, and not of several.
-    radius = (highest - lowest) / 2
-    centre = (highest + lowest) / 2
-    error = first.error(centre.abs() + radius)
-    floor = first.bias - error
-    ceiling = first.bias + error
-    for columns, patterns in categories:
-        weight = first.weight[:, columns].T
-        least, most = (patterns @ weight).aminmax(dim=0)
-        own = flat[:, columns] @ weight
-        floor = floor + own.minimum(least)
-        ceiling = ceiling + own.maximum(most)
-        centre[:, columns] = 0
-        radius[:, columns] = 0
-    floor = floor + first.apply(centre) - first.spread(radius)
-    ceiling = ceiling + first.apply(centre) + first.spread(radius)
-    return bounds.output_box(chain._replace(layers=chain.layers[1:]), floor, ceiling)
+
+def _is_inexact(values: Tensor) -> Tensor:
+    return (values != values.round()) | (values.abs() > 1 / ROUNDING)
 
 
 class Proofs:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.branching import Branching
-from vfl_repro.evasion.certificates.layers import Affine
-from vfl_repro.evasion.certificates.tracing import Chain, NoBoundError, trace
+from vfl_repro.evasion.certificates.layers import LARGEST, Ends
+from vfl_repro.evasion.certificates.propagation import Propagation
+from vfl_repro.evasion.certificates.tracing import NoBoundError, checked_graph
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.models.hardened import Vote, without_clip
 
@@ -25,59 +26,46 @@ class Intervals(NamedTuple):
     high: Tensor
 
 
-def checked_chain(model: nn.Module, inputs: Tensor, last: bool = True) -> Chain:
-    """The model's layers in float64, once they are seen to give its outputs for `inputs`.
-
-    Only the `last` model may end in a softmax or a sigmoid.
-    """
-    chain = trace(model, tuple(inputs.shape[1:]), inputs.new_zeros((), dtype=torch.float64))
-    if chain.ending and not last:
-        raise NoBoundError(f"{chain.ending} before the cut")
-    values = inputs.flatten(1).double()
-    if chain.clip is not None:
-        values = values.clamp(*chain.clip)
-    for layer in chain.layers:
-        values = layer.apply(values) + (layer.bias if isinstance(layer, Affine) else 0)
-    if chain.ending:
-        values = values.sigmoid() if chain.ending == "sigmoid" else getattr(values, chain.ending)(1)
-    real = model(inputs.clone()).reshape(len(inputs), -1).double()
-    if not torch.allclose(values, real, rtol=1e-3, atol=1e-3 * float(real.abs().max())):
-        raise NoBoundError("code that computes something other than its layers")
-    return chain
-
-
 class LayerProver:
-    """For a top that is a chain of layers. `examples` are some joined embeddings."""
+    """For a top that is a graph of layers. `examples` are some joined embeddings."""
 
     def __init__(self, top: nn.Module, examples: Tensor, outputs: str = "logits") -> None:
-        self.chain = checked_chain(top, examples)
-        self.outputs = self.chain.layers[-1].size if self.chain.layers else examples.shape[1]
-        # Sigmoids of several logits can all round to 1, and a lone output needs its threshold at 0.
-        if self.outputs == 1:
-            fits = self.chain.ending == (None if outputs == "logits" else "sigmoid")
-        else:
-            fits = self.chain.ending != "sigmoid"
-        if not fits:
-            raise NoBoundError(f"a last {self.chain.ending or 'layer'} read as {outputs}")
+        self.graph = checked_graph(top, examples, outputs=outputs)
+
+    def limits(self, box: Intervals) -> bool:
+        """Whether the outputs stay finite in an endless box, as behind a clamp of the top's own."""
+        ends = Propagation(self.graph, Ends(box.low, box.high)).output_ends()
+        return bool((ends.magnitude < LARGEST).all())
 
     def leads(self, box: Intervals, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
         """(samples, classes) lower bounds. Effort goes only into the `wanted` ones.
 
         `method` is "interval", "crown", "alpha_crown" or "branching", each dearer than the last.
         """
-        weights = bounds.leads(classes, self.outputs, box.low)
-        enough = torch.where(wanted, SLACK, -torch.inf).to(weights)
+        weights = bounds.leads(classes, self.graph.sizes[-1], box.low)
+        enough = torch.where(wanted & weights.any(2), SLACK, -torch.inf).to(weights)
+        _, low, high = box
+        if method == "interval" or not bounds.is_dear(self.graph):
+            return self._bound(method, Ends(low, high), weights, enough)
+        found = torch.full_like(enough, -torch.inf)
+        hopeful = (bounds.ceiling(self.graph, low, high, weights, enough) > enough).all(1)
+        if hopeful.any():
+            ends = Ends(low[hopeful], high[hopeful])
+            found[hopeful] = self._bound(method, ends, weights[hopeful], enough[hopeful])
+        return found
+
+    def _bound(self, method: str, box: Ends, weights: Tensor, enough: Tensor) -> Tensor:
         if method == "alpha_crown":
-            return bounds.alpha_crown(self.chain, box.low, box.high, weights, enough=enough)
+            return bounds.alpha_crown(self.graph, *box, weights, enough=enough)
         if method == "branching":
-            parts = (tensor.split(1) for tensor in (box.low, box.high, weights, enough))
+            parts = (tensor.split(1) for tensor in (*box, weights, enough))
             return torch.cat([self._branch(*sample) for sample in zip(*parts, strict=True)])
-        return getattr(bounds, method)(self.chain, box.low, box.high, weights)
+        return getattr(bounds, method)(self.graph, *box, weights)
 
     def _branch(self, low: Tensor, high: Tensor, weights: Tensor, enough: Tensor) -> Tensor:
         """For one sample, the hardest class first, until one cannot be proved."""
-        found, stages = bounds.tuned_stages(self.chain, low, high, weights, enough=enough)
-        branching = Branching(self.chain.layers, stages)
+        found, passed = bounds.tightest(self.graph, Ends(low, high), weights, enough)
+        branching = Branching(passed)
         for rival in found[0].argsort().tolist():
             if found[0, rival] <= enough[0, rival]:
                 if not branching.proves(weights[0, rival], 2 * SLACK):
@@ -102,8 +90,11 @@ class VoteProver:
         self.classes = vote.classes
         parts = examples.split(self.widths, dim=1)
         self.heads = [
-            checked_chain(head, part) for head, part in zip(vote.heads, parts, strict=True)
+            checked_graph(head, part) for head, part in zip(vote.heads, parts, strict=True)
         ]
+
+    def limits(self, box: Intervals) -> bool:
+        return True
 
     def leads(self, box: Intervals, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
         return self._by_client(box.low, box.high, classes, method).sum(1)

@@ -18,7 +18,7 @@ from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.copies import HALVES, precisions, unwrapped
 from vfl_repro.federation.own.subject import Unpacking, packed
-from vfl_repro.federation.own.top import Smoothed
+from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
@@ -122,12 +122,17 @@ def _retrained(start: Frozen, defense: Hardening) -> Retrained:
         top = top.smooth
     if defense.replaces_top:
         top = nn.Identity()
-    elif not isinstance(top, nn.Module) or outputs != "logits":
+    elif not isinstance(top, nn.Module):
         vote = ", or use defense=bounded_vote, which replaces it" if defense.can_vote else ""
         raise UserError(
-            "This defence trains the top, which must be a torch module that returns logits. "
-            f"Change it{vote}."
+            f"This defence trains the top, which must be a torch module. Change it{vote}."
         )
+    elif outputs != "logits":
+        if not isinstance(top, OwnTop):
+            shapes = [tuple(part.shape[1:]) for part in start.embeddings]
+            top = OwnTop(top, shapes, form="joined", dtype="float32", numpy=False)
+        top = copy.copy(top)
+        top.unsaturates = True  # so that it gives logits
     bottoms = [
         Unpacking(bottom, share) if isinstance(share, tuple) else bottom
         for bottom, share in zip(start.bottoms, start.test.features, strict=True)

@@ -1,5 +1,6 @@
 """Defences that change the model: a clip, or a training on attacks, on bounds or as a vote."""
 
+import copy
 from collections.abc import Sequence
 from typing import Self
 
@@ -9,6 +10,7 @@ from torch import Generator, Tensor, nn
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.certificates.graph import Graph
 from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
 from vfl_repro.evasion.defenses.hardening import BoxTraining, Hardening, cross_entropy
 from vfl_repro.evasion.settings import (
@@ -20,6 +22,7 @@ from vfl_repro.evasion.settings import (
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.defense import Plan, Received
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Vote
 
@@ -101,17 +104,25 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
         generator: Generator,
     ) -> Tensor:
         try:
-            chain = trace(net, (low.shape[1],), low)
+            graph = _graph_of(net, low)
         except NoBoundError as error:
             vote = " or bounded_vote" if self.can_vote else ""
             raise UserError(
                 f"defense=certified_training needs a bound, and there is none for {error}. Use "
                 f"defense=adversarial_training{vote}."
             ) from error
-        weights = bounds.leads(labels, chain.layers[-1].size, low)
+        weights = bounds.leads(labels, graph.sizes[-1], low)
         crown = 1 - grown * (1 - self.crown)
-        leads = bounds.for_training(chain, low, high, weights, share=crown)
+        leads = bounds.for_training(graph, low, high, weights, share=crown)
         return nn.functional.cross_entropy(-leads, labels)
+
+
+def _graph_of(net: nn.Module, rows: Tensor) -> Graph:
+    if not isinstance(net, OwnTop) or not net.unsaturates:
+        return trace(net, [rows], rows.dtype, "logits")
+    plain = copy.copy(net)
+    plain.unsaturates = False  # the graph leaves out its last softmax or sigmoid anyway
+    return trace(plain, [rows], rows.dtype, "probabilities")
 
 
 class BoundedVote(BoundedVoteSettings, Hardening):

@@ -114,7 +114,7 @@ def add_worst_case(
         else:
             _add_asr_bounds(record, standing, certifier, attacker=attacker, fell=fell)
         shares["certified_accuracy"] = standing.certified
-        record.notes.append(THESE_WEIGHTS)
+        record.notes += [THESE_WEIGHTS, *certifier.notes]
     else:
         record.tables.pop("bracket", None)
     _add_accuracies(record, shares, labels)
