@@ -38,7 +38,9 @@ class _Apart(Annealed):
 
     rounds_done: Tensor
 
-    def __init__(self, bottoms: Sequence[BottomModel], top: TopModel, rounds: int, peak: float):
+    def __init__(
+        self, bottoms: Sequence[nn.Module], top: TopModel, rounds: int, peak: float
+    ) -> None:
         super().__init__(bottoms, top, rounds, peak)
         self.seed = int(torch.randint(2**31, ()))
         self.register_buffer("rounds_done", torch.tensor(0))  # a buffer, so that it resumes
@@ -79,7 +81,7 @@ class SeparateTraining(TrainingDefense):
         model.batch_size = self.batch_size
         return model
 
-    def _apart(self, bottoms: Sequence[BottomModel], top: nn.Module, plan: Plan) -> Federation:
+    def _apart(self, bottoms: Sequence[nn.Module], top: nn.Module, plan: Plan) -> Federation:
         return _Apart(bottoms, TopModel(top), plan.rounds, self.learning_rate)
 
     def loss(self, top: nn.Module, received: Received, generator: Generator) -> Tensor:
@@ -133,7 +135,8 @@ class SeparateVote(SeparateVoteSettings, SeparateTraining):
         vote = copy.deepcopy(top)
         assert isinstance(vote, Vote)
         for head in vote.heads:
-            for weights in head[-1].parameters():
+            *_, last = head.children()
+            for weights in last.parameters():
                 weights /= self.temperature
         return vote
 
@@ -177,8 +180,8 @@ class Unanimity(UnanimitySettings, SeparateTraining):
                 "dataset.clients, or choose another defence."
             )
         bottoms = [
-            BottomModel(Copies([copy.deepcopy(bottom.net) for _ in range(clients - 1)]))
-            for bottom in federation.bottoms
+            BottomModel(Copies([copy.deepcopy(net) for _ in range(clients - 1)]))
+            for net in _nets(federation)
         ]
         top = Unanimous(plan.widths, [self.width], len(plan.data.class_names))
         return self._apart(bottoms, top, plan)
@@ -200,12 +203,13 @@ def export(subject: Subject, defense: object, federation: Federation, path: Path
     """Write a federation that was trained under one of these defences, for `load_model`."""
     require_exportable(defense)
     about = {**origin_of(subject), "clients": subject.names, "separate": True}
+    nets = _nets(federation)
     if isinstance(defense, Unanimity):
-        copies = [list(map(_unadapted, bottom.net.copies)) for bottom in federation.bottoms]
+        copies = [list(map(_unadapted, net.get_submodule("copies").children())) for net in nets]
         about["copy_keys"] = [getattr(own[0], "key", None) for own in copies]
         bottoms: list[nn.Module] = [Copies(list(map(_layers, own))) for own in copies]
     else:
-        bottoms = [_unadapted(bottom.net) for bottom in federation.bottoms]
+        bottoms = list(map(_unadapted, nets))
     save_model(path, bottoms, federation.top.net, "logits", about=about)
 
 
@@ -215,6 +219,10 @@ def require_exportable(defense: object) -> None:
             "study=backdoor exports only the models of defense=separate_vote and "
             "defense=unanimity. Leave out export, or export this model with study=evasion."
         )
+
+
+def _nets(federation: Federation) -> list[nn.Module]:
+    return [bottom.get_submodule("net") for bottom in federation.bottoms]
 
 
 def _unadapted(net: nn.Module) -> nn.Module:
