@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import common, leakage_table
 from benchmarks.__main__ import NAMES
+from vfl_repro.records.declaration import built_in_checks
 from vfl_repro.studies import configs, sweeps
 
 REFERENCE = Path(__file__).parents[1] / "outputs/reference/benchmarks"
@@ -211,6 +212,27 @@ def test_inference(tiny, processes):
     assert set(row) == set(pd.read_csv(REFERENCE / "inference.csv"))
 
 
+def test_membership(tiny):
+    row = tiny("membership").measure("none", 0)
+    assert row["leak_tpr_low"] <= row["leak_tpr"] <= row["leak_tpr_high"]
+    assert set(row) == set(pd.read_csv(REFERENCE / "membership.csv"))
+
+
+def test_votes(tiny):
+    row = tiny("votes").measure("separate_vote", 0)
+    assert row["right_and_proved_for_any_party"] <= row["accuracy"] == row["answered_accuracy"]
+    assert set(row) == set(pd.read_csv(REFERENCE / "votes.csv"))
+
+
+def test_backdoor(tiny):
+    small = "dataset.clients=2 model.batch_size=500 rate=0.05 steps=1"
+    tasks = {"fashion_mnist": small, "credit": small}
+    benchmark = tiny("backdoor", TASKS=tasks, SEEDS=[0], PARTIES=1, TARGETS=1, HONEST_SEEDS=[0])
+    rows = pd.DataFrame(benchmark.run())
+    assert rows["part"].tolist() == ["attack"] * 3 + ["honest"] * 2 + ["cost"] * 2
+    assert rows["control_success"][:3].between(0, 1).all()
+
+
 def test_certificates(tiny):
     (row,) = tiny("certificates", BETAS=(0.02,), POOL=6).run()
     assert row["certified_by_crown"] <= row["certified"] <= row["robust"] <= row["accuracy"]
@@ -220,7 +242,7 @@ def test_certificates(tiny):
 def test_audit(tiny, tmp_path):
     job = "dataset.clients=2 model.epochs=1 checks=[gradients] fixes=false minutes=1e-6"
     (row,) = tiny("audit", TASKS={"digits": job}, RECORDS=tmp_path).run()
-    assert (row["parties"], row["findings"]) == (2, 4)
+    assert (row["parties"], row["findings"]) == (2, len(built_in_checks()))
     assert (tmp_path / "audit_digits" / "report.html").exists()
 
 

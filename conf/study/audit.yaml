@@ -20,7 +20,7 @@ threat:
   goal: untargeted  # a flip to any class counts, whatever these two say
   target: null  # plays no part, as for goal
 betas: [0.01, 0.03, 0.3]  # tried beside threat.beta
-checks: [evasion, labels, features, gradients, backdoor]  # those left out are reported as not tested
+checks: [evasion, labels, features, membership, gradients, backdoor]  # those left out are reported as not tested
 fixes: true  # try the defences that fit each finding
 require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}
 minutes: null  # a time budget; run the same command again to go on

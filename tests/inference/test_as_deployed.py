@@ -5,11 +5,14 @@ import torch
 from torch import nn
 
 from vfl_repro import audit_federation, audit_inference
-from vfl_repro.inference import LabelDP, Norm
+from vfl_repro.inference import Decoder, Inversion, LabelDP, Norm
 
 
 def test_a_bottom_that_scales_raw_units_itself_is_attacked_with_its_own_weights(monkeypatch):
     monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_EPOCHS", 2)
+    quick = {"decoder": Decoder(steps=0), "inversion": Inversion(steps=50)}
+    monkeypatch.setattr("vfl_repro.inference.checks.attacks_on_training", lambda _: quick)
     torch.manual_seed(0)
     spread = torch.tensor([2e4, 10, 5e3])
     features = {"bank": torch.randn(500, 2), "shop": torch.randn(500, 3) * spread}
@@ -27,6 +30,7 @@ def test_a_bottom_that_scales_raw_units_itself_is_attacked_with_its_own_weights(
         require={"leak_r2": "<0.5"},
     )
     assert record.metrics["leak_r2"] > 0.95
+    assert "your own weights" in record.tables["findings"].set_index("check")["note"]["features"]
     assert not record.metrics["passed"]
 
 

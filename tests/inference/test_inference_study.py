@@ -11,7 +11,7 @@ from vfl_repro.analysis.comparison import Comparison
 from vfl_repro.analysis.figures.plots import best_trade_offs
 from vfl_repro.api import describe
 from vfl_repro.inference import InferenceDefense
-from vfl_repro.inference.run import default_attacks
+from vfl_repro.inference.run import as_defense, default_attacks
 from vfl_repro.inference.trial import Tape
 from vfl_repro.records.declaration import built_in_studies
 from vfl_repro.records.tracking import Tracker
@@ -43,7 +43,8 @@ def table(tmp_path):
 def test_records_reports_and_the_dashboard(run, table, tmp_path, monkeypatch):
     logged, keys, records = [], set(), []
     monkeypatch.setattr(Tracker, "log", lambda _, row: logged.append(row))
-    for number, overrides in enumerate([table, ("label_attack=[clusters,completion]",), FEATURES]):
+    cases = [table, ("label_attack=[clusters,completion]",), FEATURES]
+    for number, overrides in enumerate(cases):
         folder = tmp_path / str(number)
         run(*QUICK, *overrides, folder=folder)
         records.append(record := read_record(folder))
@@ -55,7 +56,7 @@ def test_records_reports_and_the_dashboard(run, table, tmp_path, monkeypatch):
     board = built_in_studies()["inference"].dashboard()
     panels = (board.curves, board.results, board.images)
     wanted = {key for some in panels for key in itertools.chain(*some.values())}
-    assert wanted <= keys.union(*logged)
+    assert wanted - keys.union(*logged) == {"result/leak_tpr", "result/baseline_tpr"}
     assert logged[1]["round"] == 2 * logged[0]["round"]
     assert records[2].metrics["leak_psnr"] > records[2].metrics["baseline_psnr"]
     assert len(Comparison(records).plots()) == 3
@@ -114,13 +115,19 @@ def test_bad_settings_get_a_clear_error(overrides, message, run):
 
 
 def test_a_defence_of_another_study_is_refused_in_every_direction(run):
-    cases = [("inference", name) for name in OTHERS]
-    cases += itertools.product(("evasion", "leakage"), ("max_norm", "bottleneck"))
+    for name in OTHERS:
+        defense = instantiate("defense", TARGETS[name])
+        with pytest.raises(UserError, match=f"defense={name} does not work with study=inference"):
+            as_defense(defense, "labels", name)
+    cases = [("inference", "smoothing"), ("evasion", "max_norm"), ("leakage", "bottleneck")]
     for study, name in cases:
         with pytest.raises(UserError, match=f"defense={name} does not work with study={study}"):
             run(f"study={study}", f"defense={name}")
     for name in OURS:
-        defense = instantiate("defense", compose([*QUICK, f"defense={name}"])[0]["defense"])
+        keys = {
+            key: "labels" if key == "protects" else value for key, value in TARGETS[name].items()
+        }
+        defense = instantiate("defense", keys)
         assert isinstance(defense, InferenceDefense)
         assert describe(defense) == describe(type(defense)())
 

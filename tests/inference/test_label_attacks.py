@@ -42,9 +42,18 @@ def test_bare_gradients_give_away_labels_that_the_clients_features_do_not(measur
     assert min(metrics["leak_auc"], metrics["leak_accuracy"], aucs["direction_across"]) > 0.97
     assert aucs["norm"] > 0.75
     assert max(metrics["leak_auc_baseline"], metrics["baseline_auc"]) < 0.57
+    assert metrics["unseen_auc"] < 0.6  # the labels of new rows do not follow from its features
     assert metrics["test_auc"] > 0.85
     assert metrics["epsilon"] is None
     assert record.details["not_applicable"] == ["axes", "axes_across", "sign"]
+
+
+def test_a_client_that_trains_on_its_inferred_labels_gets_new_rows_right(measure):
+    attacks = ["clusters_across", "completion", "self_training"]
+    record = measure("labels", None, attacks, Digits(clients=3).load(), SmallModel(epochs=3), 2)
+    unseen = by_attack(record, "unseen_accuracy")
+    assert record.metrics["unseen_accuracy"] == unseen["self_training"] > unseen["completion"] + 0.1
+    assert by_attack(record, "labels_known")["self_training"] == 0
 
 
 def test_fresh_noise_averages_out_over_the_epochs(measure):

@@ -114,10 +114,28 @@ def groups_of_shares(shares: Sequence[Features], people: np.ndarray | None = Non
         shares: Each client's features, dense or sparse, with a row for each sample.
         people: For each row a number from 0 for whom it is about, or `NO_ID`.
     """
-    contents = np.column_stack([number_rows(_canonical(share)) for share in shares])
+    contents = number_shares(shares)[:, None]
     if people is None:
         return find_groups(contents)
     return find_groups(contents, {"groups": people}, declared="groups")
+
+
+def number_shares(shares: Sequence[Features]) -> np.ndarray:
+    """A number for each row, which the rows that are identical in every client's share have."""
+    return number_rows(np.column_stack([number_rows(_canonical(share)) for share in shares]))
+
+
+def rows_of(split: Split, rows: np.ndarray | slice) -> Split:
+    return Split(tuple(share[rows] for share in split.features), split.labels[rows])
+
+
+def stacked(*splits: Split) -> Split:
+    """Their rows, one split after the other."""
+    shares = [
+        sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+        for parts in zip(*(split.features for split in splits), strict=True)
+    ]
+    return Split(tuple(shares), np.concatenate([split.labels for split in splits]))
 
 
 def gather(

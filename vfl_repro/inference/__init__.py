@@ -1,4 +1,4 @@
-"""What leaks at the cut layer: labels to a client, and features to the server."""
+"""What leaks: labels to a client, features to the server, and membership from predictions."""
 
 from vfl_repro.support.lazy import lazy_exports
 
@@ -17,6 +17,7 @@ __all__, __getattr__ = lazy_exports(
             "Mixture",
             "Norm",
             "Pursuit",
+            "SelfTraining",
             "Sign",
         ],
         "features.view": ["FeatureAttack", "ServerView", "SideKnowledge"],
@@ -24,6 +25,7 @@ __all__, __getattr__ = lazy_exports(
         "defenses.base": ["Guarantee", "InferenceDefense"],
         "defenses.embeddings": ["ClientVotes", "EmbeddingNoise", "NarrowEmbedding"],
         "defenses.labels": ["IsotropicNoise", "LabelDP", "Marvell", "MaxNorm", "NoGradients"],
+        "defenses.overfitting": ["EarlyStopping", "WeightDecay"],
         "defenses.penalties": ["Bottleneck", "DistanceCorrelation"],
     },
 )

@@ -1,14 +1,18 @@
-"""The audit's checks at the cut layer: the default attacks, with one training for many parties."""
+"""The audit's checks: at the cut layer, with one training for many parties, and of membership."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from vfl_repro.analysis.statistics import auc_interval, exact_share
 from vfl_repro.federation.batches import widths
-from vfl_repro.federation.check import Examination, Finding, balanced_accuracy
+from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_accuracy
 from vfl_repro.federation.trained import TrainedModel
-from vfl_repro.inference.run import Inference, default_attacks
+from vfl_repro.inference.membership.attack import FALSE_POSITIVES
+from vfl_repro.inference.membership.leak import NOTABLE_RATE, RATES, Membership
+from vfl_repro.inference.run import Inference, attacks_on_training
+from vfl_repro.inference.study import REFERENCE_PAIRS
 from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.record import Record
@@ -24,7 +28,7 @@ def measure_cut_layer(secret: str, examination: Examination, party: int) -> Find
     data = examination.subject.data
     model = examination.defense.scheduled(examination.subject.fresh(), data)
     inference = Inference(
-        secret, party + 1, default_attacks(secret), examination.defense, seed=examination.seed
+        secret, party + 1, attacks_on_training(secret), examination.defense, seed=examination.seed
     )
     inference.check(data, party)
     taped = _taped_with(party, model, examination)
@@ -123,4 +127,36 @@ def _of_features(finding: partial[Finding], record: Record) -> Finding:
         baseline=max(0.0, record.metrics["baseline_r2"]),
         samples=record.details["scored_rows"],
         notes=notes,
+    )
+
+
+def measure_membership(examination: Examination) -> Finding:
+    membership = Membership(examination.subject, examination.defense, examination.seed)
+    members, outsiders = membership.rows
+    finding = partial(
+        Finding,
+        metric="leak_tpr",
+        samples=len(members),
+        notable=NOTABLE_RATE,
+        of_given_weights=membership.of_given_weights,
+    )
+    if doubt := membership.doubt_on_rows():  # then no training could bound the rate
+        return finding(value=1.0, low=0.0, high=1.0, baseline=FALSE_POSITIVES, doubts=[doubt])
+    record = membership.run(pairs=1)
+    # One pair shows whether there is a signal, but may find only a third of the members.
+    auc = auc_interval(record.tables["attacks"]["auc"].max(), len(members), len(outsiders))
+    if auc.low > 0.5 + NOTABLE:
+        record = membership.run(REFERENCE_PAIRS)
+    attacks = record.tables["attacks"]
+    return finding(
+        value=attacks["tpr"].max(),
+        low=record.metrics["leak_tpr_low"],
+        high=attacks["tpr_high"].max(),
+        baseline=record.details["control_tpr"],
+        metrics={"baseline_tpr": record.metrics["baseline_tpr"]},
+        # The audit's leak_auc is that of the labels.
+        doubts=[replace(doubt, metrics=RATES) for doubt in doubts_of(record)],
+        accuracy=record.metrics["clean_accuracy"],
+        balanced_accuracy=record.metrics["balanced_accuracy"],
+        notes=["This is of your own weights."] if membership.of_given_weights else [],
     )

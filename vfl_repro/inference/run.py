@@ -32,9 +32,10 @@ from vfl_repro.inference.labels.attacks import (
     Mixture,
     Norm,
     Pursuit,
+    SelfTraining,
     Sign,
 )
-from vfl_repro.inference.labels.leak import score
+from vfl_repro.inference.labels.leak import utility
 from vfl_repro.inference.labels.view import LabelAttack
 from vfl_repro.inference.study import find_party
 from vfl_repro.inference.trial import TapedTraining
@@ -46,13 +47,19 @@ from vfl_repro.support.runtime import full_precision
 DEFENSES = (
     "Against label inference use isotropic_noise, max_norm, marvell, label_dp or no_gradients; "
     "against feature inference embedding_noise, narrow or client_votes; against either "
-    "distance_correlation, bottleneck, pruning or quantization."
+    "distance_correlation, bottleneck, pruning or quantization; against membership inference "
+    "early_stopping or weight_decay."
 )
-NO_BETTER = 0.005  # than always answering the commonest class
 
 
 def default_attacks(secret: str) -> dict[str, Any]:
     """Those of the command, under the same names."""
+    more = {"self_training": SelfTraining()} if secret == "labels" else {}
+    return attacks_on_training(secret) | more
+
+
+def attacks_on_training(secret: str) -> dict[str, Any]:
+    """All that can raise the leak of the training rows."""
     if secret == "features":
         return {"decoder": Decoder(), "inversion": Inversion(), "unsplit": UnSplit()}
     return {
@@ -79,7 +86,8 @@ def as_defense(defense: object, secret: str, name: str | None = None) -> Trainin
         f"defense={name or type(defense).__name__} does not work with study=inference: it "
         f"belongs to another study. {DEFENSES}"
     )
-    return defense_for(secret, defense, refusal)
+    # Whatever hides the labels in training may also keep the model from learning them by heart.
+    return defense_for("labels" if secret == "membership" else secret, defense, refusal)
 
 
 @dataclass(frozen=True)
@@ -167,14 +175,14 @@ class Inference:
                 leak = features.measure(trial, self.attacks, rows)
             seconds = {"training_seconds": trial.seconds}
             seconds["attack_seconds"] = time.perf_counter() - started
-            utility, cautions = _utility(trial)
+            useful, cautions = utility(trial.test_scores(), data.test.labels, data.train.labels)
         privacy, terms = self._privacy(trial.defense, model, data)
         leak.by_epoch.insert(0, "round", leak.by_epoch["epoch"] * trial.rounds_per_epoch)
         findings = [*leak.notes, *cautions, *terms]
         about = {"secret": self.secret, "party": data.clients[party].name, "findings": findings}
         record = Record(
             "inference",
-            leak.metrics | utility | privacy | seconds,
+            leak.metrics | useful | privacy | seconds,
             leak.by_epoch,
             notes=[*findings, *data.notes, *model.notes()],
             data_checksum=data.checksum,
@@ -193,7 +201,7 @@ class Inference:
         for kind in kinds:
             record.metrics[f"attack_{kind}"] = record.metrics[f"leak_{kind}"]
         # A user who picks the attacks asks what those get, and not how much there is to get.
-        if default_attacks("labels").keys() <= self.attacks.keys():
+        if attacks_on_training("labels").keys() <= self.attacks.keys():
             withhold(record, _doubts_on_labels(record, kinds, counts))
 
     def _privacy(
@@ -213,7 +221,7 @@ class Inference:
 
 def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> list[Doubt]:
     """`kinds` are "auc" and "accuracy", the main one first, and `counts` the classes' rows."""
-    leaks = [f"leak_{kind}" for kind in kinds]
+    leaks = [f"{form}_{kind}" for form in ("leak", "unseen") for kind in kinds]
     doubts = []
     for kind in kinds:
         found = record.metrics[f"leak_{kind}"]
@@ -234,7 +242,7 @@ def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> l
             if kind == kinds[0]:
                 doubts.append(Doubt(BEATEN, text, leaks, rivals[rival]))
             else:
-                doubts.append(Doubt(BEATEN, text, [f"leak_{kind}"]))
+                doubts.append(Doubt(BEATEN, text, [f"leak_{kind}", f"unseen_{kind}"]))
     if "auc" in kinds:
         estimate = auc_interval(record.metrics["leak_auc"], *counts)
         if estimate.high - estimate.value > WIDEST:
@@ -244,18 +252,3 @@ def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> l
             )
             doubts.append(Doubt(FEW_SAMPLES, text, leaks, estimate.high))
     return doubts
-
-
-def _utility(trial: TapedTraining) -> tuple[dict[str, float], list[str]]:
-    test = trial.data.test.labels
-    found = score(trial.test_scores(), test)
-    majority = float((test == np.bincount(trial.data.train.labels).argmax()).mean())
-    metrics = {"clean_accuracy": found["accuracy"], "majority_accuracy": majority}
-    if "auc" in found:
-        metrics["test_auc"] = found["auc"]
-    if found["accuracy"] > majority + NO_BETTER:
-        return metrics, []
-    return metrics, [
-        "The model is no more accurate than always answering the commonest class, so a small "
-        "leak says little."
-    ]

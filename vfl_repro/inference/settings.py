@@ -74,6 +74,11 @@ class EmbeddingClustersSettings(LabelAttackSettings):
 
 
 @dataclass(eq=False)
+class SelfTrainingSettings(LabelAttackSettings):
+    pass
+
+
+@dataclass(eq=False)
 class CompletionSettings(Settings):
     group = "label_attack.completion"
 
@@ -151,6 +156,16 @@ class NarrowEmbeddingSettings(DefenseSettings):
 @dataclass(eq=False)
 class ClientVotesSettings(DefenseSettings):
     width: Width = 64
+
+
+@dataclass(eq=False)
+class EarlyStoppingSettings(DefenseSettings):
+    pass
+
+
+@dataclass(eq=False)
+class WeightDecaySettings(DefenseSettings):
+    weight: PenaltyWeight = 0.01
 
 
 @dataclass(eq=False)

@@ -1,10 +1,12 @@
-"""study=inference: what a client learns of the labels, or the server of a client's features."""
+"""study=inference: what leaks of the labels, of a client's features, or of who was trained on."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field
 
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
@@ -26,19 +28,28 @@ if TYPE_CHECKING:
     from vfl_repro.federation.subject import Subject
     from vfl_repro.inference.run import Inference
 
+REFERENCE_PAIRS = 4
+
 
 def _leak(name: str, label: str = "", baseline: str | None = None, **more: Any) -> Metric:
     return Metric(name, label, worse="higher", baseline=baseline, **more)
 
 
+MEMBERS_FOUND = _leak(
+    "leak_tpr", "Leak: members found at 1% false positives", "baseline_tpr", compared=True
+)
 METRICS = (
+    MEMBERS_FOUND,
+    _leak("leak_tpr_low", "  the lower end of its 95% interval"),
+    _leak("leak_tpr_high", "  the upper end"),
+    Metric("baseline_tpr", "  by the control, which sees only the reference models", compared=True),
     _leak(
         "leak_auc",
-        "Leak: AUC of the strongest attack that knows no label",
+        "Leak: AUC of the strongest attack that is told no secret",
         baseline="leak_auc_baseline",
         compared=True,
     ),
-    Metric("leak_auc_baseline", "  without the federation"),
+    Metric("leak_auc_baseline", "  without the federation's messages or answers"),
     _leak(
         "leak_accuracy",
         "Leak: share of labels inferred",
@@ -48,6 +59,8 @@ METRICS = (
     Metric("leak_accuracy_baseline", "  without the federation, or by the commonest class"),
     _leak("attack_auc", "What these attacks got, as an AUC"),
     _leak("attack_accuracy", "What these attacks got, as a share of the labels"),
+    _leak("unseen_auc", "Leak on rows never trained on: AUC", "leak_auc_baseline"),
+    _leak("unseen_accuracy", "Leak on rows never trained on: share", "leak_accuracy_baseline"),
     _leak("probe_auc", "AUC of a reader of the gradients that is taught half the labels"),
     _leak("completion_auc", "Model completion: AUC from a few known labels", "baseline_auc"),
     Metric("baseline_auc", "  from the same labels and the raw features"),
@@ -63,12 +76,18 @@ METRICS = (
     Metric("test_auc", "The model's test AUC", worse="lower", compared=True),
     Metric("clean_accuracy", "The model's test accuracy", worse="lower", compared=True),
     Metric("majority_accuracy", "  of always answering the commonest class"),
+    Metric("training_accuracy", "The model's accuracy on its training rows"),
+    Metric("balanced_accuracy", worse="lower"),
+    Metric("probe_accuracy"),
+    Metric("training_seconds", at_most=None),
+    Metric("attack_seconds", at_most=None),
     _leak("epsilon", "ε over the whole training (n/a: no guarantee)", compared=True, at_most=None),
 )
 CURVES = (
     Curve("leak_auc", "Leak AUC", x="epoch", xlabel="Epoch"),
     Curve("leak_accuracy", "Share of labels inferred", x="epoch", xlabel="Epoch"),
     Curve("linear_r2", "R² of a linear decoder", x="epoch", xlabel="Epoch"),
+    Curve("rmia_tpr", "Members found", x="fpr", xlabel="False positives", table="roc", log_x=True),
 )
 
 
@@ -93,6 +112,12 @@ def _measure(secret: str, examination: "Examination", party: int) -> "Finding":
     from vfl_repro.inference.checks import measure_cut_layer
 
     return measure_cut_layer(secret, examination, party)
+
+
+def _measure_membership(examination: "Examination", party: int) -> "Finding":
+    from vfl_repro.inference.checks import measure_membership
+
+    return measure_membership(examination)
 
 
 LABELS = Check(
@@ -163,6 +188,29 @@ FEATURES = Check(
     ),
     measure=partial(_measure, "features"),
 )
+MEMBERSHIP = Check(
+    name="membership",
+    title="Telling who was in the training set",
+    who="Anyone who gets its predictions",
+    assumption="knows people's whole rows and labels, and trains models like this one",
+    harm="its predictions show who was in the training set",
+    when="Once deployed",
+    by_party=False,
+    sentences={
+        "leak_tpr": "Picks out {found} of the training rows while it accuses 1% of the others. "
+        "Without this model's predictions it gets {baseline}."
+    },
+    metrics=(replace(MEMBERS_FOUND, label="Members found"), Metric("baseline_tpr")),
+    fixes=(
+        Fix(
+            "early_stopping",
+            "vfl_repro.inference.EarlyStopping",
+            "Keep the epoch that is best on validation rows",
+        ),
+        Fix("weight_decay", "vfl_repro.inference.WeightDecay", "Train with weight decay"),
+    ),
+    measure=_measure_membership,
+)
 
 
 @dataclass(frozen=True)
@@ -172,9 +220,9 @@ class InferenceStudy(Study):
     name = "inference"
     metrics = METRICS
     curves = CURVES
-    audit_checks = (LABELS, FEATURES)
+    audit_checks = (LABELS, FEATURES, MEMBERSHIP)
 
-    secret: Literal["labels", "features"] = "labels"
+    secret: Literal["labels", "features", "membership"] = "labels"
     party: Any = 1
     label_attack: Any = None
     feature_attack: Any = None
@@ -182,6 +230,7 @@ class InferenceStudy(Study):
     known_rows: Count | None = None
     scored_rows: Count = 2000
     seed: Seed = 0
+    reference_pairs: Annotated[int, Field(ge=1, le=128)] = REFERENCE_PAIRS
 
     def check_data(self, data: VerticalData) -> None:
         find_party(self.party, data.clients)
@@ -200,20 +249,40 @@ class InferenceStudy(Study):
         )
 
     def run(self, subject: "Subject", context: Context) -> Record:
+        measure = self._of_membership if self.secret == "membership" else self._at_the_cut
+        record = measure(subject, context)
+        context.log_rounds(record.rounds)
+        return record
+
+    def _at_the_cut(self, subject: "Subject", context: Context) -> Record:
         from vfl_repro.support.checkpoint import Checkpoint
 
         inference = self._inference(context)
         context.tracker.start()
         checkpoint = Checkpoint(context.checkpoint_path) if context.checkpoint_path else None
-        record = inference.run(subject.fresh(), subject.data, subject.device, checkpoint)
-        record = inference.or_as_deployed(record, subject)
-        context.log_rounds(record.rounds)
-        return record
+        model = inference.defense.scheduled(subject.fresh(), subject.data)
+        record = inference.run(model, subject.data, subject.device, checkpoint)
+        return inference.or_as_deployed(record, subject)
+
+    def _of_membership(self, subject: "Subject", context: Context) -> Record:
+        from vfl_repro.inference.membership.leak import Membership
+        from vfl_repro.inference.run import as_defense
+
+        defense = as_defense(self.defense, self.secret, context.choices.get("defense"))
+        context.tracker.start()
+        return Membership(subject, defense, self.seed).run(self.reference_pairs)
 
     def cost(self, subject: "Subject", context: Context, probes: Probes) -> float:
         model = subject.fresh()
         short = copy.copy(model)
         short.epochs = 1
+        if self.secret == "membership":
+            training = partial(short.federation, subject.data, subject.device)
+            seconds = probes.once("a plain epoch", partial(probes.timed, training))
+            # A pair of references trains on the members and the outsiders.
+            pair = 1 + len(subject.data.test) / len(subject.data.train)
+            trainings = 1 + self.reference_pairs * pair
+            return trainings * model.epochs_for(subject.data) * seconds
 
         def one_epoch() -> dict[str, Any]:
             return self._inference(context).run(short, subject.data, subject.device).metrics
@@ -237,6 +306,7 @@ class InferenceStudy(Study):
                 "Label leak (accuracy)": ["result/leak_accuracy", "result/leak_accuracy_baseline"],
                 "Model completion": ["result/completion_accuracy", "result/baseline_accuracy"],
                 "Feature leak (R²)": ["result/leak_r2", "result/baseline_r2"],
+                "Members found": ["result/leak_tpr", "result/baseline_tpr"],
                 "Utility": ["result/clean_accuracy", "result/test_auc"],
             },
             images={"Reconstructions": ["images/reconstructions"]},

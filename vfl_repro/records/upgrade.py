@@ -41,6 +41,7 @@ ADDED: dict[str, Config] = {
         "export": None,
         "evidence": None,
     },
+    "inference": {"reference_pairs": 4},
     "simulation": {"protocol": "strict"},
     "leakage": {"protocol": "strict", "batch_statistics": True, "peer": True},
     "vfl_repro.bandits.EmpiricalMaxTS": {"maximum": "real", "competitive": "paper"},

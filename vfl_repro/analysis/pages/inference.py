@@ -13,11 +13,31 @@ LEAKS = {
     "leak_accuracy": "Share of labels inferred",
     "linear_r2": "R² of a linear decoder",
 }
+ROC_CURVES = {"rmia_tpr": "RMIA", "loss_tpr": "A threshold on the loss", "control_tpr": "Control"}
 PLOTTED_COLUMNS = 40
 
 
 def sections(record: Record) -> list[Section]:
-    return _labels(record) if record.details["secret"] == "labels" else _features(record)
+    pages = {"labels": _labels, "features": _features, "membership": _membership}
+    return pages[record.details["secret"]](record)
+
+
+def _membership(record: Record) -> list[Section]:
+    roc = record.tables["roc"]
+    figure, axes = new_axes("Share of the outsiders accused", "Share of the members found")
+    for name, label in ROC_CURVES.items():
+        axes.plot(roc["fpr"], roc[name], label=label)
+    axes.plot(roc["fpr"], roc["fpr"], color="black", linewidth=0.8, linestyle="-", label="Guessing")
+    axes.set(xscale="log", yscale="log", ylim=(roc["fpr"].min(), 1))
+    figure.legend(loc="outside right upper")
+    text = (
+        f"The attacks tell {record.details['members']:,} training rows from "
+        f"{record.details['outsiders']:,} outsiders. The control is RMIA on a reference model, "
+        "which knows nothing of who is a member."
+    )
+    about = "The share of the members found at 1% false positives, with its 95% interval."
+    attacks = Section("Attacks", about, table=record.tables["attacks"])
+    return [Section("Members found", text, figure=figure), attacks]
 
 
 def _labels(record: Record) -> list[Section]:

@@ -19,7 +19,7 @@ class InferenceDefense(TrainingDefense):
     `client_loss`, `adapt` or `guarantee`, which `TrainingDefense` describes.
 
     Attributes:
-        protects: The secret that it is meant for, "labels" or "features".
+        protects: The secret that it is meant for, "labels", "features" or "membership".
     """
 
     suits = SECRETS

@@ -1,6 +1,6 @@
 """The label attacks.
 
-Most read the gradients: one epoch's, or all that a row received, joined. The last three read the
+Most read the gradients: one epoch's, or all that a row received, joined. The last four use the
 client's trained bottom, and so also reach rows that were never trained on.
 """
 
@@ -41,6 +41,7 @@ LABELS_FOR_IMAGES = 4
 LABELS_FOR_TABLES = 20
 HEAD_INPUTS = 64
 HEAD_STEPS = 300
+TAUGHT_ROWS = 10_000  # rows are in a random order, so the first are a fair sample
 SCORES_BETWEEN_CHECKS = 10**8  # that a head computes, in about a second or two
 
 
@@ -282,10 +283,46 @@ class Completion(settings.CompletionSettings, LabelAttack):
         assert known is not None
         points = principal_components(view.embeddings, HEAD_INPUTS, view.seed)
         head = _fitted_head(points[known.rows], known.labels, view.classes)
-        # The known labels are balanced, and the classes need not be.
-        scores = np.zeros((len(points), view.classes))
-        scores[:, head.classes_] = head.predict_proba(points) * view.frequencies[head.classes_]
-        return Guess(scores / scores.sum(1, keepdims=True))
+        return Guess(_chances(head, points, view.frequencies))
+
+
+class SelfTraining(settings.SelfTrainingSettings, LabelAttack):
+    """Trains a classifier on the labels that the client has inferred, and so labels new rows too.
+
+    The classifier is a linear head on the client's embeddings and features. Its `teacher` is the
+    strongest of the run's other attacks that know no label, if any. It takes no arguments.
+    """
+
+    is_slow = True
+    teacher: LabelAttack = Clusters()
+
+    def taught_by(self, teacher: LabelAttack) -> "SelfTraining":
+        attack = copy.copy(self)
+        attack.teacher = teacher
+        return attack
+
+    def guess(self, view: ClientView, known: KnownLabels | None) -> Guess | None:
+        inferred = self.teacher.guess(view, None)
+        if inferred is None:
+            return None
+        scores = np.asarray(inferred.scores)[: view.training_rows]
+        labels = scores.argmax(1)
+        taught = labels[:TAUGHT_ROWS]
+        if len(np.unique(taught)) < 2:
+            return inferred
+        sources = (view.embeddings, view.features)
+        points = np.hstack([principal_components(rows, HEAD_INPUTS, view.seed) for rows in sources])
+        head = _fitted_head(points[: len(taught)], taught, view.classes)
+        frequencies = np.bincount(labels, minlength=view.classes) / len(labels)
+        unseen = _chances(head, points[view.training_rows :], frequencies)
+        return Guess(np.vstack([scores, unseen]), inferred.named)
+
+
+def _chances(head: LogisticRegression, points: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """(rows, classes). The head weighs the classes alike, and they need not be."""
+    scores = np.zeros((len(points), len(frequencies)))
+    scores[:, head.classes_] = head.predict_proba(points) * frequencies[head.classes_]
+    return scores / scores.sum(1, keepdims=True)
 
 
 def _fitted_head(points: np.ndarray, labels: np.ndarray, classes: int) -> LogisticRegression:

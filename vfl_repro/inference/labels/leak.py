@@ -19,7 +19,13 @@ from sklearn.linear_model import RidgeClassifier
 
 from vfl_repro.errors import UserError
 from vfl_repro.federation.check import NOTABLE
-from vfl_repro.inference.labels.attacks import GradientAttack, beyond_own_knowledge, joined, pooled
+from vfl_repro.inference.labels.attacks import (
+    GradientAttack,
+    SelfTraining,
+    beyond_own_knowledge,
+    joined,
+    pooled,
+)
 from vfl_repro.inference.labels.grouping import components
 from vfl_repro.inference.labels.mixture import own_knowledge
 from vfl_repro.inference.labels.view import ClientView, Guess, KnownLabels, LabelAttack
@@ -30,6 +36,7 @@ from vfl_repro.support.randomness import numpy_stream
 KNOWN_DRAWS = 5  # a few labels make a noisy result, so it is the mean over several draws of them
 MANY_KNOWN = 1000  # labels, which need only one draw
 PROBE_INPUTS = 24
+NO_BETTER = 0.005  # than always answering the commonest class
 
 
 def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
@@ -37,10 +44,17 @@ def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     view, labels = view_of(trial)
     kinds = ["auc", "accuracy"] if view.classes == 2 else ["accuracy"]
     main_kind = kinds[0]
-    results = []
+    results: list[dict[str, Any]] = []
+    # Those that learn from the others come last.
+    names = sorted(attacks, key=lambda name: isinstance(attacks[name], SelfTraining))
     skipped = []
     with progress("Label attacks", len(attacks)) as advance:
-        for name, attack in attacks.items():
+        for name in names:
+            attack = attacks[name]
+            blind = [result for result in results if not result["labels_known"]]
+            if isinstance(attack, SelfTraining) and blind:
+                strongest = max(blind, key=lambda result: result[main_kind])
+                attack = attack.taught_by(attacks[strongest["attack"]])
             judge = _Judge(name, attack, labels, trial.seed)
             if found := judge.run(view):
                 if alone := judge.run(view.alone()):
@@ -57,6 +71,9 @@ def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     columns = [f"{form}{kind}" for form in ("", "unseen_", "baseline_") for kind in kinds]
     table = pd.DataFrame(results, columns=["attack", "labels_known", "matched", *columns])
     metrics = _metrics(table, kinds, majority=float(view.frequencies.max()))
+    # Without it the attacks hardly try the rows that were never trained on.
+    if any(isinstance(attack, SelfTraining) for attack in attacks.values()):
+        metrics |= _on_unseen_rows(table, kinds, labels[view.training_rows :], view)
     metrics |= {f"probe_{kind}": value for kind, value in probe(view, labels).items()}
     epochs = trial.curve_epochs()
     curves = pd.DataFrame({"epoch": epochs})
@@ -175,6 +192,23 @@ def score(scores: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     return found
 
 
+def utility(
+    scores: np.ndarray, labels: np.ndarray, training_labels: np.ndarray
+) -> tuple[dict[str, float], list[str]]:
+    """The metrics of a model's `scores` on test rows, and a caution if it is of no use."""
+    found = score(scores, labels)
+    majority = float((labels == np.bincount(training_labels).argmax()).mean())
+    metrics = {"clean_accuracy": found["accuracy"], "majority_accuracy": majority}
+    if "auc" in found:
+        metrics["test_auc"] = found["auc"]
+    if found["accuracy"] > majority + NO_BETTER:
+        return metrics, []
+    return metrics, [
+        "The model is no more accurate than always answering the commonest class, so a small "
+        "leak says little."
+    ]
+
+
 def _auc(margins: np.ndarray, is_positive: np.ndarray) -> float:
     """By Mann and Whitney's U. Scikit-learn's takes as long as the attacks that it would score."""
     positives = int(is_positive.sum())
@@ -268,6 +302,16 @@ def _metrics(table: pd.DataFrame, kinds: list[str], majority: float) -> dict[str
     if main_scores.notna().any():
         metrics["strongest_attack"] = blind["attack"][main_scores.idxmax()]
     return metrics
+
+
+def _on_unseen_rows(
+    table: pd.DataFrame, kinds: list[str], labels: np.ndarray, view: ClientView
+) -> dict[str, float]:
+    """The best of the attacks that know no label. `labels` are those of the unseen rows."""
+    blind = table[table["labels_known"] == 0]
+    chance = {"auc": 0.5, "accuracy": float((labels == view.frequencies.argmax()).mean())}
+    found = {kind: blind[f"unseen_{kind}"].dropna() for kind in kinds}
+    return {f"unseen_{kind}": max(chance[kind], *found[kind]) for kind in kinds if len(found[kind])}
 
 
 def _notes(

@@ -1,0 +1,1 @@
+"""Who was in the training set, from a model's predictions."""
