@@ -1,6 +1,7 @@
 """The attack, its controls, the doubts on it, and the monitor."""
 
 import gc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +84,7 @@ def test_an_attack_that_misses_the_class_is_a_doubt_and_not_safety():
     # The rows are sorted by class, so their own order would have given it one class alone.
     assert 0.15 < record.metrics["altered_precision"] < 0.55
     assert record.metrics["backdoor_success"] is None
+    assert record.tables["classes"]["backdoor_success"].isna().all()
     assert "other classes" in doubts_of(record)[0].text
 
 
@@ -174,3 +176,13 @@ def test_a_trigger_in_the_features_of_a_user_s_architecture():
 def test_bad_settings_are_refused(run, override, message):
     with pytest.raises(UserError, match=message):
         run("study=backdoor", override)
+
+
+def test_the_guide_s_own_attack_runs(run_guide):
+    guide = Path(__file__).parents[2] / "docs" / "backdoor.md"
+    quick = "dataset.samples=900", "model.epochs=2", "steps=1", "plots=false", "logger=none"
+    filtered, own = run_guide(guide, *quick)
+    assert filtered["choices"]["defense"] == "outlier_filter"
+    assert own["choices"]["backdoor_attack"] == "stamp"
+    assert own["metrics"]["altered_rows"] == 5
+    assert own["metrics"]["altered_precision"] == 1

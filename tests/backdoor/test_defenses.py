@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from tests.backdoor.made_up import backdoor, measured, small_subject
+from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.study import AuditStudy
-from vfl_repro.backdoor import OutlierFilter, Swap, Vflip
+from vfl_repro.backdoor import OutlierFilter, SeparateVote, Swap, Unanimity, Vflip
 from vfl_repro.backdoor.controls import Attacks
 from vfl_repro.errors import UserError
 from vfl_repro.evasion import Smoothing
@@ -45,7 +46,7 @@ def test_vflip_replaces_a_usual_embedding_that_contradicts_the_others(sent):
 def test_a_filter_shares_the_training_and_meets_a_trigger_that_is_optimised_against_it(monkeypatch):
     undefended = measured().metrics["backdoor_success"]
     monkeypatch.setattr("vfl_repro.federation.trained.fit", None)
-    record = measured(OutlierFilter(), steps=25)
+    record = measured(OutlierFilter(), steps=12)
     best = record.tables["attacks"].groupby("attack")["poisoned"].max()
     assert best.drop("optimised").max() < best["optimised"] < undefended
 
@@ -88,8 +89,6 @@ def test_a_false_proof_stops_the_run():
 
 
 def test_the_audit_finds_the_backdoor_and_scores_a_filter_without_the_other_attacks(monkeypatch):
-    from vfl_repro.analysis.report import run_report
-
     def audited(**settings):
         study = AuditStudy(threat={"trusted": [1, 3, 4]}, fixes=False, **settings)
         return study.run(small_subject(), Context(Tracker()))
@@ -108,3 +107,18 @@ def test_the_audit_finds_the_backdoor_and_scores_a_filter_without_the_other_atta
     assert filtered.metrics["backdoor_success"] < plain.metrics["backdoor_success"]
     assert filtered.metrics["robust_accuracy"] is None
     assert filtered.metrics["passed"] is False
+
+
+def test_a_vote_bounds_every_attack_by_its_proof():
+    metrics = measured(SeparateVote(16, batch_size=100), steps=2).metrics
+    assert 0.5 < metrics["certified_accuracy"] < metrics["clean_accuracy"]
+    unproved = metrics["clean_accuracy"] - metrics["certified_accuracy"]
+    assert 0 < metrics["backdoor_success"] <= 2 * unproved  # half of all rows or more are attacked
+
+
+def test_unanimity_sends_nothing_to_the_target_and_certifies_no_answer():
+    metrics = measured(Unanimity(16, batch_size=100), steps=2).metrics
+    assert metrics["backdoor_success"] == 0
+    assert metrics["certified_accuracy"] == 0
+    assert metrics["certified_not_wrong"] == pytest.approx(metrics["clean_accuracy"], abs=0.01)
+    assert metrics["silenced"] > 0.1

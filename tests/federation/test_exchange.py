@@ -7,7 +7,7 @@ from torch import nn
 from vfl_repro import Threat, UserError, audit
 from vfl_repro.data import Digits
 from vfl_repro.federation.defense import TrainingDefense
-from vfl_repro.federation.exchange import SERVER, Actor, Batch, Exchange, Listener
+from vfl_repro.federation.exchange import SERVER, Actor, Batch, Exchange, Listener, rows_that_differ
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.training import Training, fit
 from vfl_repro.leakage.layouts import Horizontal, Vertical
@@ -325,3 +325,9 @@ def test_an_actor_s_draws_leave_the_global_generator_as_it_was():
     before = torch.get_rng_state()
     Exchange(actors=[Noisy(0)]).play(federation, batch_of(features))
     assert torch.get_rng_state().equal(before)
+
+
+def test_a_missing_value_that_stays_missing_is_no_alteration():
+    honest = torch.tensor([[torch.nan, 1], [torch.nan, 1], [0, 1]])
+    changed = torch.tensor([[torch.nan, 1], [0, 1], [torch.nan, 1]])
+    assert rows_that_differ(honest, changed).tolist() == [False, True, True]

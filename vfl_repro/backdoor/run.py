@@ -137,6 +137,9 @@ class Backdoor:
         if not doubts:
             record.notes.insert(0, Note(verdict(record), HINT))
         withhold(record, doubts)
+        classes = record.tables["classes"]
+        for name in {name for doubt in doubts for name in doubt.metrics} & set(classes):
+            classes[name] = np.nan
         return record
 
     def _outcome(self, trained: Trained, trigger: Trigger) -> Outcome:

@@ -131,7 +131,8 @@ class _Account:
 
 
 def rows_that_differ(first: Tensor, second: Tensor) -> Tensor:
-    return (first != second).reshape(len(first), -1).any(1)
+    both_missing = first.isnan() & second.isnan()
+    return ((first != second) & ~both_missing).reshape(len(first), -1).any(1)
 
 
 class Exchange:
