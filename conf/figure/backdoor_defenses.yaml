@@ -9,7 +9,7 @@ about: >-
 base: study=backdoor dataset=fashion_mnist party=4 target=2 seed=range(3)
 redraws: [model.seed]
 quick: dataset.samples=14000 seed=0
-reference: dataset.samples=14000
+reference: dataset.samples=14000 seed=0
 every_sweep:
   panel: "{dataset}"
   series: "{defense}"
@@ -17,12 +17,10 @@ every_sweep:
 sweeps:
   - run: defense=none,outlier_filter,vflip,separate_vote
   - run: defense=unanimity,bounded_vote,adversarial_training,certified_training,smoothing,dropout,reply_noise,manifold
-    reference: seed=0
   - run: >-
       known_rows=null
       defense=no_gradients,isotropic_noise,max_norm,label_dp,embedding_noise,narrow,client_votes,bottleneck,distance_correlation,pruning,quantization
     series: "{defense}*"
-    reference: seed=0
 columns: 2
 plots:
   - {measure: backdoor_success, with: [clean_accuracy], kind: trade_off, xlabel: Accuracy, ylabel: Backdoor success}
