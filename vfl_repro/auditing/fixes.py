@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from vfl_repro.analysis.statistics import Estimate
 from vfl_repro.auditing.examiner import Examiner, auditable, defended, highest, reason_for
@@ -14,7 +13,8 @@ from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import FIRST_LOOK, STANDING, Survey, Surveys
 from vfl_repro.auditing.target import Target
-from vfl_repro.data.types import Features, Split, VerticalData
+from vfl_repro.data.splits import rows_of, stacked
+from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.reach import is_clipped
 from vfl_repro.evasion.study import CLIP, EVASION
@@ -217,20 +217,10 @@ def swapped(data: VerticalData) -> VerticalData:
 
     A leak is measured on the training rows and a cost on the others, so these two change places.
     """
-    pairs = zip(data.validation.features, data.test.features, strict=True)
-    labels = np.concatenate([data.validation.labels, data.test.labels])
     held_out = min(len(data.train), CHOOSING_ROWS)
     return replace(
         data,
-        train=_rows(Split(tuple(map(_stacked, pairs)), labels), slice(CHOOSING_ROWS)),
-        validation=_rows(data.train, slice(held_out // 4)),
-        test=_rows(data.train, slice(held_out // 4, held_out)),
+        train=rows_of(stacked(data.validation, data.test), slice(CHOOSING_ROWS)),
+        validation=rows_of(data.train, slice(held_out // 4)),
+        test=rows_of(data.train, slice(held_out // 4, held_out)),
     )
-
-
-def _stacked(parts: Sequence[Features]) -> Features:
-    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
-
-
-def _rows(split: Split, rows: slice) -> Split:
-    return Split(tuple(share[rows] for share in split.features), split.labels[rows])
