@@ -41,6 +41,7 @@ METRICS = (
     ),
     Metric("final_asr", "ASR, last tenth of the rounds", worse="higher", compared=True),
     Metric("asr_floor", "ASR with no perturbation", compared=True),
+    Metric("asr_all", worse="higher"),
     Metric("pool_accuracy", "Clean accuracy on the samples under attack"),
     Metric(
         "robust_accuracy",
