@@ -204,6 +204,7 @@ class Standing:
         self.attacker = attacker if same else attacker.variant(attacker.attack, self.threat)
         self.doubts: list[Doubt] = []
         self._witnessed = True  # whether the current attack's successes go into the evidence
+        self._solved = False  # whether trees got their exact answers
         self.wanted = wanted
         self.broken = np.zeros((attacker.arms.count, len(wanted)), bool)
         self.broken_by: dict[str, np.ndarray] = {}
@@ -260,13 +261,15 @@ class Standing:
         if answers.doubt:
             self.doubts.append(Doubt(CONTRADICTED, answers.doubt, CERTIFIED))
         else:
+            self._solved = True
             self.proved |= answers.proved & self.wanted
             check_sound(self.proved, self.broken, self.attacker)
 
     def doubts_on_trees(self) -> list[Doubt]:
         """Attacks that only ask miss many flips of trees, so their failure shows little."""
         count = int(self.open.any(0).sum())
-        if self.attacker.victim.trees is None or not self._is_notable(count):
+        matters = self._is_notable(count) if self._solved else count > 0
+        if self.attacker.victim.trees is None or not matters:
             return []
         text = (
             f"{count:,} decisions of the trees have no exact answer, and attacks that only ask "

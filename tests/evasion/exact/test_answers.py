@@ -151,7 +151,7 @@ def test_edits_behind_a_bottom_are_bounded_and_what_stays_open_is_withheld(monke
 
 
 def test_without_exact_answers_no_black_box_figure_stands():
-    record, _ = recorded({"beta": 0.02}, server=ReplyNoise(1e-6), cross_check=["square"])
+    record, _ = recorded({"beta": 0.02}, server=ReplyNoise(1e-6), cross_check=["square"], pool=1)
     assert record.metrics["robust_accuracy"] is record.metrics["certified_accuracy"] is None
     assert "no exact answer" in " ".join(record.notes)
 
