@@ -33,6 +33,7 @@ NAMES = (
     "backdoor",
     "certificates",
     "trees",
+    "graphs",
     "audit",
     "ranking",
     "cuda",

@@ -239,6 +239,14 @@ def test_certificates(tiny):
     assert row["certified"] >= row["accuracy"] / 2  # so small a bound leaves most decisions alone
 
 
+def test_graphs(tiny):
+    module = tiny("graphs", POOL=6, EPOCHS=1, ATTACKS=("white_box",))
+    rows = tiny("graphs", TOPS={"wide_1024": module.Residual}).run()
+    assert [row["top"] for row in rows] == ["sum", "wide_1024", "wide_1024_unlimited"]
+    assert all(0 < row["proved"] <= row["withstand"] <= row["right"] for row in rows)
+    assert rows[1]["proved"] == rows[2]["proved"]
+
+
 def test_audit(tiny, tmp_path):
     job = "dataset.clients=2 model.epochs=1 checks=[gradients] fixes=false minutes=1e-6"
     (row,) = tiny("audit", TASKS={"digits": job}, RECORDS=tmp_path).run()
