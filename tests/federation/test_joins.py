@@ -1,5 +1,7 @@
 """A server that adds or averages the embeddings is given as it is."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from safetensors.torch import save_model
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
+from tests.examples import python_blocks
 from vfl_repro import Threat, UserError, audit, load_model, replay
 from vfl_repro.evasion import Square
 from vfl_repro.support.runtime import seeded
@@ -48,6 +51,15 @@ def test_it_is_attacked_proved_exported_and_replayed(join, has_top, tmp_path):
     assert 0 < found["certified_accuracy"] <= found["robust_accuracy"] < 1
     assert torch.allclose(load_model(tmp_path, Net(3, has_top))(rows()), net(rows()), atol=1e-6)
     assert replay(tmp_path, net.bottoms, top, join=join)["flipped"].all()
+
+
+def test_the_manual_s_server_with_features_of_its_own_is_never_corrupted():
+    names = {}
+    with seeded(0):
+        exec(*python_blocks(Path(__file__).parents[2] / "docs/proofs.md"), names)
+    found = names["result"].metrics
+    assert found["best_client_names"] == ["shop"]
+    assert 0.5 < found["certified_accuracy"] == found["robust_accuracy"]
 
 
 def test_a_scikit_learn_top_gets_the_sum_and_keeps_its_classes():

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.evasion.robustness.models import QUICK, audited, trained
-from vfl_repro import Threat, audit
+from vfl_repro import Threat, audit, audit_federation
 from vfl_repro.evasion import CertifiedTraining, Square
 from vfl_repro.evasion.certificates import bounds, curves, propagation
 from vfl_repro.evasion.certificates.layers import Ends
@@ -116,11 +116,16 @@ def test_nothing_is_proved_where_infinity_gives_nan_before_the_clamp(name):
 def test_an_audit_proves_a_scorecard_that_clamps_its_own_inputs():
     top = Calls(lambda x: x.clamp(-1, 1) @ torch.tensor([[1.0], [0.2]]))
     bank = np.linspace(-3, 3, 20, dtype=np.float32)[:, None]
-    threat = Threat(reach="any", corrupt=1, trusted=[1], queries=8)
-    given = [nn.Identity()] * 2, top, [bank, bank[::-1] / 30], bank[:, 0] > 0
-    record = audit(*given, threat=threat, attack=Square(), certify=True, **QUICK)
+    record = audit_federation(
+        *([nn.Identity()] * 2, top, [bank, bank[::-1] / 30], bank[:, 0] > 0),
+        threat={"trusted": [1], "queries": 8, "clip": False},
+        checks=["evasion"],
+        fixes=False,
+        betas=[],
+        examples=0,
+    )
     assert record.metrics["certified_accuracy"] == record.metrics["robust_accuracy"] == 0.9
-    assert "NaN passes through a clamp" in " ".join(record.notes)
+    assert "NaN passes through a clamp" in " ".join(record.tables["findings"]["note"].dropna())
 
 
 @pytest.mark.parametrize(
