@@ -136,7 +136,7 @@ def test_a_single_run_replaces_only_the_run_of_its_own_command(mode, tmp_path, m
     monkeypatch.setattr(wandb, "Api", Mock())
     for name in ("seed=0", "seed=1", "seed=0"):
         tracker = WandbTracker(mode)
-        tracker.attach(tmp_path, {"sweep": None}, name=name, group=None)
+        tracker.attach(tmp_path, {"job": name}, name=name, group=None)
         tracker.start()
         tracker.finish(failed=False)
     assert {path.name.rpartition("-")[2] for path in tmp_path.glob("wandb/*")} == set(ids[1:])

@@ -1,26 +1,24 @@
 """`objective=METRIC`. This is the only file that runs Optuna."""
 
 import math
+import re
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import yaml
 
 from tests.commands import command
+from tests.examples import commands
 from vfl_repro import UserError, read_record
 from vfl_repro.records.doubts import NO_SIGNAL, Doubt, withhold
 from vfl_repro.records.record import Record, write_record
 from vfl_repro.studies.identity import identity_of
 from vfl_repro.studies.objective import objective_of
 
-SIMULATION = ["study=simulation", "arms=20", "rounds=300", "logger=none", "plots=false"]
-SEARCH = ["-m", "hydra/sweeper=optuna", *SIMULATION, "hydra.sweep.dir=search"]
-WARM_UPS = [
-    "bandit.warmup=int(interval(20,300))",
-    "objective=regret",
-    "hydra.sweeper.n_trials=5",
-    "hydra.sweeper.sampler.seed=0",
-]
+TUTORIAL = Path(__file__).parents[2] / "docs/tutorial-research.md"
+QUIET = ["logger=none", "plots=false"]
+SEARCH = ["-m", "hydra/sweeper=optuna", "study=simulation", "hydra.sweep.dir=search"]
 
 
 @pytest.fixture
@@ -31,41 +29,51 @@ def search(tmp_path):
     def search(*arguments, check=True):
         best = tmp_path / "search/optimization_results.yaml"
         best.unlink(missing_ok=True)
-        result = command(*SEARCH, *arguments, cwd=tmp_path, check=check)
+        result = command(*arguments, *QUIET, cwd=tmp_path, check=check)
         return result, best.exists() and yaml.safe_load(best.read_text())
 
     return search
 
 
 def test_optuna_finds_a_warm_up_also_among_finished_jobs_and_never_a_withheld_one(search, tmp_path):
-    result, best = search(*WARM_UPS)
-    folders = [path.parent for path in tmp_path.glob("search/*/summary.json")]
-    records = {folder: read_record(folder) for folder in folders}
-    ranked = sorted(folders, key=lambda folder: records[folder].metrics["regret"])
-    first, second = (records[folder] for folder in ranked[:2])
-    assert len(ranked) == 5
-    assert best["best_params"] == {"bandit.warmup": first.config["bandit"]["warmup"]}
-    assert best["best_value"] == first.metrics["regret"] < second.metrics["regret"]
-    assert result.stdout.endswith(f"best_value: {best['best_value']}\n")
+    """The search is the tutorial's, which quotes its result."""
+    page = TUTORIAL.read_text(encoding="utf-8")
+    (script,) = re.findall(r"```sh\n([^`]*sweeper=optuna[^`]*)```", page)
+    ((arguments, _),) = commands(script)
+    result, best = search(*arguments)
+    folders = {}
+    for path in tmp_path.glob("search/*/summary.json"):
+        folders[read_record(path.parent).config["bandit"]["warmup"]] = path.parent
+    regrets = {warmup: read_record(folder).metrics["regret"] for warmup, folder in folders.items()}
+    found = min(regrets, key=regrets.get)
+    assert len(set(regrets.values())) > 5
+    assert (best["best_params"], best["best_value"]) == ({"bandit.warmup": found}, regrets[found])
+    assert result.stdout.endswith(f"best_value: {regrets[found]}\n")
+    assert f"bandit.warmup={found} " in page
 
-    withhold(first, [Doubt(NO_SIGNAL, "It had no signal.", ["regret"])])
-    write_record(ranked[0], first)
-    result, best = search(*WARM_UPS, "hydra.sweeper.max_failure_rate=1")
-    assert result.stdout.count("Already finished") == 5
+    # Its first three trials again, once the best of them is in doubt.
+    tried = map(int, re.findall(r"\[bandit.warmup=(\d+)", result.stdout)[:3])
+    first, second, _ = sorted(tried, key=regrets.get)
+    record = read_record(folders[first])
+    withhold(record, [Doubt(NO_SIGNAL, "It had no signal.", ["regret"])])
+    write_record(folders[first], record)
+    again = "hydra.sweeper.n_trials=3", "hydra.sweeper.max_failure_rate=1"
+    result, best = search(*arguments, *again)
+    assert result.stdout.count("Already finished") == 3
     assert "regret withheld" in result.stdout
     assert "objective=regret is withheld. It had no signal." in result.stderr
-    assert best["best_value"] == second.metrics["regret"]
+    assert best["best_value"] == regrets[second]
 
 
 def test_a_search_in_which_every_job_fails_says_why(search):
     trials = "hydra.sweeper.n_trials=1", "hydra.sweeper.max_failure_rate=1"
-    result, best = search("seed=-1,-2", "objective=regret", *trials, check=False)
+    result, best = search(*SEARCH, "seed=-1,-2", "objective=regret", *trials, check=False)
     assert not best
     assert "the sweep has failed jobs" in result.stderr
 
 
 def test_a_search_without_an_objective_is_refused(search, tmp_path):
-    result, _ = search("seed=0,1", check=False)
+    result, _ = search(*SEARCH, "seed=0,1", check=False)
     assert "Add objective=METRIC" in result.stderr
     assert not list(tmp_path.iterdir())
 
@@ -75,7 +83,7 @@ def test_a_misspelt_metric_is_refused_before_any_work(run, tmp_path):
     assert "is not a metric of study=evasion. Did you mean 'regret'?" in result.stderr
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="Did you mean 'final_mean'"):
-        run(*SIMULATION, "objective=[regret,finalmean]")
+        run("study=simulation", "objective=[regret,finalmean]")
 
 
 def record_with(details=None, **metrics):

@@ -4,7 +4,9 @@ One process, in which torch cannot be imported, tries them all: this file, run a
 """
 
 import copy
+import gc
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -92,6 +94,8 @@ def cases():
     configs = {}
     for study, overrides in STUDIES.items():
         config, _ = compose([f"study={study}", "logger=none", *overrides])
+        if "dataset" in config and study != "leakage":  # the digits would load scikit-learn
+            config["dataset"] = option_config("dataset", "table") | OWN_FILES["table"]
         configs[study] = config
         own = [path for path in leaves(config) if path[0] not in {*GROUPS, *NOT_TRIED}]
         if study in TOOLS:
@@ -155,6 +159,7 @@ def test_every_study_and_every_group_with_a_class_is_tried():
 
 if __name__ == "__main__":
     assert "torch" not in sys.modules
+    gc.disable()
     sys.addaudithook(forbid_torch_and_downloads)
     write_files()
     found = {
@@ -163,3 +168,4 @@ if __name__ == "__main__":
         for path in paths
     }
     Path("faults.json").write_text(json.dumps(found))
+    os._exit(0)  # unloading the libraries would take a while

@@ -29,7 +29,7 @@ class Tracker:
     def attach(self, folder: Path, config: dict[str, Any], name: str, group: str | None) -> None:
         """Name the job. Nothing starts before its first row, so bad input costs nothing.
 
-        `config` has dotted keys, and as `sweep` the name of the job's sweep, if it is in one.
+        `config` has dotted keys, and as `job` the name that its overrides give it.
         """
 
     def log(self, row: Mapping[str, Any]) -> None:
@@ -84,10 +84,10 @@ class WandbTracker(Tracker):
         self._cleanup = ExitStack()
 
     def attach(self, folder: Path, config: dict[str, Any], name: str, group: str | None) -> None:
-        # A job of a sweep has its folder to itself. Any other folder may hold other work's runs,
-        # so an ID starts with a mark of its command.
-        mark = f"{zlib.crc32(name.encode(errors='replace')):08x}"
-        ids = "*" if config.get("sweep") else f"{mark}*"
+        # A folder that is not named after the job may hold the runs of other work too, so each
+        # ID starts with a mark of its job.
+        mark = f"{zlib.crc32(config['job'].encode()):08x}"
+        ids = "*" if folder.name == config["job"] else f"{mark}*"
         self._earlier = list(folder.glob(f"wandb/*run-*-{ids}"))
         self._options |= {
             "dir": folder,

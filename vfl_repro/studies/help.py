@@ -18,13 +18,16 @@ from vfl_repro.support.keys import flatten
 TITLE = "vfl-repro: attacks on vertical federated learning, and audits of your own models."
 EXAMPLES = (
     "study=audit dataset=table dataset.path=FILE dataset.label=COLUMN minutes=10",
+    "study=audit dataset=credit model=trees",
     "dataset=fashion_mnist attack=corner threat.beta=0.3 threat.queries=100",
     "dataset=table dataset.path=FILE dataset.label=COLUMN dataset.clients=4",
     "-m bandit=ets,ts,random seed=0,1,2 hydra.sweep.dir=outputs/bandits",
     "study=report runs=outputs/bandits",
     "study=simulation bandit=ets bandit.warmup=200 arms=100 rounds=5000",
+    "-m study=simulation hydra/sweeper=optuna objective=regret 'bandit.warmup=range(100,900)'",
     "study=leakage dataset=cifar10 federation=vertical inversion=solve images=800",
     "study=inference dataset=credit dataset.clients=2 secret=labels defense=max_norm",
+    "study=backdoor party=4 target=3 rate=0.05 defense=outlier_filter",
     "study=paper figure=ets_fig6 scale=quick",
     "study=dashboard entity=TEAM",
 )

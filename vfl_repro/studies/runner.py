@@ -24,7 +24,7 @@ from vfl_repro.studies.job import Job, Loaded, instantiate
 from vfl_repro.studies.messages import explain
 from vfl_repro.studies.objective import check_objective
 from vfl_repro.studies.probes import JobProbes
-from vfl_repro.studies.sweeps import TOOLS
+from vfl_repro.studies.sweeps import TOOLS, job_folder
 from vfl_repro.support import cache, reads
 from vfl_repro.support.files import missing_outputs, write_text
 from vfl_repro.support.keys import flatten, names_setting
@@ -130,7 +130,12 @@ def _attach(tracker: Tracker, job: Job, sweep: Sweep | None, identity: Mapping[s
         if part not in REASONS  # which leaves the user's code and files
     }
     setting = setting_name(job.overrides, cache.digest(sorted(shared.items()), versions))
-    about = {"study": job.declaration.name, "setting": setting, "sweep": sweep and sweep.name}
+    about = {
+        "study": job.declaration.name,
+        "setting": setting,
+        "sweep": sweep and sweep.name,
+        "job": job_folder(job.overrides),
+    }
     name = run_name(job.overrides, sweep.keys if sweep else None)
     tracker.attach(job.folder, {**job.choices, **config, **about}, name=name, group=setting)
 
