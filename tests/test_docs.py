@@ -56,6 +56,11 @@ def test_links_lead_somewhere(page):
     assert broken == []
 
 
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([\w-]+\.md)", MANUAL[ROOT / "docs/README.md"])
+    assert {page.name for page in MANUAL} - set(listed) == {"README.md"}
+
+
 def test_the_pages_that_messages_and_comments_cite_exist():
     sources = [*ROOT.glob("vfl_repro/**/*.py"), *CONF.rglob("*.yaml")]
     text = "".join(source.read_text(encoding="utf-8") for source in sources)
