@@ -233,6 +233,17 @@ def test_a_plot_has_a_panel_for_each_dataset_and_its_caveats_in_the_caption():
     assert joined.numbers["series"].iloc[-1] == "UCI Multiple Features, TS"
 
 
+def test_a_caption_keeps_a_note_s_details_unless_they_differ_among_the_runs():
+    def caption(*sizes):
+        records = [made_up(seed=seed) for seed in range(len(sizes))]
+        for record, size in zip(records, sizes, strict=True):
+            record.notes = [Note(f"A pool of {size}.", caption="A pool.")]
+        return methods_table(Comparison(records), {"regret": None}).caption
+
+    assert caption(8, 8).endswith("2 seeds. A pool of 8.")
+    assert caption(8, 9).endswith("2 seeds. A pool.")
+
+
 def test_a_name_has_only_the_settings_that_its_option_leaves_open():
     def names(*warmups):
         records = [made_up(bandit="ets", **{"bandit.warmup": warmup}) for warmup in warmups]

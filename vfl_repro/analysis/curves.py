@@ -61,6 +61,8 @@ def plot_of(curve: Curve, layout: Layout, baselines: Sequence[Group] = ()) -> Pl
         figure = plots.draw(spec, numbers)
     title = f"{curve.ylabel} by {curve.xlabel.lower()}"
     sentences = [f"{title}.", seed_counts(layout.groups), *bands.described(spec, data)]
+    if len(series) < len({layout.series(group) for group in layout.groups}):
+        sentences.insert(1, f"It is recorded only for {'; '.join(series)}.")
     caption = " ".join(sentences + caveats(layout.groups))
     return Plot(title, caption, numbers.drop(columns="published"), figure)
 

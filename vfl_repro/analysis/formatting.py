@@ -11,7 +11,7 @@ from vfl_repro.analysis.grouping import Group
 from vfl_repro.analysis.names import in_caption
 from vfl_repro.analysis.statistics import Interval
 from vfl_repro.records.declaration import Declared
-from vfl_repro.records.notes import HINT, Note, as_note
+from vfl_repro.records.notes import HINT, as_note
 from vfl_repro.records.record import Record
 
 SMALL = 0.0005  # below this, three decimals would show nothing
@@ -48,7 +48,7 @@ def show_for_print(interval: Interval) -> str:
     _, size, _ = sorted(map(abs, (mean, low, high)))
     if "[" in text and size >= SMALL:
         decimals = len(show(size).partition(".")[2])
-        text = f"{mean:,.{decimals}f} [{low:,.{decimals}f}, {high:,.{decimals}f}]"
+        text = f"{mean:z,.{decimals}f} [{low:,.{decimals}f}, {high:,.{decimals}f}]"
     return text.replace("-", "−").replace("inf", "∞")
 
 
@@ -62,11 +62,12 @@ def seed_counts(groups: Sequence[Group]) -> str:
 
 
 def caveats(groups: Sequence[Group]) -> list[str]:
-    """The runs' notes as a caption gives them. A hint is only for whoever ran the job."""
-    notes = (as_note(note) for group in groups for run in group.runs for note in run.notes)
-    kept = (note for note in notes if note.kind != HINT)
-    texts = (in_caption(Note(note.values.get("caption", note), note.kind)) for note in kept)
-    return list(dict.fromkeys(texts))
+    """The runs' notes, each once. One whose details differ among the runs is given without them."""
+    versions: dict[str, set[str]] = {}
+    for note in (as_note(note) for group in groups for run in group.runs for note in run.notes):
+        if note.kind != HINT:  # which is only for whoever ran the job
+            versions.setdefault(note.values.get("caption", note), set()).add(in_caption(note))
+    return [texts.pop() if len(texts) == 1 else general for general, texts in versions.items()]
 
 
 def headline(record: Record) -> pd.DataFrame:

@@ -38,6 +38,7 @@ LEGEND_HANDLE = 0.45
 LEGEND_CHARACTERS_PER_INCH = 18
 TITLE_CHARACTERS_PER_INCH = 13
 NARROW_LABEL = 48  # characters that fit the legend of one column
+YLABEL_CHARACTERS = 22
 MARKERS = "osD^vP<>X*"
 NOTABLE = 0.03  # by how much a probe must beat the attacks to be drawn
 Spec = Mapping[str, Any]
@@ -165,7 +166,7 @@ def _draw_strip(axes: Axes, panel: Panel, look: Looks) -> None:
 
 def _draw_panel(axes: Axes, panel: Panel, look: Looks) -> None:
     plot, _, rows = panel
-    axes.set_ylabel(plot.get("ylabel", ""))
+    axes.set_ylabel(textwrap.fill(plot.get("ylabel", ""), YLABEL_CHARACTERS))
     KINDS[plot["kind"]](axes, rows, look, plot)
     if "xlim" in plot:
         axes.set_xlim(*plot["xlim"])
