@@ -34,6 +34,7 @@ NAMES = (
     "certificates",
     "trees",
     "graphs",
+    "tree_fixes",
     "audit",
     "ranking",
     "cuda",

@@ -229,7 +229,7 @@ class RobustLeavesSettings(Settings):
     group = "defense"
 
     clean: Proportion = 0.8
-    steps: Count = 300
+    steps: Count = 150
     learning_rate: Positive = 0.01
     reach: Reach | None = None
     beta: NonNegative | None = None

@@ -1,7 +1,7 @@
 """study=evasion: a bandit picks clients to corrupt, and an attack perturbs their embeddings."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -74,6 +74,10 @@ BY_BUDGET = Curve(
 )
 
 CLIP = Fix("clip", "vfl_repro.evasion.Clipping", "Clip each value to its range in training")
+VOTE = Fix("bounded_vote", "vfl_repro.evasion.BoundedVote", "Give each party one bounded vote")
+LEAVES = Fix(
+    "robust_leaves", "vfl_repro.evasion.RobustLeaves", "Fit the leaves against the worst case"
+)
 # The audit measures this check by itself, since it has a finding for each threat and not party.
 EVASION = Check(
     name="evasion",
@@ -93,7 +97,7 @@ EVASION = Check(
         Metric("balanced_certified_accuracy", worse="lower"),
     ),
     fixes=(
-        Fix("bounded_vote", "vfl_repro.evasion.BoundedVote", "Give each party one bounded vote"),
+        VOTE,
         Fix(
             "certified_training",
             "vfl_repro.evasion.CertifiedTraining",
@@ -107,6 +111,7 @@ EVASION = Check(
         CLIP,
     ),
 )
+EVASION = replace(EVASION, on_trees=replace(EVASION, fixes=(LEAVES, VOTE)))
 
 
 @dataclass(frozen=True)

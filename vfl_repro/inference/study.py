@@ -161,6 +161,18 @@ LABELS = Check(
     ),
     measure=partial(_measure, "labels"),
 )
+
+
+def _measure_nodes(examination: "Examination", party: int) -> "Finding":
+    from vfl_repro.inference.nodes import measure_nodes
+
+    return measure_nodes(examination, party)
+
+
+IN_NODES = "keeps which rows share each node in training"
+LABELS = replace(
+    LABELS, on_trees=replace(LABELS, assumption=IN_NODES, fixes=(), measure=_measure_nodes)
+)
 FEATURES = Check(
     name="features",
     title="Rebuilding a party's data",

@@ -1,8 +1,8 @@
 """The fix for trees: the splits stay, and the leaves are fitted again against the worst case.
 
 In each tree the corrupted clients pick the worst leaf that they can reach, so the worst margin is
-a sum of minima of leaves, and the loss is convex (Andriushchenko and Hein 2019). Fitting it limits
-how far their splits can move a row's score, to less than the lead that the other splits give it.
+a sum of minima of leaves, and the loss is convex (Andriushchenko and Hein 2019). Fitting it caps
+how far their splits can move a row's score, where it can, at the lead that the other splits give.
 """
 
 from dataclasses import replace
@@ -16,19 +16,18 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.hardening import BoxTraining
 from vfl_repro.evasion.exact.room import Reached, Room, reach
 from vfl_repro.evasion.settings import RobustLeavesSettings
-from vfl_repro.federation.batches import arrays_of, embed_all
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.models.trees.ensemble import LEAF, Ensemble
+from vfl_repro.models.trees.subject import training_columns
 from vfl_repro.models.trees.top import trees_of
 from vfl_repro.support import cache
 from vfl_repro.support.identity import code_identity
 from vfl_repro.support.progress import check_time
-from vfl_repro.support.runtime import full_precision, seeded
 
 DRAWS = 4  # coalitions in each step, each with its own rows
 DRAWN_ROWS = 64
 MOST_REACHED = 2**19  # leaves times rows in one draw, which bounds its memory
-FOREST_GAIN = 4.0  # the slope of a logit at a probability of a half
+FOREST_GAIN = 2.0  # turns two probabilities near a half into logits
 MOST_ROWS = 50_000
 
 
@@ -59,27 +58,21 @@ class RobustLeaves(RobustLeavesSettings, BoxTraining):
             raise UserError(
                 "This defence trains the model. Pass training_features and training_labels."
             )
-        count = arrays_of(frozen.training[0])[0].shape[0]
-        chosen = np.random.default_rng(0).permutation(count)[:MOST_ROWS]
-        if trees.holds_columns:
-            parts = [_dense(share[chosen]) for share in frozen.training]
-        else:
-            with seeded(0), full_precision():
-                device = frozen.embeddings[0].device
-                sent = embed_all(frozen.bottoms, frozen.training, chosen, device)
-            parts = [part.cpu().numpy() for part in sent]
+        chosen = np.random.default_rng(0).permutation(len(frozen.training_labels))[:MOST_ROWS]
+        parts = training_columns(frozen, chosen)
         labels = frozen.training_labels[chosen]
         key = cache.digest(vars(self), trees.ensemble, parts, labels, code_identity([__name__]))
         fit = _Fitting(self, trees.ensemble, parts, labels).run
         leaves = cache.cached_arrays("weights", key, fit)
-        ensemble = replace(trees.ensemble, **leaves, outputs="logits", precision=Ensemble.precision)
+        ensemble = replace(
+            trees.ensemble,
+            value=leaves["value"],
+            base=leaves["base"],
+            outputs="logits",
+            precision=Ensemble.precision,
+        )
         top = replace(trees, ensemble=ensemble, library=None)
         return replace(frozen, top=top, outputs="logits", deployed=None)
-
-
-def _dense(share: object) -> np.ndarray:
-    array = share if isinstance(share, np.ndarray) else share.toarray()  # type: ignore[attr-defined]
-    return array.reshape(len(array), -1)
 
 
 class _Fitting:
@@ -95,7 +88,7 @@ class _Fitting:
         self.labels = labels
         self.spans = np.fmax.reduce(self.rows) - np.fmin.reduce(self.rows)
         self.generator = np.random.default_rng(0)
-        gain = 1.0 if ensemble.outputs == "logits" else FOREST_GAIN / 2
+        gain = 1.0 if ensemble.outputs == "logits" else FOREST_GAIN
         self.value = nn.Parameter(torch.tensor(gain * ensemble.value))
         self.base = nn.Parameter(torch.tensor(gain * ensemble.base))
 
@@ -112,8 +105,8 @@ class _Fitting:
         size = int(np.clip(MOST_REACHED // (ensemble.column == LEAF).sum(), 4, DRAWN_ROWS))
 
         rate = defense.learning_rate * 100 / len(ensemble.roots)
-        groups = [{"params": [self.value], "lr": rate}, {"params": [self.base]}]
-        optimizer = torch.optim.Adam(groups, lr=defense.learning_rate)
+        optimizer = torch.optim.Adam([self.value], lr=rate)
+        optimizer.add_param_group({"params": [self.base], "lr": defense.learning_rate})
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, defense.steps)
         for _ in range(defense.steps):
             check_time()

@@ -1,5 +1,6 @@
 """Which party holds each of an ensemble's columns, and how their cells become its values."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -110,8 +111,8 @@ def _numbers(cells: pd.Series) -> np.ndarray:
 
 
 def _joined(name: object) -> str:
-    """As LightGBM stores a name."""
-    return str(name).replace(" ", "_")
+    """As LightGBM stores a name, and with one spelling of each accent."""
+    return unicodedata.normalize("NFC", str(name)).replace(" ", "_")
 
 
 class Table(NamedTuple):

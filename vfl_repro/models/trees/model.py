@@ -24,7 +24,7 @@ from vfl_repro.models.trees.columns import Table
 from vfl_repro.models.trees.ensemble import Ensemble
 from vfl_repro.models.trees.libraries import read_object
 from vfl_repro.models.trees.stored import exported_trees, read_trees
-from vfl_repro.models.trees.subject import NO_GRADIENTS, Columns, frozen_columns, with_trees
+from vfl_repro.models.trees.subject import NO_NETWORK, Columns, frozen_columns, with_trees
 from vfl_repro.models.trees.top import TreeTop
 from vfl_repro.support import cache
 from vfl_repro.support.identity import code_identity
@@ -83,7 +83,8 @@ class TreeModel(TreeModelSettings):
         settings = [self.trees, self.depth, self.learning_rate, self.seed]
         code = [code_identity([__name__]), version("scikit-learn")]
         key = cache.digest("trees", settings, rows, data.train.labels, code)
-        return Ensemble(**cache.cached_arrays("weights", key, fit), width=rows.shape[1])
+        arrays: dict[str, Any] = cache.cached_arrays("weights", key, fit)
+        return Ensemble(**arrays, width=rows.shape[1])
 
 
 class TreeSubject(Subject):
@@ -158,7 +159,7 @@ class TreeSubject(Subject):
         return frozen_columns(self._top, rows, self.data.train, self._notes)
 
     def fresh(self) -> NoReturn:
-        raise UserError(NO_GRADIENTS)
+        raise UserError(NO_NETWORK)
 
 
 def _table(values: Mapping[str, np.ndarray], categories: Mapping[str, Any]) -> Table:
@@ -179,7 +180,7 @@ class TreeTopSubject(Subject):
         return with_trees(super()._freeze(rows, device), model.network.top.reading())
 
     def fresh(self) -> NoReturn:
-        raise UserError(NO_GRADIENTS)
+        raise UserError(NO_NETWORK)
 
 
 def subject_of(model: Any, data: VerticalData, device: torch.device) -> Subject:

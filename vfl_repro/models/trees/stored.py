@@ -74,7 +74,7 @@ class TreeLayer(nn.Module):
     @classmethod
     def rebuilt(cls, recipe: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
         """From what `describe` gave. It takes its own out of the `tensors`."""
-        arrays = {name: tensors.pop(PREFIX + name).numpy() for name in ARRAYS}
+        arrays: dict[str, Any] = {name: tensors.pop(PREFIX + name).numpy() for name in ARRAYS}
         ensemble = Ensemble(**arrays, width=recipe["width"], outputs=recipe["outputs"])
         ensemble.require_whole()
         top = TreeTop(

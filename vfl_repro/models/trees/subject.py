@@ -13,7 +13,7 @@ from torch import nn
 
 from vfl_repro.data.types import Client, Coding, Split
 from vfl_repro.errors import UserError
-from vfl_repro.federation.batches import take
+from vfl_repro.federation.batches import embed, take
 from vfl_repro.federation.own.arrays import Input
 from vfl_repro.federation.own.findings import Findings
 from vfl_repro.federation.own.joins import with_join
@@ -28,11 +28,12 @@ from vfl_repro.models.trees.reading import Reading
 from vfl_repro.models.trees.stored import TreeLayer, read_trees
 from vfl_repro.models.trees.top import TreeTop, trees_of
 from vfl_repro.support.cache import digest
+from vfl_repro.support.runtime import full_precision, seeded
 
-NO_GRADIENTS = (
-    "This is measured on the embeddings and the gradients of a network's training, and trees have "
-    "neither. Of trees, study=audit and study=evasion measure the decisions, and the audit's check "
-    "of the labels what a party learns from the nodes."
+NO_NETWORK = (
+    "This is measured by training networks, and the model is an ensemble of trees. Of trees, "
+    "study=audit and study=evasion measure which decisions a party can flip, and the audit also "
+    "what it learns of the labels."
 )
 
 
@@ -75,6 +76,15 @@ def frozen_columns(
         notes=notes,
         deployed=top.library and Deployed(library, outputs),
     )
+
+
+def training_columns(frozen: Frozen, rows: np.ndarray) -> list[np.ndarray]:
+    """What each client gives the trees for these training rows."""
+    assert frozen.training is not None
+    device = frozen.embeddings[0].device
+    with seeded(0), full_precision():
+        pairs = zip(frozen.bottoms, frozen.training, strict=True)
+        return [embed(*pair, rows, device).float().cpu().numpy() for pair in pairs]
 
 
 def with_trees(frozen: Frozen, reading: Reading) -> Frozen:
@@ -184,7 +194,7 @@ class OwnColumns(OwnSubject):
     def _given(self) -> list[tuple[list[Table], np.ndarray | None]]:
         """The test rows and any training rows, each with their labels."""
         if self._test is None:
-            raise UserError(NO_GRADIENTS)
+            raise UserError(NO_NETWORK)
         parts = {"features": self._test, "training features": self._training}
         return [self._lined_up(samples, what) for what, samples in parts.items() if samples]
 
@@ -226,8 +236,8 @@ class OwnColumns(OwnSubject):
         return self._columns.clients(shares)
 
     @property
-    def _checked_for_training(self) -> NoReturn:  # type: ignore[override]
-        raise UserError(NO_GRADIENTS)
+    def _checked_for_training(self) -> NoReturn:
+        raise UserError(NO_NETWORK)
 
     def identity(self) -> dict[str, str]:
         frozen = self._checked
