@@ -54,12 +54,12 @@ def test_a_party_that_needs_twice_as_much_is_never_tied(seed, gap):
     assert table["tied"].tolist() == [True, True, False]
 
 
-def test_a_gradient_boosted_top_gets_a_partial_audit(tmp_path):
+def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
     bottoms, _, features, labels = linear([1.0, 0.4], rows=120)
     joined = torch.cat(list(features.values()), dim=1)
     trees = HistGradientBoostingClassifier(max_iter=5, min_samples_leaf=5).fit(joined, labels)
     record = audit_federation(
-        *(bottoms, trees, features, labels),
+        *(bottoms, lambda rows: trees.predict_proba(rows), features, labels),
         **{"training_features": features, "training_labels": labels, "output_dir": tmp_path},
         threat={"queries": 16, "trusted": ["bank"]},
         betas=[1e-6],

@@ -4,6 +4,7 @@ The evidence is what each success sent, kept so that it can be replayed outside 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,6 +125,19 @@ def _features_sent(source: Source, rows: np.ndarray, found: list[Witness]) -> di
     }
 
 
+def _as_exported(space: Space) -> nn.Module:
+    """The top, with the clip that the threat assumed. Trees take it into their splits."""
+    top = space.victim.top.model
+    trees = trees_of(top)
+    if trees is None:
+        assert isinstance(top, nn.Module)
+        return with_clip(top, *space.ranges) if space.clips else top
+    if space.clips:
+        low, high = (end.cpu().numpy() for end in space.ranges)
+        trees = replace(trees, ensemble=trees.ensemble.clipped(low, high))
+    return TreeLayer(trees)
+
+
 class Deliverables:
     """The files that a run is to write, each a path or None. They are checked before training."""
 
@@ -154,14 +168,9 @@ class Deliverables:
             return
         space = Space(victim, threat)
         bottoms = space.source.bottoms
-        top = victim.top.model
         if "export" in self.paths:
-            trees = trees_of(top)
-            top = TreeLayer(trees) if trees else top
-            assert isinstance(top, nn.Module)
             about = {**origin, "clients": record.details["client_names"]}
-            if space.clips and not (trees and trees.holds_columns):
-                top = with_clip(top, *space.ranges)
+            top = _as_exported(space)
             save_model(self.paths["export"], bottoms, top, victim.top.outputs, about=about)
         if self.witnesses is not None:
             self.witnesses.save(self.paths["evidence"], space, record.tables["samples"])

@@ -185,8 +185,8 @@ def save_model(
     keys = [bottom.key if isinstance(bottom, OwnBottom) else None for bottom in bottoms]
     recipe = {**about, "top": _describe(top), "outputs": outputs, "keys": keys}
     tensors = Network(nets, top, outputs, keys).state_dict()
-    if isinstance(rest, TreeLayer):
-        tensors |= rest.tensors()
+    if isinstance(top, TreeLayer):
+        tensors |= top.tensors()
     save_tensors(path, "export", tensors, recipe)
 
 
@@ -257,7 +257,7 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     """
     tensors, stored = load_tensors(path, "export")
     recipe = upgrade_export(stored)
-    trees = recipe["top"].get("then", recipe["top"]).get("trees")
+    trees = recipe["top"].get("trees")
     if trees and trees["holds_columns"]:
         bottoms: list[nn.Module] = [nn.Flatten() for _ in recipe["keys"]]
     elif network is not None:

@@ -30,3 +30,11 @@ def test_the_scores_are_those_of_a_walk_down_each_tree(seed):
     rows = random_rows(seed, 40, categorical=[1])
     rows[:3, 1] = [-1, 9, 1.5]
     assert np.allclose(ensemble.scores(rows), [walked(ensemble, row) for row in rows])
+
+
+def test_a_clip_is_taken_into_the_splits():
+    ensemble = random_ensemble(0, trees=20)
+    rows = random_rows(0, 200)
+    low, high = np.float32([[-1, -0.1, 0.5, -2], [0.5, 0.2, 0.5, 2]])
+    expected = ensemble.scores(np.nan_to_num(rows, nan=-9).clip(low, high))
+    assert np.array_equal(ensemble.clipped(low, high).scores(rows), expected)

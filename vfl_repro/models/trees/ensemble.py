@@ -90,6 +90,15 @@ class Ensemble:
         """The same trees, for rows that have each column at its place in `places`."""
         return replace(self, column=np.where(self.column == LEAF, LEAF, places[self.column]))
 
+    def clipped(self, low: np.ndarray, high: np.ndarray) -> "Ensemble":
+        """The same trees behind a clip of each column, which takes a missing value as `low`."""
+        if self.categorical.any():
+            raise UserError("Trees on categories cannot take a clip. Leave threat.clip out.")
+        can_go_left = low[self.column] <= self.threshold
+        threshold = np.where(high[self.column] <= self.threshold, np.inf, self.threshold)
+        threshold = np.where(can_go_left, threshold, -np.inf)
+        return replace(self, threshold=threshold, missing_left=can_go_left)
+
     def require_whole(self) -> None:
         """Refuse arrays from a file that are no trees."""
         nodes = np.arange(len(self.column))
