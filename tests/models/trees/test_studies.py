@@ -91,10 +91,8 @@ def test_several_classes_leak_and_are_fixed():
     given = (None, model.fit(frame[NUMBERS], labels), shares, labels)
     training = {"training_features": shares, "training_labels": labels}
     leaks = audit_federation(*given, **training, checks=["labels"], **QUICK).tables["exposure"]
-    assert leaks.set_index("who").loc["shop", ["metric", "status"]].tolist() == [
-        "leak_accuracy",
-        "broken",
-    ]
+    cell = leaks.set_index(["who", "threat"]).loc["shop", "labels"]
+    assert (cell["metric"], cell["status"]) == ("leak_accuracy", "broken")
     settings = {"threat": ANY, "rounds": 1, "certify": True, "bracket": 0, **training}
     before = audit(*given, **settings).metrics
     after = audit(*given, **settings, defense=RobustLeaves(steps=20)).metrics
