@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,9 @@ from scipy.io import savemat
 
 from vfl_repro.errors import UserError
 from vfl_repro.records.declaration import built_in_studies
+from vfl_repro.studies import runner
 from vfl_repro.studies.configs import CONF, compose
 from vfl_repro.studies.job import TASK_KEYS
-from vfl_repro.studies.runner import run_job
 from vfl_repro.studies.sweeps import TOOLS
 
 WRONG = [[{"wrong": 1}]]  # no key takes this
@@ -136,7 +137,7 @@ def fault(config, path):
         node = node[key]
     node[path[-1]] = WRONG
     try:
-        run_job(spoilt, Path("run"), {}, [])
+        runner.run_job(spoilt, Path("run"), {}, [])
     except UserError as error:
         return None if path[-1] in str(error) else f"the message does not name it: {error}"
     except (Exception, TooLate) as error:
@@ -160,6 +161,7 @@ def test_every_study_and_every_group_with_a_class_is_tried():
 if __name__ == "__main__":
     assert "torch" not in sys.modules
     gc.disable()
+    runner.marked_unfinished = nullcontext  # or each mistake would write two files
     sys.addaudithook(forbid_torch_and_downloads)
     write_files()
     found = {
