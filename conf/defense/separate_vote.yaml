@@ -1,4 +1,4 @@
-# Backdoor: each client trains alone and casts one vote, with a proof against a cheat.
+# Backdoor, audit: each client trains alone and casts one vote, with a proof against a cheat.
 _target_: vfl_repro.backdoor.SeparateVote
 width: 128  # of a head's hidden layer
 length: 1.0  # times the model's epochs, unless model.epochs is set

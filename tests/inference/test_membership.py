@@ -13,6 +13,7 @@ from torch import nn
 from vfl_repro import UserError, audit_federation, read_record
 from vfl_repro.data.splits import SplitRows, gather, rows_of
 from vfl_repro.data.types import Client, VerticalData
+from vfl_repro.evasion import Clipping
 from vfl_repro.federation.check import Examination
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.own.architecture import OwnArchitecture
@@ -140,6 +141,14 @@ def test_an_audit_attacks_the_users_own_weights_and_finds_a_fix(memorising, monk
     finding = record.tables["findings"].set_index("check").loc["membership"]
     assert finding["status"] == "broken"
     assert finding["fix_value"] < 0.05 < finding["value"] == record.metrics["leak_tpr"]
+    assert not record.metrics["passed"]
+
+
+def test_a_fresh_training_does_not_clear_weights_that_a_defence_keeps(memorising, monkeypatch):
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_EPOCHS", 1)
+    record = audited(*memorising, defense=Clipping())
+    assert record.metrics["leak_tpr"] is None
     assert not record.metrics["passed"]
 
 

@@ -137,7 +137,7 @@ class SeparateVote(SeparateVoteSettings, SeparateTraining):
         for head in vote.heads:
             *_, last = head.children()
             for weights in last.parameters():
-                weights /= self.temperature
+                weights.div_(self.temperature)
         return vote
 
     @torch.no_grad()

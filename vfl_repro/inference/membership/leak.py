@@ -250,6 +250,12 @@ class Membership:
         metrics = record.metrics
         if metrics["leak_tpr_low"] > metrics["baseline_tpr"] + NOTABLE_RATE:
             return doubts
+        if self.subject.has_weights and self.defense.protects == "decisions":
+            text = (
+                "No leak shows after a fresh training, but this defence starts from your weights, "
+                "which may remember more. Export the defended model, and audit that."
+            )
+            doubts.append(Doubt(NO_SIGNAL, text, UPPER_BOUNDS))
         high = metrics["leak_tpr_high"]
         if high - metrics["leak_tpr"] > WIDEST:
             text = f"There are too few rows to tell: leak_tpr may be {high:.2f}. Use more rows."
