@@ -194,10 +194,19 @@ def test_a_figure_of_the_first_format_redraws(run, tmp_path):
 
 def test_a_figure_of_the_second_format_redraws_the_same(run, tmp_path):
     run("study=paper", "figure=ets_table1", f"redraw='{SECOND / 'figures'}'", folder=tmp_path)
-    for file in ("ets_table1.txt", "plotted.csv", "claims.csv"):
-        stored = SECOND / "figures" / "ets_table1" / file
-        expected = stored.read_bytes().replace(b"handwritten.mat", b"UCI Multiple Features")
-        assert (tmp_path / "ets_table1" / file).read_bytes() == expected
+
+    def stored_and_redrawn(file):
+        stored = (SECOND / "figures" / "ets_table1" / file).read_text()
+        renamed = stored.replace("handwritten.mat", "UCI Multiple Features")
+        return renamed, (tmp_path / "ets_table1" / file).read_text()
+
+    stored, redrawn = stored_and_redrawn("plotted.csv")
+    assert redrawn == stored
+    stored, redrawn = stored_and_redrawn("ets_table1.txt")
+    assert redrawn.partition("Reduced: ")[2] == stored.partition("Reduced: ")[2] != ""
+    # Its three replicates keep their effects, but are too few for a verdict.
+    stored, redrawn = stored_and_redrawn("claims.csv")
+    assert redrawn == stored.replace("holds", "not tested").replace("inconclusive", "not tested")
 
 
 def test_a_released_cache_is_computed_again_with_one_message(tmp_path, empty_home, caplog):
