@@ -5,8 +5,8 @@ import pandas as pd
 import torch
 
 from benchmarks.common import Row
-from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.ranking import rank
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.target import Target
 from vfl_repro.data.splits import gather, split_rows

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vfl_repro.auditing.plan import changed_keys, read_threat
+from vfl_repro.auditing.scope import changed_keys, read_threat
 from vfl_repro.auditing.study import AuditStudy
 from vfl_repro.bandits import Bandit, EmpiricalMaxTS
 from vfl_repro.errors import UserError, did_you_mean

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.target import Target
 from vfl_repro.data.types import Client
 from vfl_repro.evasion.deliverables import Witnesses

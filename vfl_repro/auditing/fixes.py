@@ -9,7 +9,7 @@ import numpy as np
 
 from vfl_repro.analysis.statistics import Estimate
 from vfl_repro.auditing.examiner import Examiner, auditable, defended, highest, reason_for
-from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import FIRST_LOOK, STANDING, Survey, Surveys
 from vfl_repro.auditing.target import Target

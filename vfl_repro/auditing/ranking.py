@@ -7,7 +7,7 @@ import pandas as pd
 import scipy
 import torch
 
-from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.target import Target
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.worst_case import GLANCE, worst_case

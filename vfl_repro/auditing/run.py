@@ -12,8 +12,8 @@ from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing.examiner import Examiner, auditable, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
-from vfl_repro.auditing.plan import Scope
 from vfl_repro.auditing.ranking import rank
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import STANDING, Survey, Surveys
 from vfl_repro.auditing.target import PROVED, Target

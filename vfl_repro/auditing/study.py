@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from vfl_repro.auditing.gate import ACCURACIES, Requirement, read_requirements
-from vfl_repro.auditing.plan import Scope, read_threat
+from vfl_repro.auditing.scope import Scope, read_threat
 from vfl_repro.backdoor.study import BackdoorStudy
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.evasion.study import EVASION

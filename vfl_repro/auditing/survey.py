@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vfl_repro.analysis.statistics import Estimate, exact_share
-from vfl_repro.auditing.plan import Scope
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.threat import Threat

@@ -138,7 +138,7 @@ class JobProbes:
 
 
 def _audited_threat(keys: dict[str, Any], subject: Any) -> Any:
-    from vfl_repro.auditing.plan import Scope
+    from vfl_repro.auditing.scope import Scope
 
     return Scope(keys, subject.names, subject.is_built_in, subject.label_holder).threat
 
