@@ -5,13 +5,15 @@ import math
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vfl_repro.records.record import package_versions, plain
-from vfl_repro.support import cache
+from vfl_repro.support import cache, processes
 from vfl_repro.support.identity import code_identity
 from vfl_repro.support.progress import until
 
@@ -28,6 +30,8 @@ class Steps:
 
     Attributes:
         behaviour: What a probe of the user's model found, or None if the probe failed.
+        workers: How many jobs run side by side. None where the process must not be copied: jobs
+            then run one by one, on all of torch's threads.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class Steps:
         self.subfolder = subfolder
         self.behaviour: str | None = ""
         self.resumable = True
+        self.workers: int | None = None
         self.log: list[str] = []
         # Another release of a library may round differently, and a resumed audit must not.
         self._versions = package_versions(), code_identity([f"{__package__}.run"])
@@ -62,6 +67,26 @@ class Steps:
 
         with cache.within(self.subfolder):
             return json.loads(cache.cached_arrays("audits", key, build)["json"].tobytes())
+
+    def side_by_side(self, jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
+        """What each job returns, as JSON has it: in the jobs' order, each as soon as it is ready.
+
+        A job may run in a copy of this process, so only its result and what it writes to the cache
+        are sure to last. Its error is raised in its turn, and stops the other jobs.
+        """
+        wrapped = [partial(self._as_job, job) for job in jobs]
+        if self.workers is None:
+            replies = (json.loads(json.dumps(job())) for job in wrapped)
+        else:
+            replies = processes.side_by_side(wrapped, self.workers)
+        with closing(replies):
+            for reply in replies:
+                self.resumable &= reply["resumable"]
+                yield reply["result"]
+
+    def _as_job(self, work: Callable[[], Any]) -> dict[str, Any]:
+        with until(self.deadline), cache.within(self.subfolder):
+            return {"result": plain(work()), "resumable": self.resumable}
 
     def forget(self) -> None:
         """Delete all that was kept in the `subfolder`, if there is one, and keep no more."""

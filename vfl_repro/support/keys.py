@@ -26,6 +26,7 @@ ROLES = {
     "objective": Role.PLUMBING,
     "plots": Role.PLUMBING,
     "threads": Role.PLUMBING,
+    "workers": Role.PLUMBING,
     "evidence": Role.OUTPUT,
     "export": Role.OUTPUT,
     "data_root": Role.MACHINE,

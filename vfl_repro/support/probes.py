@@ -6,7 +6,8 @@ of whatever that code helped to compute.
 
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -21,22 +22,30 @@ log = logging.getLogger(__name__)
 _warned: set[Path] = set()
 
 
-def observed(probe: Probe) -> str | None:
-    """A hash of what the probe finds. None if it fails, which the work itself will then report."""
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed Python's and NumPy's global generators, from which a user's code may draw."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()  # noqa: NPY002
-    random.seed(0)  # a user's code may draw from the global generators
-    np.random.seed(0)  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
     try:
-        return cache.digest(probe())
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+def observed(probe: Probe) -> str | None:
+    """A hash of what the probe finds. None if it fails, which the work itself will then report."""
+    try:
+        with seeded_globals(0):
+            return cache.digest(probe())
     except OutOfTimeError:
         raise
     except Exception as error:
         log.info("Not cached, because a probe failed: %r", error)
         return None
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 def checked(key: str | None, probe: Probe) -> str | None:

@@ -1,6 +1,7 @@
 """Progress of long work: a bar on a terminal, a plain line now and then elsewhere."""
 
 import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 SECONDS_BETWEEN_LINES = 10.0
+WORKER = "vfl-repro worker"  # the name of a process that shows no progress
 
 _deadline = ContextVar("deadline", default=math.inf)
 
@@ -44,6 +46,9 @@ class Advance(Protocol):
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Advance]:
     """Yield a function to call with the number of steps just done."""
+    if multiprocessing.current_process().name == WORKER:  # several would draw over one another
+        yield lambda steps=1: check_time()
+        return
     if not sys.stderr.isatty():
         yield _Lines(description, total)
         return

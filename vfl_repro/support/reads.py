@@ -41,9 +41,20 @@ def watching(reads: set[str]) -> Iterator[None]:
         _reads.reset(token)
 
 
+def names() -> list[str]:
+    """Of the things that were read."""
+    return sorted(_reads.get() or ())
+
+
+def add(read: Iterable[str]) -> None:
+    """Note the `names` that another process found."""
+    if (reads := _reads.get()) is not None:
+        reads.update(read)
+
+
 def so_far() -> dict[str, str | None]:
     """A hash of each thing that was read, or None for a file that cannot be hashed."""
-    return _hashes(_reads.get() or ())
+    return _hashes(names())
 
 
 def changed(stored: Mapping[str, str | None]) -> list[str]:
