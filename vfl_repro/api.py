@@ -58,6 +58,8 @@ def audit(
     attack: Attack | None = None,
     bandit: Bandit | None = None,
     defense: Server | TrainingDefense | None = None,
+    positive: Any = None,
+    threshold: float | None = None,
     outputs: str | None = None,
     client_names: Sequence[str] | None = None,
     training_features: ByClient | None = None,
@@ -84,6 +86,9 @@ def audit(
         attack: By default `Nes()`.
         bandit: Picks the clients to corrupt. By default `EmpiricalMaxTS()`.
         defense: A `Server`, or a defence in training, which trains a copy of the model.
+        positive: The class that the model is there to catch, by name. By default the rare one.
+        threshold: A row is positive if its probability is at least this. By default the highest
+            class wins, unless the model is an export with a threshold of its own.
         outputs: "logits" (the default for a module) or "probabilities" (for a function).
         client_names: What reports call the clients.
         training_features: The rows that ranges come from, and that defences calibrate on.
@@ -107,6 +112,8 @@ def audit(
         defense=copy.deepcopy(defense),
         export=export,
         evidence=evidence,
+        positive=positive,
+        threshold=threshold,
         **settings,
     )
     subject = own_subject(
@@ -134,6 +141,8 @@ def audit_federation(
     training_labels: Any = None,
     threat: Threat | Mapping[str, Any] | None = None,
     defense: TrainingDefense | None = None,
+    positive: Any = None,
+    threshold: float | None = None,
     outputs: str | None = None,
     client_names: Sequence[str] | None = None,
     output_dir: str | Path | None = None,
@@ -153,6 +162,7 @@ def audit_federation(
             measure leaks and to try defences.
         threat: Changes to the audit's defaults, such as `{"trusted": ["bank"]}`, or a `Threat`.
         defense: A defence in training. The model is audited as that leaves it.
+        positive, threshold: As for `audit`. Attacks, proofs, fixes and the export decide by them.
         outputs, client_names, output_dir, export, device, join: As for `audit`.
         training_groups: For each training row, whom it is about. Such rows stay in one split.
         settings: The config keys checks, fixes, betas, minutes, precision, pool, examples,
@@ -160,6 +170,7 @@ def audit_federation(
     """
     context = _context(output_dir)
     _require_known(settings, [key.name for key in fields(AuditStudy)])
+    settings |= {"positive": positive, "threshold": threshold}
     study = AuditStudy(threat=threat, defense=defense, export=export, **settings)
     context.command_for = partial(_call_for, changed_keys(threat))
     subject = own_subject(

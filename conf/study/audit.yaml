@@ -7,6 +7,8 @@ defaults:
   - _self_
 
 study: audit
+positive: null  # the class to catch, by name; null is the rare one, if any is
+threshold: null  # a row is positive from this probability on; null: the highest class wins, or as an export says
 threat:
   reach: any  # what robust_accuracy and certified_accuracy are under; or features, or bounded
   corrupt: null  # the largest coalition; null is 2, or 1 if there are only two parties

@@ -10,6 +10,8 @@ defaults:
   - _self_
 
 study: evasion
+positive: null  # the class to catch, by name; null is the rare one, if any is
+threshold: null  # a row is positive from this probability on; null: the highest class wins, or as an export says
 threat:
   goal: untargeted  # or targeted
   corrupt: 2  # C, the clients corrupted in a round

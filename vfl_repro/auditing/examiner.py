@@ -109,7 +109,7 @@ class Examiner:
         self.check = check
         self.parties = list(parties if check.by_party else parties[:1])
         self.steps = steps
-        defense = defense or TrainingDefense()
+        defense = (defense or TrainingDefense()).deciding(subject.decision)
         key = steps.key(self._identity(subject, defense, seed))
         self.examination = Examination(subject, defense, self.parties, seed, key)
 
@@ -119,7 +119,7 @@ class Examiner:
             return None
         # A model that comes with weights is examined by its architecture alone.
         model = subject.fresh()
-        examined = [model, subject.data, subject.device.type]
+        examined = [model, subject.data, subject.device.type, subject.decision]
         key = identify(self.check.name, self.check.measure, examined, defense, seed)
         if holds_users_code(model, defense):
             return checked(key, partial(model.probe, subject.data, subject.device, [defense]))

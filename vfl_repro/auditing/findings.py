@@ -12,8 +12,9 @@ from vfl_repro.auditing.examiner import highest
 from vfl_repro.auditing.fixes import Remedy
 from vfl_repro.auditing.run import Audit
 from vfl_repro.auditing.steps import OUT_OF_TIME
-from vfl_repro.auditing.survey import STANDING, Survey, is_uneven
+from vfl_repro.auditing.survey import STANDING, Survey
 from vfl_repro.auditing.target import BROKEN, PROVED
+from vfl_repro.data.positives import is_uneven
 from vfl_repro.evasion.rounds import cautions
 from vfl_repro.evasion.study import EVASION
 from vfl_repro.evasion.threat import Threat
@@ -86,6 +87,7 @@ def _details(audit: Audit) -> Row:
         "threat": asdict(scope.threat),
         "test_samples": len(labels),
         "uneven": is_uneven(labels),
+        "decision": audit.subject.decision.described(audit.subject.class_names),
         "headline": _id(scope.threat),
         "resumable": audit.steps.resumable,
         "ranking_gap": None if audit.ranking is not None else _gap(audit, "ranking", "evasion"),

@@ -162,7 +162,9 @@ class Fixer:
 
     def for_finding(self, check: Check, found: Finding) -> Remedy:
         party = self.scope.names.index(found.party)
-        choosing = Subject(self.subject.fresh(), swapped(self.subject.data), self.subject.device)
+        subject = self.subject
+        data = swapped(subject.data)
+        choosing = Subject(subject.fresh(), data, subject.device, decision=subject.decision)
 
         def examined(fix: Fix | None, subject: Subject, parties: Sequence[int]) -> Finding:
             defense = self._defense(fix, self.scope.threat)

@@ -12,6 +12,7 @@ from pydantic import Field
 from vfl_repro.auditing.gate import ACCURACIES, Requirement, read_requirements
 from vfl_repro.auditing.scope import Scope, read_threat
 from vfl_repro.backdoor.study import BackdoorStudy
+from vfl_repro.data.positives import Threshold, class_named
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.evasion.study import EVASION
 from vfl_repro.inference.study import InferenceStudy
@@ -39,6 +40,8 @@ class AuditStudy(Study):
 
     threat: Any = None
     defense: Any = None
+    positive: Any = None
+    threshold: Threshold | None = None
     checks: Any = DEFAULT_CHECKS
     fixes: bool = True
     betas: Sequence[Positive] = (0.01, 0.03, 0.3)
@@ -85,11 +88,14 @@ class AuditStudy(Study):
     def check_data(self, data: "VerticalData") -> None:
         names = [client.name for client in data.clients]
         Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
+        if self.positive is not None:
+            class_named(self.positive, data.class_names)
 
     def run(self, subject: "Subject", context: Context) -> Record:
         from vfl_repro.auditing.findings import record_of
         from vfl_repro.auditing.run import Audit
 
+        subject.decide(self.positive, self.threshold)
         context.tracker.start()
         audit = Audit(self, subject, context)
         audit.run()

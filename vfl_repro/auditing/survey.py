@@ -12,6 +12,7 @@ import numpy as np
 from vfl_repro.analysis.statistics import Estimate, exact_share
 from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
+from vfl_repro.data.positives import is_uneven
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.doubts import Doubt
@@ -20,7 +21,6 @@ FIRST_LOOK = 200  # samples
 GROWTH = 3  # from one look to the next
 LEAST_GROWTH = 1.5  # a look that the whole pool exceeds by less takes all of it
 MISS = 0.05  # the chance that an interval misses
-UNEVEN = 1.5  # the largest class over the smallest
 STANDING = (UNDECIDED, PROVED)
 
 
@@ -30,11 +30,6 @@ def look_sizes(most: int) -> list[int]:
     while LEAST_GROWTH * sizes[-1] < most:
         sizes.append(GROWTH * sizes[-1])
     return [*sizes[:-1], most]
-
-
-def is_uneven(labels: np.ndarray) -> bool:
-    counts = np.unique(labels, return_counts=True)[1]
-    return bool(counts.max() >= UNEVEN * counts.min())
 
 
 class Surveys(dict[Threat, "Survey"]):

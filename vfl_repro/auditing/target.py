@@ -67,7 +67,8 @@ class Target:
         if not victim.top.differentiable:  # a function may read anything, such as a remote model
             return None
         model = victim.top.model, victim.top.outputs, list(source.bottoms), source.device.type
-        return identify(model, source.test, source.training, victim.labels, self.seed)
+        samples = source.test, source.training, victim.labels
+        return identify(model, victim.decision, samples, self.seed)
 
     def for_choosing(self, split: Split) -> "Target":
         """The same model on other samples."""

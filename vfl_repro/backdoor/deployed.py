@@ -70,7 +70,8 @@ class Deployed:
         seed: int,
     ) -> None:
         self.federation = trained.federation
-        self.defense = trained.defense
+        self.decision = subject.decision
+        self.defense = trained.defense.deciding(self.decision)
         self.party = party
         self.valid = valid
         self.device = subject.device
@@ -92,7 +93,8 @@ class Deployed:
         elif guard is not None:
             self.server = copy.deepcopy(guard)
             generator = torch.Generator(self.device).manual_seed(stream_seed(seed, "server"))
-            self.server.deploy(Top(self.top), lambda: self._sent(trained, kept), generator)
+            top = Top(self.top, decision=self.decision)
+            self.server.deploy(top, lambda: self._sent(trained, kept), generator)
 
     def _predicting(self) -> AbstractContextManager[None]:
         self._occasions += 1
@@ -135,6 +137,8 @@ class Deployed:
             received = self._received(some, change)
             if self.server:
                 found.append(decisions(self.server, received, CHUNK))
+            elif self.decision.threshold is not None:
+                found.append(self.decision.classes(self.top(received)))
             else:
                 found.append(self.defense.answers(self.top, received))
         return torch.cat(found)
@@ -142,6 +146,8 @@ class Deployed:
     @torch.no_grad()
     def proved(self, rows: Rows) -> Tensor | None:
         """The rows that the defence proves to get no other class, if it has a proof."""
+        if self.decision.threshold is not None:
+            return None  # a defence's proof is that the highest class stays so
         found = [self.defense.proved(self.top, x.embeddings, self.party) for x in _chunks(rows)]
         return None if found[0] is None else torch.cat(found)  # type: ignore[arg-type]
 
@@ -155,9 +161,10 @@ class Deployed:
             excess = self.top.excess(received)
             passing = excess.detach().clone()
             passing[:, self.party] = 0
-            return self.top.top(self.top.cleaned(received, passing)), excess[:, self.party]
+            logits = self.top.top(self.top.cleaned(received, passing))
+            return self.decision.shifted(logits), excess[:, self.party]
         if self.server is None:
-            return self.top(received), None
+            return self.decision.shifted(self.top(received)), None
         samples = torch.arange(len(rows), device=self.device)
         inputs = Inputs(self.server.top, received, samples[:0], fast=False)
         self.server.begin(inputs)

@@ -74,7 +74,8 @@ class Certifier:
             model = plain if clip is None else torch.nn.Sequential(clip, plain)
             outputs = "probabilities"
         with full_precision():
-            self.prover = prover_for(top.model if model is None else model, examples, outputs)
+            model = top.model if model is None else model
+            self.prover = prover_for(model, examples, outputs, top.decision)
         self.arms = [attacker.arms.members(arm) for arm in range(attacker.arms.count)]
         self.votes = isinstance(self.prover, VoteProver)
         self._regions = {threat: self._region(threat)}

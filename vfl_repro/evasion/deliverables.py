@@ -91,6 +91,7 @@ class Witnesses:
         if space.threat.reach == "any" and victim.answers_splits:
             tensors["leaves"] = _leaves_reached(victim, embeddings, found)
         about: dict[str, Any] = {"reach": space.threat.reach, "shapes": [], "inputs": []}
+        about["decision"] = victim.decision.stored()
         for bottom, width in zip(source.bottoms, victim.widths, strict=True):
             about["shapes"].append(bottom.shape if isinstance(bottom, OwnBottom) else [width])
             about["inputs"].append(bottom.names if isinstance(bottom, OwnBottom) else [None])

@@ -14,6 +14,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.deliverables import OUTCOMES
 from vfl_repro.evasion.exact.room import Room, reach
 from vfl_repro.evasion.rounds.metrics import client_numbers
+from vfl_repro.federation.decision import Decision
 from vfl_repro.federation.own.arrays import read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient
 from vfl_repro.federation.own.copies import unwrapped
@@ -22,11 +23,12 @@ from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.top import adapt_top, as_deployed, read_outputs
 from vfl_repro.federation.own.validator import Deployed
 from vfl_repro.models.trees.libraries import trees_in
-from vfl_repro.models.trees.stored import TreeLayer, top_for
+from vfl_repro.models.trees.stored import TreeLayer, stored_decision, top_for
+from vfl_repro.models.trees.top import TIE, TreeTop
+from vfl_repro.records.upgrade import upgrade_evidence
 from vfl_repro.support.runtime import full_precision, seeded
 from vfl_repro.support.tensor_files import load_tensors
 
-TIE = 1e-13  # a forest's equal votes differ by no more once they are divided and added
 CPU = torch.device("cpu")
 FEWEST_ROWS = 127  # a model's form is found by trying it, which a few rows would mislead
 
@@ -44,7 +46,8 @@ def replay(
 
     The model is given as to `audit`. Edited features go through `bottoms`, and embeddings straight
     to `top`. Trees get each edited row through their own library. Answers to their splits are
-    checked against the honest clients' columns, and their leaves are added up.
+    checked against the honest clients' columns, and their leaves are added up. The model decides
+    at the run's threshold, or else at its own if it is an export.
 
     Args:
         evidence: The folder that a run's `evidence` named, or the file in it.
@@ -57,8 +60,10 @@ def replay(
         A row for each sample that the run broke: `sample`, `label`, the corrupted `clients`, this
         model's `prediction`, and whether it is `flipped`.
     """
+    tensors, stored = load_tensors(evidence, "evidence")
+    about = upgrade_evidence(stored)
+    decision = Decision(**about["decision"]) if about["decision"] else stored_decision(top)
     top = with_join(top, join)
-    tensors, about = load_tensors(evidence, "evidence")
     given = bottoms.values() if isinstance(bottoms, Mapping | nn.ModuleDict) else bottoms
     nets = [] if given is None else list(given)
     shapes = [tuple(shape) for shape in about["shapes"]]
@@ -71,24 +76,26 @@ def replay(
     table["clients"] = [client_numbers(clients) for clients in members]
     classes = np.zeros(0, np.int64)
     if on_columns and not table.empty:
-        classes = _through_trees(top, tensors, about)
+        classes = _through_trees(top, tensors, about, decision)
     elif not table.empty:
         rows = np.arange(max(len(table), FEWEST_ROWS)) % len(table)
         with seeded(0), full_precision():
             joined = tensors["embeddings"][rows]
             if about["reach"] == "features":
                 joined = _embed(nets, tensors, about["inputs"], rows)
-            classes = _predict(top, joined, shapes, outputs)
+            classes = _predict(top, joined, shapes, outputs, decision)
     table["prediction"] = classes[: len(table)]
     return table.assign(flipped=table["prediction"] != table["label"])
 
 
-def _through_trees(model: Any, tensors: dict[str, Tensor], about: Any) -> np.ndarray:
+def _through_trees(
+    model: Any, tensors: dict[str, Tensor], about: Any, decision: Decision
+) -> np.ndarray:
     """For trees on the clients' own columns."""
     rows = tensors["embeddings"].numpy()
-    top = top_for(model, about["titles"], rows)
+    top = top_for(model, about["titles"], rows).at(decision)
     if "leaves" not in tensors:
-        return np.asarray(top.replay(rows).argmax(1))
+        return top.classes(top.replay(rows))
     ensemble = top.ensemble
     widths = [width for (width,) in about["shapes"]]
     classes = []
@@ -104,11 +111,19 @@ def _through_trees(model: Any, tensors: dict[str, Tensor], about: Any) -> np.nda
             )
         leaves = ensemble.roots + places
         if np.array_equal(leaves, ensemble.leaves(row[None])[0]):
-            classes.append(top.replay(row[None]).argmax())
+            classes.append(top.classes(top.replay(row[None]))[0])
         else:
-            scores = ensemble.base + ensemble.value[leaves].sum(0)
-            classes.append(np.argmax(scores >= scores.max() - TIE))
+            classes.append(_class_of_sum(top, ensemble.base + ensemble.value[leaves].sum(0)))
     return np.array(classes)
+
+
+def _class_of_sum(top: TreeTop, scores: np.ndarray) -> int:
+    """A tie goes to the first class, or at a threshold to the positive."""
+    positive = top.decision.positive
+    if positive is None:
+        return int(np.argmax(scores >= scores.max() - TIE))
+    is_flagged = scores[positive] - scores[1 - positive] >= top.border - TIE
+    return positive if is_flagged else 1 - positive
 
 
 def _embed(
@@ -127,16 +142,18 @@ def _embed(
 
 
 def _predict(
-    top: Any, joined: Tensor, shapes: list[tuple[int, ...]], outputs: str | None
+    top: Any, joined: Tensor, shapes: list[tuple[int, ...]], outputs: str | None, decision: Decision
 ) -> np.ndarray:
     is_object = callable(top) or hasattr(top, "predict_proba")
     if isinstance(top, str | PathLike | TreeLayer) or (not is_object and trees_in(top)):
         rows = joined.numpy()
-        return np.asarray(top_for(top, None, rows).replay(rows).argmax(1))
+        trees = top_for(top, None, rows).at(decision)
+        return trees.classes(trees.replay(rows))
     found = Findings()
     top = unwrapped(top) if callable(top) else getattr(top, "predict_proba", top)
     probed = joined[:FEWEST_ROWS]
     adapted = adapt_top(top, shapes, probed, labels=None, found=found)
     stated = outputs or ("logits" if isinstance(top, nn.Module) else "probabilities")
     meaning = read_outputs(adapted, probed, stated, found)
-    return Deployed(as_deployed(top, adapted, probed), meaning).decisions(joined)
+    deployed = Deployed(as_deployed(top, adapted, probed), meaning, decision=decision)
+    return deployed.decisions(joined)

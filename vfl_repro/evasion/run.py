@@ -33,6 +33,7 @@ TRAINING_PASSES = 4  # forward passes that one training step costs, about
 
 
 def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) -> Record:
+    subject.decide(study.positive, study.threshold)
     threat = study.threat.for_model(subject.is_built_in)
     if isinstance(study.defense, Hardening):
         hardening = study.defense.against(threat, subject.names)
@@ -62,6 +63,7 @@ def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) ->
         record.metrics["undefended_accuracy"] = plain_accuracy(plain)
     if study.regression:
         record.metrics["regression_accuracy"] = regression_accuracy(subject.data)
+    record.details["decision"] = subject.decision.described(subject.class_names)
     deliverables.write(record, victim, threat, server, origin=origin_of(subject))
     record.notes = [*notes, *record.notes, *_notes_on_splits(study, subject)]
     return record

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from vfl_repro.bandits import Arms
 from vfl_repro.bandits.study import COMPETITIVE, REGRET
+from vfl_repro.data.positives import Threshold, class_named
 from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.declaration import (
@@ -127,6 +128,8 @@ class EvasionStudy(RoundSettings, Study):
     bandit: Any = None
     attack: Any = None
     defense: Any = None
+    positive: Any = None
+    threshold: Threshold | None = None
     split: Literal["test", "validation"] = "test"
     regression: bool = False
     export: Any = None
@@ -154,6 +157,8 @@ class EvasionStudy(RoundSettings, Study):
         untrusted = self.threat.corruptible([client.name for client in data.clients])
         Arms(len(untrusted), self.threat.corrupt)
         self.threat.check_target(len(data.class_names))
+        if self.positive is not None:
+            class_named(self.positive, data.class_names)
 
     def run(self, subject: "Subject", context: Context) -> Record:
         from vfl_repro.evasion.run import attack_subject

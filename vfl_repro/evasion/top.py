@@ -11,9 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.decision import HIGHEST, Decision
 from vfl_repro.federation.modules import TopModel, both_classes
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.findings import users_code
+from vfl_repro.federation.own.top import Smoothed
+from vfl_repro.models.hardened import without_clip
+from vfl_repro.models.trees.top import trees_of
 from vfl_repro.support.runtime import Alarms
 from vfl_repro.support.settings import checked
 
@@ -27,11 +31,17 @@ FAILED = (
 class Top:
     """Wraps a module (tensors) or any other function (NumPy arrays) of the joined embeddings.
 
-    If the module starts with a linear layer, that is `first` and the others are `rest`.
+    If the module starts with a linear layer, that is `first` and the others are `rest`. The
+    highest of its scores is always the `decision`: at a threshold, they are measured from that.
     """
 
-    def __init__(self, model: Callable[[Any], Any], outputs: str = "logits") -> None:
+    def __init__(
+        self, model: Callable[[Any], Any], outputs: str = "logits", decision: Decision = HIGHEST
+    ) -> None:
         self.model = model.net if type(model) is TopModel else model
+        if trees := trees_of(self.model):
+            self.model = trees.at(decision)
+        self.decision = decision
         self.outputs: str = checked("outputs", outputs, Literal["logits", "probabilities"])
         self.differentiable = isinstance(self.model, nn.Module)
         self.alarms = Alarms()
@@ -45,6 +55,12 @@ class Top:
 
     def __call__(self, embeddings: Tensor) -> Tensor:
         """(rows, width) to (rows, classes)."""
+        clip, rest = without_clip(self.model)
+        if self.decision.threshold is not None and isinstance(rest, Smoothed):
+            # Which of its two precisions gives the scores depends on the decision.
+            with users_code(FAILED.format):
+                outputs = rest(embeddings if clip is None else clip(embeddings), self.decision)
+            return self._checked(outputs)
         with users_code(FAILED.format):
             if self.differentiable:
                 outputs = self.model(embeddings)
@@ -55,7 +71,14 @@ class Top:
 
     def log_probabilities(self, outputs: Tensor) -> Tensor:
         """The model's outputs, checked, as finite (rows, classes) log-probabilities."""
-        outputs = both_classes(outputs.reshape(len(outputs), -1), self.outputs)
+        outputs = outputs.reshape(len(outputs), -1)
+        scores = self._checked(outputs)
+        if self.decision.threshold is None:
+            return scores
+        return self.decision.scores(scores, self.decision.flags(outputs.detach(), self.outputs))
+
+    def _checked(self, outputs: Tensor) -> Tensor:
+        outputs = both_classes(outputs, self.outputs)
         if self.outputs == "logits":
             # Transposed, because torch's softmax is slow along a short last axis.
             scores = outputs.T.log_softmax(0).T

@@ -21,6 +21,7 @@ from vfl_repro.federation.batches import (
     embed_all,
     take,
 )
+from vfl_repro.federation.decision import Decision
 from vfl_repro.federation.own.copies import layer_names
 from vfl_repro.federation.own.validator import Deployed, Frozen
 from vfl_repro.models.trees.top import TreeTop, trees_of
@@ -112,6 +113,10 @@ class Victim:
     unsteady: Sequence[str] = ()
 
     @property
+    def decision(self) -> Decision:
+        return self.top.decision
+
+    @property
     def trees(self) -> TreeTop | None:
         """The top, if it is an ensemble of trees."""
         return trees_of(self.top.model)
@@ -149,7 +154,9 @@ def make_victim(
 
 
 def victim_of(frozen: Frozen, clients: Sequence[Client]) -> Victim:
-    top = Top(frozen.top, frozen.outputs)
+    top = Top(frozen.top, frozen.outputs, frozen.decision)
+    if trees_of(frozen.top) is None:
+        frozen.require_probabilities()
     source = Source(
         frozen.bottoms,
         frozen.test.features,

@@ -10,6 +10,7 @@ from torch import Generator, Tensor, nn
 
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
+from vfl_repro.federation.decision import Decision
 from vfl_repro.federation.modules import Federation
 
 if TYPE_CHECKING:
@@ -82,6 +83,15 @@ class TrainingDefense:
 
     def against(self, threat: Any, names: Sequence[str]) -> Self:
         """The defence as it acts against an evasion `Threat`, among clients with these names."""
+        return self
+
+    def deciding(self, decision: Decision) -> Self:
+        """The defence as it trains a model that will decide in this way."""
+        if decision.threshold is not None and self.overrides("answers"):
+            raise UserError(
+                f"The defence {type(self).__name__} decides by a rule of its own, which takes no "
+                "threshold. Leave the threshold out, or choose another defence."
+            )
         return self
 
     def scheduled(self, model: "TrainedModel", data: VerticalData) -> "TrainedModel":

@@ -13,6 +13,7 @@ from vfl_repro.data.tables.schema import Schema
 from vfl_repro.data.types import Client, ImageSet, Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import arrays_of, embed_all, in_order, take
+from vfl_repro.federation.decision import HIGHEST, Decision, settle, stored_in
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Actor, Exchange, Listener
 from vfl_repro.federation.modules import Federation
@@ -55,16 +56,26 @@ class Subject:
         data: The rows, split into `train`, `validation` and `test`, with a share for each client.
         device: Where the model runs.
         may_move: Whether to take the CPU for a model that does not run there.
+        decision: How the model's scores become a class. `decide` sets it from a study's settings.
 
     Attributes:
         has_trees: Whether the top is an ensemble of trees, which cannot be trained afresh.
     """
 
     has_trees = False
+    decision = HIGHEST
+    stored_decision = HIGHEST  # that of an exported model
 
     def __init__(
-        self, model: Model, data: VerticalData, device: torch.device, may_move: bool = False
+        self,
+        model: Model,
+        data: VerticalData,
+        device: torch.device,
+        may_move: bool = False,
+        decision: Decision = HIGHEST,
     ) -> None:
+        self.decision = decision
+        self.stored_decision = stored_in(getattr(getattr(model, "network", None), "top", None))
         self.may_move = may_move
         self.model = model
         self._data = data
@@ -101,8 +112,43 @@ class Subject:
 
     @property
     def notes(self) -> list[str]:
-        """On the data. Each form of the model has its own."""
-        return list(self.data.notes)
+        """On the data and the decision. Each form of the model has its own."""
+        return [*self.data.notes, *self._notes_on_decision()]
+
+    def _notes_on_decision(self) -> list[str]:
+        if self.positive is None or self.threshold is None:
+            return []
+        name = self.class_names[self.positive]
+        text = f"A row is decided as {name!r} if its probability is at least {self.threshold:g}."
+        if self.stored_decision.threshold is None:
+            return [text]
+        if self.stored_decision == self.decision:
+            return [f"{text} That is the export's own threshold."]
+        return [f"{text} The export itself decides at {self.stored_decision.threshold:g}."]
+
+    @property
+    def positive(self) -> int | None:
+        """The class to catch: the one that was named, or else the rare one, if any is."""
+        return self.decision.positive
+
+    @property
+    def threshold(self) -> float | None:
+        """The least probability at which a row is positive. With None the highest class wins."""
+        return self.decision.threshold
+
+    def decide(self, positive: object, threshold: float | None) -> None:
+        """Take the settings of these names. Every form of the model then decides by them."""
+        self.decision = settle(
+            positive,
+            threshold,
+            class_names=self.class_names,
+            labels=self._test_labels,
+            stored=self.stored_decision,
+        )
+
+    @property
+    def _test_labels(self) -> np.ndarray:
+        return self.data.test.labels
 
     @property
     def has_weights(self) -> bool:
@@ -120,7 +166,7 @@ class Subject:
             freeze = partial(self._freeze, getattr(self.data, split))
             frozen = self._where_it_runs(freeze) if self.has_weights else freeze(self.device)
             self._frozen[split] = frozen
-        return self._frozen[split]
+        return self._frozen[split].at(self.decision)
 
     def settle_device(self) -> None:
         """Try a user's model on a GPU before any study relies on `device`."""
@@ -185,6 +231,7 @@ class Subject:
             embeddings=embeddings,
             training=list(train.features),
             training_labels=train.labels,
+            decision=self.decision,
         )
 
     def for_choosing(self) -> tuple[Frozen, Split]:
@@ -231,7 +278,7 @@ class Subject:
             seed: Draws the defences' noise. `model.seed` draws the weights and the batches.
         """
         model = self.fresh()
-        applied = [defense for defense in defenses if defense is not None]
+        applied = [defense.deciding(self.decision) for defense in defenses if defense is not None]
         for defense in applied:
             model = defense.scheduled(model, self.data)
         exchange = Exchange(applied, listeners, defenders_seed(seed), actors=actors)
@@ -248,7 +295,8 @@ class Subject:
         """The class that a trained federation gives each row of a split."""
         rows = getattr(self.data, split)
         batches = (take(rows.features, some, self.device) for some in in_order(len(rows)))
-        return torch.cat([federation(batch).argmax(1) for batch in batches]).cpu().numpy()
+        scores = torch.cat([federation(batch) for batch in batches])
+        return self.decision.classes(scores).cpu().numpy()
 
     def with_model(self, model: Model) -> Self:
         other = copy.copy(self)

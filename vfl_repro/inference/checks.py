@@ -35,7 +35,7 @@ def measure_cut_layer(secret: str, examination: Examination, party: int) -> Find
     training = partial(_listen, secret, model, examination, taped)
     trial = examination.shared(taped, training).of(party)
     record = inference.or_as_deployed(inference.measure(trial, model), examination.subject)
-    right = trial.test_scores().argmax(1) == data.test.labels
+    right = examination.subject.decision.of_array(trial.test_scores()) == data.test.labels
     finding = partial(
         Finding,
         metrics=record.metrics,

@@ -20,6 +20,7 @@ from vfl_repro.data.tables.schema import Schema
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import in_order, take
+from vfl_repro.federation.decision import HIGHEST, STORED, Decision
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
 from vfl_repro.federation.own.bottoms import OwnBottom
@@ -68,6 +69,7 @@ class Network(nn.Module):
         self.keys = keys
         self.schema: Schema | None = None  # how its table's columns become features
         self.class_names: Sequence[str] = ()
+        self.decision = HIGHEST  # how `predict` turns the top's outputs into a class
 
     def forward(self, features: Sequence[Any]) -> Tensor:
         """From a tensor for each client, or a tuple or dict if its bottom has several inputs."""
@@ -80,7 +82,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def predict(self, features: Any) -> Any:
-        """Each row's class.
+        """Each row's class, at the threshold with which the model was exported, if any.
 
         Args:
             features: For a model of a table, each party's pandas frame or file, by its name or
@@ -123,10 +125,7 @@ class Network(nn.Module):
 
     def _classes(self, features: Sequence[Any]) -> Tensor:
         scores = self(features)
-        scores = scores.reshape(len(scores), -1)
-        if scores.shape[1] > 1:
-            return scores.argmax(1)
-        return (scores[:, 0] > (0 if self.outputs == "logits" else 0.5)).long()
+        return self.decision.classes(scores.reshape(len(scores), -1), self.outputs)
 
 
 def _is_prepared(share: object) -> bool:
@@ -151,6 +150,7 @@ def origin_of(subject: Subject) -> Recipe:
         "class_names": list(subject.class_names),
         "architecture": _architecture(subject),
         "schema": schema,
+        "decision": subject.decision.stored(),
         "trained_classes": list(subject.class_names) if has_dataset else None,
     }
 
@@ -197,7 +197,7 @@ def _describe(top: nn.Module) -> Recipe:
     if isinstance(top, TreeLayer):
         return {"trees": top.describe()}
     if type(top) is Vote:
-        return {"vote": [top.widths, top.hidden, top.classes, top.in_float64]}
+        return {"vote": [top.widths, top.hidden, top.classes, top.in_float64, top.tilt]}
     if type(top) is Unanimous:
         return {"unanimous": [top.widths, top.hidden, top.classes]}
     if type(top) is OwnTop:
@@ -270,8 +270,9 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     else:
         with torch.random.fork_rng(devices=()):
             bottoms, top = _built_in(recipe["architecture"])
+    decision = Decision(**recipe["decision"])
     if trees:
-        top = TreeLayer.rebuilt(trees, tensors)
+        top = TreeLayer(TreeLayer.rebuilt(trees, tensors).trees.at(decision))
     if recipe.get("separate"):  # each was trained apart, even if these share weights
         bottoms = [copy.deepcopy(bottom) for bottom in bottoms]
     if "unanimous" in recipe["top"]:
@@ -286,6 +287,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         raise UserError(
             f"{path} does not fit the network. Build it as it was when exported.\n{error}"
         ) from error
+    model.decision = decision
+    vars(model.top)[STORED] = decision  # so that a study of this top decides alike
     model.class_names = recipe.get("class_names", ())
     if recipe["schema"] is not None:
         model.schema = Schema.from_data(recipe["schema"], f"The schema in {path}")

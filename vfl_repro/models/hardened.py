@@ -36,12 +36,20 @@ class Vote(nn.Module):
         hidden: Of a head's hidden layers.
         classes: Their number.
         in_float64: Whether to add the votes in float64, since sharp ones often tie in float32.
+        tilt: A class, and what is added to its logarithm. With a threshold's log-odds, half of the
+            votes reach just that threshold, so neither side is any easier to outvote.
     """
 
     def __init__(
-        self, widths: Sequence[int], hidden: Sequence[int], classes: int, in_float64: bool = False
+        self,
+        widths: Sequence[int],
+        hidden: Sequence[int],
+        classes: int,
+        in_float64: bool = False,
+        tilt: tuple[int, float] | None = None,
     ) -> None:
         super().__init__()
+        self.tilt = tilt
         self.in_float64 = in_float64
         self.widths = list(widths)
         self.hidden = list(hidden)
@@ -54,6 +62,14 @@ class Vote(nn.Module):
         return torch.stack([head(part) for head, part in parts], dim=1).nan_to_num()
 
     def forward(self, embeddings: Tensor) -> Tensor:
+        scores = self._counted(embeddings)
+        if self.tilt is None:
+            return scores
+        tilted, size = self.tilt
+        is_tilted = torch.arange(self.classes, device=scores.device) == tilted
+        return (scores + size * is_tilted).log_softmax(1)
+
+    def _counted(self, embeddings: Tensor) -> Tensor:
         if not self.in_float64:
             return self.logits(embeddings).softmax(2).mean(1).clamp_min(1e-30).log()
         scores = self.logits(embeddings).double().softmax(2).mean(1).clamp_min(1e-30).log()

@@ -1,7 +1,6 @@
 """What older releases stored, lifted to today's form once, on loading.
 
 The rest of the package knows only today's formats, and only this module reads a note's words.
-Evidence has had one format so far, so it needs nothing.
 """
 
 import copy
@@ -40,7 +39,10 @@ ADDED: dict[str, Config] = {
         "bracket": 100,
         "export": None,
         "evidence": None,
+        "positive": None,
+        "threshold": None,
     },
+    "audit": {"positive": None, "threshold": None},
     "inference": {"reference_pairs": 4},
     "simulation": {"protocol": "strict"},
     "leakage": {"protocol": "strict", "batch_statistics": True, "peer": True},
@@ -187,7 +189,12 @@ def upgrade_record(summary: dict[str, Any], config: Config) -> tuple[dict[str, A
 
 def upgrade_export(about: dict[str, Any]) -> dict[str, Any]:
     """The description of an exported model, in today's format."""
-    return {"schema": None} | about
+    return {"schema": None, "decision": {}} | about
+
+
+def upgrade_evidence(about: dict[str, Any]) -> dict[str, Any]:
+    """The description of a run's evidence, in today's format."""
+    return {"decision": {}} | about
 
 
 def upgrade_figure(

@@ -14,7 +14,7 @@ from vfl_repro.support.files import FILES, atomic_path
 if TYPE_CHECKING:  # a file's description is read before torch is loaded
     from torch import Tensor
 
-FORMAT_VERSIONS = {"export": 2, "evidence": 1}
+FORMAT_VERSIONS = {"export": 3, "evidence": 2}
 KEY = "vfl_repro"
 
 

@@ -1,4 +1,7 @@
-"""How far a class is sure to lead each other class, whatever the top receives from a box."""
+"""How far a class is sure to lead each other class, whatever the top receives from a box.
+
+At a threshold a lead counts only as far as it exceeds what the decision needs.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.evasion.certificates import bounds
+from vfl_repro.evasion.certificates import bounds, thresholds
 from vfl_repro.evasion.certificates.branching import Branching
 from vfl_repro.evasion.certificates.layers import LARGEST, Ends
 from vfl_repro.evasion.certificates.propagation import Propagation
 from vfl_repro.evasion.certificates.tracing import NoBoundError, checked_graph
+from vfl_repro.federation.decision import HIGHEST, Decision
 from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.models.hardened import Vote, without_clip
 
@@ -29,8 +33,17 @@ class Intervals(NamedTuple):
 class LayerProver:
     """For a top that is a graph of layers. `examples` are some joined embeddings."""
 
-    def __init__(self, top: nn.Module, examples: Tensor, outputs: str = "logits") -> None:
-        self.graph = checked_graph(top, examples, outputs=outputs)
+    def __init__(
+        self,
+        top: nn.Module,
+        examples: Tensor,
+        outputs: str = "logits",
+        decision: Decision = HIGHEST,
+    ) -> None:
+        as_logits = decision.threshold is not None
+        self.graph = checked_graph(top, examples, outputs=outputs, as_logits=as_logits)
+        self.decision = decision
+        self.needed = thresholds.needed_by_logits(decision, max(2, self.graph.sizes[-1]))
 
     def limits(self, box: Intervals) -> bool:
         """Whether the outputs stay finite in an endless box, as behind a clamp of the top's own."""
@@ -43,7 +56,12 @@ class LayerProver:
         `method` is "interval", "crown", "alpha_crown" or "branching", each dearer than the last.
         """
         weights = bounds.leads(classes, self.graph.sizes[-1], box.low)
-        enough = torch.where(wanted & weights.any(2), SLACK, -torch.inf).to(weights)
+        needed = self.needed.to(weights)[classes]
+        enough = torch.where(wanted & weights.any(2), needed + SLACK, -torch.inf)
+        leads = self._leads(box, method, weights, enough)
+        return thresholds.spare_logits(self.decision, leads, classes)
+
+    def _leads(self, box: Intervals, method: str, weights: Tensor, enough: Tensor) -> Tensor:
         _, low, high = box
         if method == "interval" or not bounds.is_dear(self.graph):
             return self._bound(method, Ends(low, high), weights, enough)
@@ -67,10 +85,11 @@ class LayerProver:
         found, passed = bounds.tightest(self.graph, Ends(low, high), weights, enough)
         branching = Branching(passed)
         for rival in found[0].argsort().tolist():
-            if found[0, rival] <= enough[0, rival]:
-                if not branching.proves(weights[0, rival], 2 * SLACK):
+            if enough[0, rival].isfinite() and found[0, rival] <= enough[0, rival]:
+                aim = float(enough[0, rival]) + SLACK
+                if not branching.proves(weights[0, rival], aim):
                     break
-                found[0, rival] = 2 * SLACK
+                found[0, rival] = aim
         return found
 
     def leads_for_any(
@@ -83,9 +102,10 @@ class LayerProver:
 class VoteProver:
     """A client moves the lead of one class over another only by its own vote, within [-1, 1]."""
 
-    def __init__(self, top: nn.Module, examples: Tensor) -> None:
+    def __init__(self, top: nn.Module, examples: Tensor, decision: Decision = HIGHEST) -> None:
         self.clip, vote = without_clip(top)
         assert isinstance(vote, Vote)
+        self.needed = thresholds.needed_by_votes(decision, vote)
         self.widths = vote.widths
         self.classes = vote.classes
         parts = examples.split(self.widths, dim=1)
@@ -97,14 +117,16 @@ class VoteProver:
         return True
 
     def leads(self, box: Intervals, classes: Tensor, method: str, wanted: Tensor) -> Tensor:
-        return self._by_client(box.low, box.high, classes, method).sum(1)
+        leads = self._by_client(box.low, box.high, classes, method).sum(1)
+        return leads - self.needed.to(leads)[classes]
 
     def leads_for_any(
         self, box: Intervals, classes: Tensor, method: str, clients: Sequence[int], corrupt: int
     ) -> Tensor:
         honest = self._by_client(box.clean, box.clean, classes, "interval")
         losses = (honest - self._by_client(box.low, box.high, classes, method)).clamp(min=0)
-        return honest.sum(1) - losses[:, list(clients)].topk(corrupt, dim=1).values.sum(1)
+        leads = honest.sum(1) - losses[:, list(clients)].topk(corrupt, dim=1).values.sum(1)
+        return leads - self.needed.to(leads)[classes]
 
     def _by_client(self, low: Tensor, high: Tensor, classes: Tensor, method: str) -> Tensor:
         """(samples, clients, classes): the least by which each vote favours the sample's class."""
@@ -144,8 +166,12 @@ def is_vote(top: object) -> bool:
     return type(without_clip(top)[1]) is Vote
 
 
-def prover_for(top: object, examples: Tensor, outputs: str = "logits") -> Prover:
+def prover_for(
+    top: object, examples: Tensor, outputs: str = "logits", decision: Decision = HIGHEST
+) -> Prover:
     """Raises `NoBoundError` for a top that has no bound."""
     if not isinstance(top, nn.Module):
         raise NoBoundError("a top that is not a torch module")
-    return VoteProver(top, examples) if is_vote(top) else LayerProver(top, examples, outputs)
+    if is_vote(top):
+        return VoteProver(top, examples, decision)
+    return LayerProver(top, examples, outputs, decision)

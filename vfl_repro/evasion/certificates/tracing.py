@@ -54,20 +54,35 @@ def trace(
     return _bounded(graph if outputs is None else _deciding(graph, outputs))
 
 
-def checked_graph(model: nn.Module, *inputs: Tensor, outputs: str | None = None) -> Graph:
-    """As `trace` in float64, once the layers are seen to give the model's outputs for `inputs`."""
+def checked_graph(
+    model: nn.Module, *inputs: Tensor, outputs: str | None = None, as_logits: bool = False
+) -> Graph:
+    """As `trace` in float64, once the layers are seen to give the model's outputs for `inputs`.
+
+    With `as_logits` the scores must be the logits, and not just in their order.
+    """
     graph = _trace(model, inputs, torch.float64)
     real = model(*(given.clone() for given in inputs)).reshape(len(inputs[0]), -1).double()
     ours = graph.run(flat(inputs))
     close = torch.allclose(ours, real, rtol=1e-3, atol=1e-3 * float(real.abs().max()))
     if ours.shape != real.shape or not close:
         raise NoBoundError("code that computes something other than its layers")
+    if as_logits and outputs is not None:
+        _require_logits(graph, outputs)
     return _bounded(graph if outputs is None else _deciding(graph, outputs))
 
 
 def flat(inputs: Sequence[Tensor]) -> Tensor:
     """A model's inputs as its graph takes them, in float64."""
     return torch.cat([given.reshape(len(given), -1).double() for given in inputs], dim=1)
+
+
+def _require_logits(graph: Graph, outputs: str) -> None:
+    """For a threshold: what is left without the last softmax must be the top's logits."""
+    layer = graph.nodes[-1].layer
+    squashes = isinstance(layer, Softmax) and layer.name == "softmax"
+    if layer.size > 1 and squashes != (outputs == "probabilities"):
+        raise NoBoundError("a threshold on probabilities that do not come from one last softmax")
 
 
 def _deciding(graph: Graph, outputs: str) -> Graph:

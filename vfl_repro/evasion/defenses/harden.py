@@ -63,6 +63,7 @@ def hardened(
 
     A model with weights goes on from `start`, by default the frozen one, on its training rows.
     """
+    defense = defense.deciding(subject.decision)
     if isinstance(defense, RobustLeaves):
         return victim_of(defense.refitted(start or subject.frozen(split)), subject.clients)
     trees = trees_of(subject.frozen(split).top) if subject.has_trees else None
@@ -91,7 +92,7 @@ def hardened(
     with full_precision():
         victim = make_victim(
             bottoms,
-            Top(trained.top),
+            Top(trained.top, decision=subject.decision),
             test=test,
             training=training,
             clients=data.clients,
@@ -111,7 +112,8 @@ def _clipped(victim: Victim) -> Victim:
         )
     model = with_clip(victim.top.model, *victim.source.ranges)
     deployed = victim.deployed and replace(victim.deployed, clip=model[0])
-    return replace(victim, top=Top(model, victim.top.outputs), deployed=deployed)
+    top = Top(model, victim.top.outputs, victim.decision)
+    return replace(victim, top=top, deployed=deployed)
 
 
 def _retrained(start: Frozen, defense: Hardening) -> Retrained:

@@ -11,6 +11,7 @@ from torch import Generator, Tensor, nn
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.threat import Reach, Threat
+from vfl_repro.federation.decision import HIGHEST, Decision
 from vfl_repro.federation.defense import Plan, Received, TrainingDefense
 from vfl_repro.federation.modules import Federation, TopModel, both_classes
 from vfl_repro.federation.trained import TrainedModel
@@ -32,6 +33,8 @@ class Hardening(TrainingDefense):
         learning_rate: At the start. It falls to 0.
         clients: Those that may be corrupted, numbered from 0. `against` sets them.
         can_vote: Whether the honest clients are a majority. `against` sets it.
+        decision: What it trains for. `deciding` sets it. At a threshold T, to miss a positive
+            costs (1 - T) / T false alarms.
     """
 
     corrupt: int | None
@@ -45,6 +48,7 @@ class Hardening(TrainingDefense):
     keeps_last_epoch = True  # the most accurate epoch is often the least robust
     clients: tuple[int, ...] = ()
     can_vote = False
+    decision = HIGHEST
 
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         """A copy that holds just what training needs of the threat, since that keys its weights."""
@@ -54,6 +58,13 @@ class Hardening(TrainingDefense):
         whole_number("defense.corrupt", bound.corrupt, 1, len(bound.clients))
         bound.can_vote = 2 * threat.corrupt < len(names)
         return bound
+
+    def deciding(self, decision: Decision) -> Self:
+        if decision.threshold is None:
+            return self
+        weighted = copy.copy(self)
+        weighted.decision = decision
+        return weighted
 
     def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
         model = copy.copy(model)
@@ -185,7 +196,7 @@ class BoxTraining(Hardening):
         joined = torch.cat(list(received.embeddings), dim=1).float()
         tracking.track(joined, first=received.round == 0)
         joined = tracking.range(joined) if tracking.clips else joined
-        clean = cross_entropy(tracking.net(joined.clone()), received.labels)
+        clean = cross_entropy(tracking.net(joined.clone()), received.labels, self.decision)
         grown = min(1.0, (received.round + 1) / max(1.0, self.ramp * tracking.rounds))
         corrupted = self._drawn(received, generator)
         down, up = self._room(joined, corrupted, tracking.range)
@@ -224,6 +235,11 @@ class BoxTraining(Hardening):
         return room, room
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """One logit stands for two classes."""
-    return nn.functional.cross_entropy(both_classes(logits.reshape(len(labels), -1)), labels)
+def cross_entropy(logits: Tensor, labels: Tensor, decision: Decision = HIGHEST) -> Tensor:
+    """One logit stands for two classes.
+
+    At a threshold the classes are weighted, and the logits are measured from it. The two cancel in
+    the probabilities that are learnt, and put the margin where the decision is made.
+    """
+    logits = decision.shifted(both_classes(logits.reshape(len(labels), -1)))
+    return nn.functional.cross_entropy(logits, labels, weight=decision.class_weights(logits))

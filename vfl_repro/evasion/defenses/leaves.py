@@ -16,6 +16,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.hardening import BoxTraining
 from vfl_repro.evasion.exact.room import Reached, Room, reach
 from vfl_repro.evasion.settings import RobustLeavesSettings
+from vfl_repro.federation.decision import Decision
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.models.trees.ensemble import LEAF, Ensemble
 from vfl_repro.models.trees.subject import training_columns
@@ -27,7 +28,6 @@ from vfl_repro.support.progress import check_time
 DRAWS = 4  # coalitions in each step, each with its own rows
 DRAWN_ROWS = 64
 MOST_REACHED = 2**19  # leaves times rows in one draw, which bounds its memory
-FOREST_GAIN = 2.0  # turns two probabilities near a half into logits
 MOST_ROWS = 50_000
 
 
@@ -36,7 +36,7 @@ class RobustLeaves(RobustLeavesSettings, BoxTraining):
 
     Args:
         clean: The share of the loss that keeps the scores as they were. The rest is the worst
-            case's, in which each class counts alike.
+            case's, in which each class counts alike, or as a threshold implies.
         steps: Of Adam.
         learning_rate: At the start, for 100 trees. It falls to 0.
         reach: The threat to fit for. None is the run's, and "features" is fitted as "any".
@@ -58,6 +58,7 @@ class RobustLeaves(RobustLeavesSettings, BoxTraining):
             raise UserError(
                 "This defence trains the model. Pass training_features and training_labels."
             )
+        trees = trees.at(frozen.decision)
         chosen = np.random.default_rng(0).permutation(len(frozen.training_labels))[:MOST_ROWS]
         parts = training_columns(frozen, chosen)
         labels = frozen.training_labels[chosen]
@@ -88,9 +89,13 @@ class _Fitting:
         self.labels = labels
         self.spans = np.fmax.reduce(self.rows) - np.fmin.reduce(self.rows)
         self.generator = np.random.default_rng(0)
-        gain = 1.0 if ensemble.outputs == "logits" else FOREST_GAIN
-        self.value = nn.Parameter(torch.tensor(gain * ensemble.value))
-        self.base = nn.Parameter(torch.tensor(gain * ensemble.base))
+        self.decision = defense.decision
+        value, base = _as_logits(ensemble, self.decision)
+        self.value = nn.Parameter(torch.tensor(value))
+        self.base = nn.Parameter(torch.tensor(base))
+        self.class_weights = self.decision.class_weights(self.value.detach())
+        if self.class_weights is not None:
+            self.class_weights /= self.class_weights[labels].mean()
 
     @torch.enable_grad()
     def run(self) -> cache.Arrays:
@@ -99,9 +104,11 @@ class _Fitting:
         scores = ensemble.scores(self.rows)
         chances = softmax(scores, axis=1) if ensemble.outputs == "logits" else scores
         # A decision that is wrong anyway is not worth protecting.
-        is_right = scores.argmax(1) == self.labels
+        is_right = self.decision.of_array(scores, ensemble.outputs) == self.labels
         counts = np.bincount(self.labels, minlength=ensemble.classes)
         weights = is_right * len(is_right) / (ensemble.classes * counts[self.labels])
+        if self.class_weights is not None:
+            weights = is_right * self.class_weights.numpy()[self.labels]
         size = int(np.clip(MOST_REACHED // (ensemble.column == LEAF).sum(), 4, DRAWN_ROWS))
 
         rate = defense.learning_rate * 100 / len(ensemble.roots)
@@ -120,11 +127,12 @@ class _Fitting:
         return {"value": self.value.detach().numpy(), "base": self.base.detach().numpy()}
 
     def _scores(self, leaves: np.ndarray) -> Tensor:
-        return self.base + nn.functional.embedding_bag(torch.tensor(leaves), self.value, mode="sum")
+        sums = nn.functional.embedding_bag(torch.tensor(leaves), self.value, mode="sum")
+        return self.decision.shifted(self.base + sums)
 
     def _clean_loss(self, rows: np.ndarray, chances: np.ndarray) -> Tensor:
         scores = self._scores(self.ensemble.leaves(self.rows[rows]))
-        return nn.functional.cross_entropy(scores, torch.tensor(chances))
+        return nn.functional.cross_entropy(scores, torch.tensor(chances), self.class_weights)
 
     def _worst_loss(self, rows: np.ndarray, chances: np.ndarray) -> Tensor:
         """For each row against one other class, which is drawn the oftener the likelier it is."""
@@ -149,6 +157,17 @@ class _Fitting:
             room.low[:, columns] = room.clean[:, columns] - step
             room.high[:, columns] = room.clean[:, columns] + step
         return room
+
+
+def _as_logits(ensemble: Ensemble, decision: Decision) -> tuple[np.ndarray, np.ndarray]:
+    """Leaves and base that decide alike. A forest's are right for probabilities near the border."""
+    if ensemble.outputs == "logits":
+        return ensemble.value, ensemble.base
+    border = decision.threshold or 0.5
+    gain = 1 / (2 * border * (1 - border))
+    is_positive = np.arange(ensemble.classes) == decision.positive
+    offset = decision.log_odds - gain * (2 * border - 1)
+    return gain * ensemble.value, gain * ensemble.base + offset * is_positive
 
 
 def _worst(

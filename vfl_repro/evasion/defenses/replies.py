@@ -71,7 +71,9 @@ class InferenceDropout(InferenceDropoutSettings, Server):
                 "The top's dropout layers are compiled into TorchScript, where they cannot be "
                 "turned on. Pass the module as it was before scripting."
             )
-        super().deploy(Top(model, top.outputs) if self._has_layers else top, training, generator)
+        if self._has_layers:
+            top = Top(model, top.outputs, top.decision)
+        super().deploy(top, training, generator)
 
     def _drop(self, values: Tensor) -> Tensor:
         kept = torch.rand(values.shape, generator=self.generator, device=values.device) >= self.rate

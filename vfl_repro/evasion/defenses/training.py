@@ -73,9 +73,10 @@ class AdversarialTraining(AdversarialTrainingSettings, BoxTraining):
         place = torch.rand(low.shape, generator=generator).to(low)
         for step in range(self.steps):
             point = low.lerp(high, place).detach().requires_grad_()
-            (slope,) = torch.autograd.grad(cross_entropy(net(point.clone()), labels), point)
+            loss = cross_entropy(net(point.clone()), labels, self.decision)
+            (slope,) = torch.autograd.grad(loss, point)
             place = place.add(slope.sign(), alpha=1 - step / self.steps).clamp_(0, 1)
-        return cross_entropy(net(low.lerp(high, place)), labels)
+        return cross_entropy(net(low.lerp(high, place)), labels, self.decision)
 
 
 class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
@@ -114,7 +115,7 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
         weights = bounds.leads(labels, graph.sizes[-1], low)
         crown = 1 - grown * (1 - self.crown)
         leads = bounds.for_training(graph, low, high, weights, share=crown)
-        return nn.functional.cross_entropy(-leads, labels)
+        return cross_entropy(-leads, labels, self.decision)
 
 
 def _graph_of(net: nn.Module, rows: Tensor) -> Graph:
@@ -158,7 +159,9 @@ class BoundedVote(BoundedVoteSettings, Hardening):
         return super().against(threat, names)
 
     def new_top(self, top: nn.Module, plan: Plan) -> nn.Module:
-        return Vote(plan.widths, [self.width] * self.depth, len(plan.data.class_names))
+        positive = self.decision.positive
+        tilt = None if positive is None else (positive, self.decision.log_odds)
+        return Vote(plan.widths, [self.width] * self.depth, len(plan.data.class_names), tilt=tilt)
 
     def loss(self, top: nn.Module, received: Received, generator: Generator) -> Tensor:
         assert isinstance(top.net, Vote)
@@ -174,6 +177,13 @@ class BoundedVote(BoundedVoteSettings, Hardening):
         # The clients that help the true class most take their lead away, and vote for the rival.
         lost = leads[:, list(self.clients)].topk(self.corrupt, dim=1).values.sum(1) + self.corrupt
         worst = (plain - lost).scatter(0, labels.unsqueeze(0), 0.0)
-        worst_loss = (-self.sharpness * worst).logsumexp(0).mean()
-        plain_loss = (-self.sharpness * plain).logsumexp(0).mean()
-        return worst_loss + self.clean * plain_loss - self.alone * own.mean()
+        weights = self.decision.class_weights(plain.T)
+
+        def mean(losses: Tensor) -> Tensor:
+            if weights is None:
+                return losses.mean()
+            return (losses * weights[labels]).mean() / weights[labels].mean()
+
+        worst_loss = mean((-self.sharpness * worst).logsumexp(0))
+        plain_loss = mean((-self.sharpness * plain).logsumexp(0))
+        return worst_loss + self.clean * plain_loss - self.alone * mean(own)

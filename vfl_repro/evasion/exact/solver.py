@@ -52,26 +52,48 @@ class Solver:
         self.ensemble = ensemble = top.ensemble
         largest = np.maximum.reduceat(np.abs(ensemble.value), ensemble.roots).sum(0)
         self.largest = float(max((largest + np.abs(ensemble.base)).max(), 1))
-        self.tolerance = ensemble.slack + OWN_ROUNDING * self.largest
+        self.tolerance = ensemble.slack + OWN_ROUNDING * self.largest + self._rounding
         self.contradicted = False
         self._unchecked = np.ones(len(ensemble.column), bool)
 
+    @property
+    def _rounding(self) -> float:
+        """That of turning logits into the probability which meets a threshold."""
+        return self.top.decision.rounding if self.ensemble.outputs == "logits" else 0.0
+
+    @cached_property
+    def _signs(self) -> np.ndarray:
+        """(classes, classes): 1 where the row's class wins a tie, and -1 where the column's."""
+        order = np.arange(self.ensemble.classes)
+        first_wins = np.sign(order - order[:, None])
+        return -first_wins if self.top.decision.positive else first_wins
+
     @cached_property
     def _base(self) -> np.ndarray:
-        """(classes, classes): each one's lead over each other before any leaf.
+        """(classes, classes): each one's lead over each other before any leaf, less a threshold's.
 
         Where the library adds without rounding, as with a forest's whole votes, a tie is exact
-        and goes to the first class. Half a vote then stands for that rule.
+        and goes to the first class, or at a threshold to the positive. Half a vote then stands for
+        that rule.
         """
         ensemble = self.ensemble
         is_divided = ensemble.outputs == "probabilities" and self.top.library is not None
         grain = GRAIN / len(ensemble.roots) if is_divided else GRAIN
         grains = np.append(ensemble.value, ensemble.base) / grain
-        leads = ensemble.base[:, None] - ensemble.base
+        leads = ensemble.base[:, None] - ensemble.base - self.top.border * self._signs
         if np.abs(grains - grains.round()).max() > 1e-12 or grain < 4 * self.tolerance:
             return leads
-        order = np.arange(ensemble.classes)
-        return leads + grain / 2 * np.sign(order - order[:, None])
+        threshold = self.top.decision.threshold
+        if threshold is not None and not self._can_tie(threshold, is_divided):
+            return leads
+        return leads + grain / 2 * self._signs
+
+    def _can_tie(self, threshold: float, is_divided: bool) -> bool:
+        """Whether some sum without rounding is exactly at the threshold."""
+        if self.ensemble.outputs == "logits":
+            return threshold == 0.5
+        trees = len(self.ensemble.roots) if is_divided else 1
+        return round(threshold * trees / GRAIN) * GRAIN / trees == threshold
 
     def solve(self, room: Room, goals: np.ndarray, targeted: bool) -> Solution:
         """`goals` has each row's class to reach if `targeted`, or else to leave."""
@@ -170,14 +192,15 @@ class Solver:
         largest = np.maximum(terms.clip(min=0).sum(0), -terms.clip(max=0).sum(0))
         additions = np.count_nonzero(terms, axis=0)
         errors = ensemble.precision * (additions + FEW_STEPS) * np.maximum(largest, 1)
-        doubt = errors[rivals] + errors[winner] + OWN_ROUNDING * self.largest
+        doubt = errors[rivals] + errors[winner] + OWN_ROUNDING * self.largest + self._rounding
         leads = terms.sum(0)[rivals] - terms.sum(0)[winner]
+        leads -= self.top.border * self._signs[rivals, winner]
         if (leads > doubt).any():
             return False
         return True if (leads < -doubt).all() else None
 
     def _decisions(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(self.top.replay(rows).argmax(1))
+        return self.top.classes(self.top.replay(rows))
 
     def _check_leaves(self, leaves: np.ndarray, clean: np.ndarray) -> None:
         """Each leaf that an answer rests on is tried once on the library, with a row of its own."""

@@ -301,7 +301,7 @@ class Attacker:
         if server.randomised or not self.settings.store or not victim.top.differentiable:
             return None
         training = victim.training() if server.may_read_training_data else None
-        model = victim.top.model, victim.top.outputs, victim.embeddings.device.type
+        model = victim.top.model, victim.top.outputs, victim.decision, victim.embeddings.device.type
         return identify(Attacker, model, victim.embeddings, server, training)
 
     def _open_store(self) -> "OutcomeStore | None":

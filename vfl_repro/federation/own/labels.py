@@ -95,8 +95,8 @@ def other_readings(values: np.ndarray, outputs: str, labels: np.ndarray) -> list
         cuts = np.diff(values[order, 0], append=np.inf) > 0
         if right[cuts].max() / len(labels) > needed:
             return [
-                f"The top's one output is read as class 1 above {0 if outputs == 'logits' else 0.5}"
-                ", and another threshold would be far more accurate. If you decide at another, "
-                "return the score less that threshold, as a logit."
+                f"The top's one output means class 1 above {0 if outputs == 'logits' else 0.5} by "
+                "default, and another threshold would be far more accurate. If you decide at "
+                "another, give it as threshold."
             ]
     return []

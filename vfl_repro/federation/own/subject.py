@@ -21,7 +21,7 @@ from vfl_repro.federation.batches import Share, arrays_of
 from vfl_repro.federation.own.architecture import OwnArchitecture, require_modules, thaw
 from vfl_repro.federation.own.arrays import as_array
 from vfl_repro.federation.own.categories import one_hot_groups
-from vfl_repro.federation.own.findings import spread_out
+from vfl_repro.federation.own.findings import spread_out, users_code
 from vfl_repro.federation.own.validator import Frozen, validate
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.notes import OWN_TOP, as_note
@@ -96,7 +96,11 @@ class OwnSubject(Subject):
 
     @property
     def notes(self) -> list[str]:
-        return []
+        return self._notes_on_decision()
+
+    @property
+    def _test_labels(self) -> np.ndarray:
+        return self._checked.test.labels
 
     @cached_property
     def clients(self) -> tuple[Client, ...]:
@@ -114,7 +118,7 @@ class OwnSubject(Subject):
         return digest(self._checked.test.features, self._checked.test.labels)
 
     def frozen(self, split: str = "test") -> Frozen:
-        return self._checked
+        return self._checked.at(self.decision)
 
     @cached_property
     def _checked(self) -> Frozen:
@@ -221,7 +225,7 @@ class OwnSubject(Subject):
         return OwnArchitecture(network, outputs, **self._training_settings)
 
     def for_choosing(self) -> tuple[Frozen, Split]:
-        frozen = self._checked
+        frozen = self.frozen()
         shares = frozen.training
         labels = frozen.training_labels
         if shares is None or labels is None:
@@ -286,7 +290,8 @@ def _rows(share: Any, rows: np.ndarray) -> Any:
 @torch.no_grad()
 def _class_names(frozen: Frozen) -> tuple[str, ...]:
     joined = torch.cat([part[:2] for part in frozen.embeddings], dim=1)
-    count = max(2, frozen.answers(joined).shape[1])
+    with users_code("The top model failed during the run: {}.".format):
+        count = max(2, frozen.answers(joined).shape[1])
     return tuple(frozen.class_names or map(str, range(count)))
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vfl_repro.errors import UserError
+from vfl_repro.federation.decision import HIGHEST, Decision
 from vfl_repro.federation.own.copies import copies, is_recurrent, require_callable
 from vfl_repro.federation.own.findings import (
     Findings,
@@ -133,11 +134,17 @@ class Smoothed(nn.Module):
         self.smooth = smooth
         self.outputs = outputs
 
-    def forward(self, joined: Tensor) -> Tensor:
+    def forward(self, joined: Tensor, decision: Decision = HIGHEST) -> Tensor:
+        def scores(values: Tensor, outputs: str) -> Tensor:
+            plain = log_probabilities(values, outputs)
+            if decision.threshold is None:
+                return plain
+            return decision.scores(plain.nan_to_num(), decision.flags(values, outputs))
+
         # Half precision overflows on values that a party can well send.
-        exact = log_probabilities(self.exact(joined).nan_to_num(), self.exact_outputs)
+        exact = scores(self.exact(joined).nan_to_num(), self.exact_outputs)
         smooth = self.smooth(joined.clone()).reshape(len(joined), -1)
-        return steered(exact, log_probabilities(smooth, self.outputs))
+        return steered(exact, scores(smooth, self.outputs))
 
 
 def steered(exact: Tensor, smooth: Tensor) -> Tensor:

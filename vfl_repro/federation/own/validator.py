@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import EVALUATION_BATCH, Share, check_size, take
+from vfl_repro.federation.decision import HIGHEST, Decision
 from vfl_repro.federation.own.arrays import Input, line_up, read_inputs
 from vfl_repro.federation.own.bottoms import OwnClient, as_in_training
 from vfl_repro.federation.own.copies import unwrapped
 from vfl_repro.federation.own.findings import Findings, spread_out, users_code
-from vfl_repro.federation.own.labels import from_zero, other_readings, predictions, read_labels
+from vfl_repro.federation.own.labels import from_zero, other_readings, read_labels
 from vfl_repro.federation.own.top import (
     OwnTop,
     Smoothed,
@@ -49,6 +50,7 @@ class Deployed:
     top: OwnTop
     outputs: str
     clip: nn.Module | None = None
+    decision: Decision = HIGHEST
 
     @torch.no_grad()
     def decisions(self, joined: Tensor) -> np.ndarray:
@@ -57,7 +59,7 @@ class Deployed:
             joined = self.clip(joined)
         with users_code(partial(failure, self.top.shapes)):
             answers = torch.cat([self.top(batch) for batch in joined.split(EVALUATION_BATCH)])
-        return predictions(answers.cpu().numpy(), self.outputs)
+        return self.decision.classes(answers, self.outputs).cpu().numpy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,7 @@ class Frozen:
         notes: What a record should say of the model.
         deployed: The user's own top. None for a model that was trained here.
         unsteady: The parts whose answer for a sample is not fixed, such as a random bottom.
+        decision: How the top's outputs become a class.
     """
 
     bottoms: Sequence[Any]
@@ -88,6 +91,38 @@ class Frozen:
     notes: Sequence[str] = ()
     deployed: Deployed | None = None
     unsteady: Sequence[str] = ()
+    decision: Decision = HIGHEST
+
+    def at(self, decision: Decision) -> "Frozen":
+        """The same model, deciding in this way."""
+        if decision == self.decision:
+            return self
+        deployed = self.deployed and replace(self.deployed, decision=decision)
+        return replace(self, decision=decision, deployed=deployed)
+
+    @torch.no_grad()
+    def require_probabilities(self) -> None:
+        """Refuse a threshold for a user's top that gives nothing to compare it with."""
+        if self.decision.threshold is None or self.deployed is None:
+            return
+        rows = spread_out(len(self.test), min(len(self.test), MAX_SCORED_ROWS))
+        joined = torch.cat([part[rows] for part in self.embeddings], dim=1)
+        with full_precision():
+            own = self.deployed.top(joined)
+            # Probabilities may round to 0 and 1, but the logits behind them differ.
+            levels = len(self.answers(joined).unique())
+        if levels <= 2 and (own == own.round()).all():
+            raise UserError(
+                "The top returns only classes, so it has applied a threshold of its own. Leave "
+                "threshold out, or return the probabilities or logits."
+            )
+        has_several_logits = self.deployed.outputs == "logits" and own.shape[1] > 1
+        if has_several_logits and len(own) >= PROBE_ROWS and ((own >= 0) & (own <= 1)).all():
+            raise UserError(
+                "The top's outputs lie between 0 and 1 but do not sum to 1, as with a sigmoid for "
+                "each class, so it is not clear what threshold applies to. Return the positive's "
+                "output alone, or logits for a softmax."
+            )
 
     def answers(self, joined: Tensor) -> Tensor:
         """The top's (samples, outputs) for joined embeddings."""

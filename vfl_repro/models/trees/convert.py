@@ -93,6 +93,7 @@ def convert(model: Any) -> Converted:
         width=model.num_feature,
         outputs=outputs,
         precision=PRECISIONS[model.output_type],
+        has_probabilities=header("postprocessor") != "hinge",
     )
     ensemble.require_whole()
     return Converted(ensemble, edges[order], scale, model)

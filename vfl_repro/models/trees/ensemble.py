@@ -36,6 +36,7 @@ class Ensemble:
         width: The number of columns.
         outputs: What the scores are: "logits" or "probabilities".
         precision: The relative rounding error of one addition in the library that runs it.
+        has_probabilities: Whether its scores stand for any, which a hinge loss's do not.
     """
 
     roots: np.ndarray
@@ -51,6 +52,7 @@ class Ensemble:
     width: int
     outputs: str = "logits"
     precision: float = 2.0**-53
+    has_probabilities: bool = True
 
     @property
     def classes(self) -> int:

@@ -23,7 +23,7 @@ from vfl_repro.models.settings import TreeModelSettings
 from vfl_repro.models.trees.columns import Table
 from vfl_repro.models.trees.ensemble import Ensemble
 from vfl_repro.models.trees.libraries import read_object
-from vfl_repro.models.trees.stored import exported_trees, read_trees
+from vfl_repro.models.trees.stored import exported_trees, read_trees, stored_decision
 from vfl_repro.models.trees.subject import NO_NETWORK, Columns, frozen_columns, with_trees
 from vfl_repro.models.trees.top import TreeTop
 from vfl_repro.support import cache
@@ -101,6 +101,7 @@ class TreeSubject(Subject):
         if model.weights is not None:
             self._notes = [OWN_MODEL]
             self._given = self._read(str(model.weights))
+            self.stored_decision = stored_decision(str(model.weights))
 
     def _read(self, weights: str) -> TreeTop:
         """A model of a table's cells also changes the data, to those cells in its own codes."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from vfl_repro.data.names import listing
 from vfl_repro.errors import UserError
+from vfl_repro.federation.decision import HIGHEST, Decision, stored_in
 from vfl_repro.federation.own.findings import Findings
 from vfl_repro.models.trees.columns import Column, Layout, Table, lined_up, match
 from vfl_repro.models.trees.ensemble import ARRAYS, Ensemble
@@ -55,7 +56,7 @@ class TreeLayer(nn.Module):
         shares, notes = layout.encode(lined_up(given, "features", None, found))
         for note in [*found.notes, *notes]:
             warnings.warn(note, stacklevel=4)
-        return self.trees.ensemble.predict(np.hstack(shares))
+        return self.trees.classes(self.trees(np.hstack(shares)))
 
     def tensors(self) -> dict[str, Tensor]:
         arrays = self.trees.ensemble.arrays()
@@ -66,6 +67,7 @@ class TreeLayer(nn.Module):
         return {
             "width": trees.ensemble.width,
             "outputs": trees.ensemble.outputs,
+            "has_probabilities": trees.ensemble.has_probabilities,
             "holds_columns": trees.holds_columns,
             "takes_missing": trees.takes_missing,
             "layout": trees.layout and trees.layout.to_data(),
@@ -75,7 +77,12 @@ class TreeLayer(nn.Module):
     def rebuilt(cls, recipe: Mapping[str, Any], tensors: dict[str, Tensor]) -> Self:
         """From what `describe` gave. It takes its own out of the `tensors`."""
         arrays: dict[str, Any] = {name: tensors.pop(PREFIX + name).numpy() for name in ARRAYS}
-        ensemble = Ensemble(**arrays, width=recipe["width"], outputs=recipe["outputs"])
+        ensemble = Ensemble(
+            **arrays,
+            width=recipe["width"],
+            outputs=recipe["outputs"],
+            has_probabilities=recipe.get("has_probabilities", True),
+        )
         ensemble.require_whole()
         top = TreeTop(
             ensemble,
@@ -103,6 +110,14 @@ def exported_trees(path: str | Path) -> TreeLayer | None:
         return None
     tensors, stored = load_tensors(path, "export")
     return TreeLayer.rebuilt(upgrade_export(stored)["top"]["trees"], tensors)
+
+
+def stored_decision(given: Any) -> Decision:
+    """That of an export, given as its path or its top. Any other model has none."""
+    if not _is_path(given):
+        return stored_in(given)
+    about = read_about(file_in(given, "export"), "export")
+    return HIGHEST if about is None else Decision(**upgrade_export(about)["decision"])
 
 
 def read_trees(given: Any) -> Reading:

@@ -25,7 +25,7 @@ from vfl_repro.federation.subject import CPU
 from vfl_repro.models.trees.columns import Column, Table, lined_up, match
 from vfl_repro.models.trees.libraries import read_object, trees_in
 from vfl_repro.models.trees.reading import Reading
-from vfl_repro.models.trees.stored import TreeLayer, read_trees
+from vfl_repro.models.trees.stored import TreeLayer, read_trees, stored_decision
 from vfl_repro.models.trees.top import TreeTop, trees_of
 from vfl_repro.support.cache import digest
 from vfl_repro.support.runtime import full_precision, seeded
@@ -39,6 +39,12 @@ NO_NETWORK = (
 
 def own_subject(bottoms: Any, top: Any, *, join: str = "concat", **given: Any) -> OwnSubject:
     """The subject of a Python call. The other arguments are those of an `OwnSubject`."""
+    subject = _subject_for(bottoms, top, join, given)
+    subject.stored_decision = stored_decision(top)
+    return subject
+
+
+def _subject_for(bottoms: Any, top: Any, join: str, given: dict[str, Any]) -> OwnSubject:
     if join != "concat" or top is None:
         if bottoms is None:
             raise UserError("Without bottoms, give an ensemble of trees as the top, and no join.")
