@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ def finish(record: Record, study: Study, subject: Any, context: Context) -> Reco
     record.overrides = [item.partition("=")[0].lstrip("+~") for item in context.overrides]
     record.identity = context.identity
     record.seconds = round(time.monotonic() - context.started, 3)
+    record.date = datetime.now(UTC).isoformat(timespec="seconds")
     schema = None if subject is None else subject.schema
     if schema is not None:
         record.details["schema"] = schema.to_data()

@@ -3,7 +3,7 @@ import pytest
 
 from tests.auditing.federations import QUICK, linear
 from vfl_repro import UserError, audit_federation
-from vfl_repro.auditing import gate
+from vfl_repro.auditing.judge import Reading, verdict_on
 from vfl_repro.auditing.study import AuditStudy
 from vfl_repro.auditing.target import Target
 from vfl_repro.studies.configs import compose
@@ -41,17 +41,19 @@ def test_a_defence_that_only_acts_on_answers_is_refused(run):
 
 
 @pytest.mark.parametrize(
-    ("value", "gaps", "passed"),
+    ("readings", "passed"),
     [
-        (0.6, {}, True),
-        (0.8, {}, False),
-        (None, {}, False),
-        (0.6, {"leak_auc": "Unfinished."}, False),
+        ([Reading(0.6), Reading(0.7)], True),
+        ([Reading(0.6), Reading(0.8)], False),
+        ([Reading(0.6), Reading(None)], False),
+        ([Reading(0.6), Reading(0.6, "Unfinished.")], False),
+        ([Reading(0.6), Reading(float("nan"))], False),
+        ([], False),
     ],
 )
-def test_only_a_whole_and_trusted_measurement_passes(value, gaps, passed):
-    requirements = AuditStudy(require={"leak_auc": "<= 0.7"}).requirements
-    assert gate.judge(requirements, {"leak_auc": value}, gaps)[0]["passed"] is passed
+def test_only_a_whole_and_trusted_measurement_passes(readings, passed):
+    (requirement,) = AuditStudy(require={"leak_auc": "<= 0.7"}).requirements
+    assert verdict_on(requirement, readings)["passed"] is passed
 
 
 def test_a_budget_that_ran_out_reads_as_untested(run, tmp_path):

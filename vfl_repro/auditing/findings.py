@@ -8,8 +8,10 @@ import pandas as pd
 
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition, listed
 from vfl_repro.auditing import examples, gate
+from vfl_repro.auditing.checksum import checksum_of
 from vfl_repro.auditing.examiner import highest
 from vfl_repro.auditing.fixes import Remedy
+from vfl_repro.auditing.judge import Judge
 from vfl_repro.auditing.run import Audit
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
@@ -40,7 +42,8 @@ BALANCED = ("balanced_accuracy", "balanced_robust_accuracy", "balanced_certified
 
 def record_of(audit: Audit) -> Record:
     on_classes = _doubts_on_classes(audit)
-    tables = _Tables(audit, on_classes).frames()
+    gathered = _Tables(audit, on_classes)
+    tables = gathered.frames()
     measured = _Metrics(audit)
     tasks = audit.steps.log
     record = Record(
@@ -54,8 +57,8 @@ def record_of(audit: Audit) -> Record:
     doubts = [*on_classes, *measured.doubts]
     withhold(record, doubts)
     gaps = {name: doubt.text for doubt in doubts for name in doubt.metrics} | measured.gaps
-    verdicts = gate.judge(audit.study.requirements, record.metrics, gaps, audit.out_of_time)
     record.details["gaps"] = gaps
+    verdicts = Judge(audit, record, gathered.evasion_cell, on_classes).verdicts()
     record.details["gate"] = verdicts
     record.metrics["verdict"] = tables["findings"]["status"].iloc[0]
     record.metrics["out_of_time"] = audit.out_of_time
@@ -82,6 +85,7 @@ def _details(audit: Audit) -> Row:
     own_checks = [check for check in audit.party_checks if check != ours.get(check.name)]
     own_metrics = [metric for check in own_checks for metric in check.metrics]
     return {
+        "model_checksum": checksum_of(audit.target.victim),
         "client_names": scope.names,
         "untrusted": [scope.names[party] for party in scope.untrusted],
         "threat": asdict(scope.threat),
@@ -121,7 +125,7 @@ class _Tables:
         findings = [self._evasion_finding(threat) for threat in audit.main_threats]
         if not audit.checks_evasion:
             findings.append(_untested(EVASION, audit.left_out(EVASION.name)))
-        self.rows["exposure"] += map(self._evasion_cell, dict.fromkeys(audit.all_threats))
+        self.rows["exposure"] += map(self.evasion_cell, dict.fromkeys(audit.all_threats))
         findings += map(self._party_finding, audit.party_checks)
         findings.sort(key=lambda row: (STATUSES.index(row["status"]), -row.get("severity", 0)))
         self.rows["findings"] = findings
@@ -134,7 +138,7 @@ class _Tables:
             tables["parties"] = audit.ranking
         return tables
 
-    def _evasion_cell(self, threat: Threat) -> Row:
+    def evasion_cell(self, threat: Threat) -> Row:
         survey = self.audit.surveys[threat]
         names = self.audit.scope.names
         attackers = [names[party] for party in threat.corruptible(names)]
@@ -162,7 +166,7 @@ class _Tables:
     def _evasion_finding(self, threat: Threat) -> Row:
         survey = self.audit.surveys[threat]
         remedy = self.audit.remedies.get(threat)
-        row = self._evasion_cell(threat)
+        row = self.evasion_cell(threat)
         row["id"] = _id(threat)
         row["assumption"] = assumption(vars(threat))
         if survey.status == "broken":

@@ -12,11 +12,12 @@ from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing.examiner import Examiner, auditable, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
+from vfl_repro.auditing.judge import is_open
 from vfl_repro.auditing.ranking import rank
 from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
-from vfl_repro.auditing.survey import STANDING, Survey, Surveys
-from vfl_repro.auditing.target import PROVED, Target
+from vfl_repro.auditing.survey import Survey, Surveys
+from vfl_repro.auditing.target import Target
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.cautions import missing_gradients
@@ -59,6 +60,8 @@ class Audit:
         self._deliverables = Deliverables(self._export_path(), None)
 
         self.steps.announce("Preparing and checking the model")
+        for requirement in study.requirements:
+            requirement.check_names(self.scope, subject.class_names)
         victim, model_notes = self._prepared()
         self.steps.behaviour = behaviour_of(victim)
         self.notes = [*subject.notes, *model_notes, *self.scope.notes]
@@ -163,11 +166,13 @@ class Audit:
 
     def _tasks(self) -> Iterator[Task]:
         precision = self.study.precision
-        required = {requirement.check for requirement in self.study.requirements}
+        requirements = self.study.requirements
+        required = {check for requirement in requirements for check in requirement.checks}
         chosen = [check for check in self.party_checks if check.name in self.study.chosen]
         others = [check for check in chosen if check.name not in required]
-        if "evasion" in required and self.checks_evasion:
-            yield from self._sample([self.scope.threat], precision)
+        if self.checks_evasion:
+            named = [threat for one in requirements for threat in one.threats(self.scope)]
+            yield from self._sample(named, precision)
         yield from (self._examination(check) for check in chosen if check.name in required)
         self._can_judge = True
         if self.checks_evasion:
@@ -191,21 +196,20 @@ class Audit:
             unseen = [survey for survey in unclear if not survey.looks]
             survey = unseen[0] if unseen else max(unclear, key=lambda seen: seen.unclarity)
             size = survey.sizes[survey.looks]
-            yield f"Attacking {size:,} decisions: {self._spoken(survey.threat)}", survey.grow
+            yield f"Attacking {size:,} decisions: {self.spoken(survey.threat)}", survey.grow
 
     def is_unclear(self, survey: Survey, precision: float) -> bool:
         """Also while a requirement's limit lies within the interval."""
         if not survey.can_grow or not survey.looks:
             return survey.can_grow
         for requirement in self.study.requirements:
-            if requirement.check == "evasion" and survey.threat == self.scope.threat:
-                outcomes = STANDING if "robust" in requirement.metric else (PROVED,)
-                _, low, high = survey.accuracy(*outcomes)
-                if requirement.holds(low) != requirement.holds(high):
-                    return True
+            labels = requirement.labels(self.subject.class_names)
+            is_named = survey.threat in requirement.threats(self.scope)
+            if is_named and is_open(requirement, survey, labels):
+                return True
         return survey.unclarity > precision
 
-    def _spoken(self, threat: Threat) -> str:
+    def spoken(self, threat: Threat) -> str:
         names = [self.scope.names[party] for party in threat.corruptible(self.scope.names)]
         return f"{coalition(names, threat.corrupt)}, {assumption(vars(threat), short=True)}"
 
@@ -269,7 +273,7 @@ class Audit:
         for threat in sorted(threats, key=lambda threat: threat != self.scope.threat):
             if self.surveys[threat].status == "broken":
                 search = partial(fixer.for_evasion, self.surveys[threat])
-                description = f"Trying defences against {self._spoken(threat)}"
+                description = f"Trying defences against {self.spoken(threat)}"
                 yield description, partial(self._remedy, threat, search)
         for check in checks:
             finding = self.worst_finding(check.name)

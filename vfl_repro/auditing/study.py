@@ -87,7 +87,9 @@ class AuditStudy(Study):
 
     def check_data(self, data: "VerticalData") -> None:
         names = [client.name for client in data.clients]
-        Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
+        scope = Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
+        for requirement in self.requirements:
+            requirement.check_names(scope, data.class_names)
         if self.positive is not None:
             class_named(self.positive, data.class_names)
 

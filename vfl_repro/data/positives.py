@@ -25,22 +25,22 @@ def rare_class(labels: np.ndarray) -> int | None:
     return int(classes[counts.argmin()]) if is_uneven(labels) else None
 
 
-def class_named(given: object, class_names: Sequence[str]) -> int:
-    """The class that `positive` names. A number counts from 0 only if no class is called one."""
+def class_named(given: object, class_names: Sequence[str], key: str = "positive") -> int:
+    """The class that `key` names. A number counts from 0 only if no class is called one."""
     names = list(map(str, class_names))
     matches = [number for number, name in enumerate(names) if _spells(given, name)]
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise UserError(
-            f"positive={given} may be any of {listing([names[number] for number in matches])}. "
-            f"""Quote the name: 'positive="{names[matches[0]]}"'."""
+            f"{key}={given} may be any of {listing([names[number] for number in matches])}. "
+            f"""Quote the name: '{key}="{names[matches[0]]}"'."""
         )
     is_whole = isinstance(given, int | np.integer) and not isinstance(given, bool)
     if is_whole and given in range(len(names)) and all(_number(name) is None for name in names):
         return int(str(given))
     raise UserError(
-        f"positive={given} is not a class. Use one of: {listing(names, 30)}."
+        f"{key}={given} is not a class. Use one of: {listing(names, 30)}."
         f"{did_you_mean(str(given), names)}"
     )
 

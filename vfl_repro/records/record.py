@@ -31,6 +31,7 @@ SUMMARY_FIELDS = (
     "metrics",
     "data_checksum",
     "device",
+    "date",
     "seconds",
     "versions",
     "details",
@@ -66,6 +67,7 @@ class Record:
         seconds: How long it took.
         versions: The releases of Python and of the main packages.
         identity: A digest of each part that determined the result.
+        date: When it finished, in ISO 8601 and UTC. Older records have none.
     """
 
     study: str
@@ -83,6 +85,7 @@ class Record:
     seconds: float = 0.0
     versions: dict[str, str] = field(default_factory=package_versions)
     identity: dict[str, str] = field(default_factory=dict)
+    date: str | None = None
 
 
 def write_record(folder: Path, record: Record, report: str | None = None) -> None:

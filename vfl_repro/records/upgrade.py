@@ -179,6 +179,7 @@ def with_todays_keys(config: Config) -> Config:
 
 def upgrade_record(summary: dict[str, Any], config: Config) -> tuple[dict[str, Any], Config]:
     """The content of a record's `summary.json` and `config.yaml`, in today's format."""
+    summary = {"date": None} | summary
     if summary["format_version"] > 1:
         return summary, config
     tables = ["rounds", *summary["tables"]]
