@@ -21,6 +21,7 @@ from vfl_repro.evasion.attacks.nes import Nes
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.study import EvasionStudy, RoundSettings
 from vfl_repro.evasion.threat import Threat
+from vfl_repro.federation.combined import Combined, combination
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.own.subject import OwnSubject, Samples
 from vfl_repro.finish import finish
@@ -32,6 +33,7 @@ from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import LeakageStudy
 from vfl_repro.models.trees.subject import own_subject
 from vfl_repro.records.declaration import Context, Fix
+from vfl_repro.records.overrides import COMBINED
 from vfl_repro.records.record import Record, plain
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.records.upgrade import with_todays_keys
@@ -39,6 +41,7 @@ from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.identity import is_ours
 
 Bottoms = Sequence[nn.Module] | Mapping[str, nn.Module]
+Defenses = TrainingDefense | Sequence[TrainingDefense]
 ByClient = Sequence[Any] | Mapping[str, Any]
 
 DEFAULT_IMAGES = 128
@@ -57,7 +60,7 @@ def audit(
     threat: Threat | None = None,
     attack: Attack | None = None,
     bandit: Bandit | None = None,
-    defense: Server | TrainingDefense | None = None,
+    defense: Server | Defenses | None = None,
     positive: Any = None,
     threshold: float | None = None,
     outputs: str | None = None,
@@ -85,7 +88,8 @@ def audit(
         threat: What the attacker wants and may do.
         attack: By default `Nes()`.
         bandit: Picks the clients to corrupt. By default `EmpiricalMaxTS()`.
-        defense: A `Server`, or a defence in training, which trains a copy of the model.
+        defense: A `Server`, or a defence in training, which trains a copy of the model, or a
+            list of such.
         positive: The class that the model is there to catch, by name. By default the rare one.
         threshold: A row is positive if its probability is at least this. By default the highest
             class wins, unless the model is an export with a threshold of its own.
@@ -109,7 +113,7 @@ def audit(
         # Copies, since a run leaves its state in these.
         bandit=copy.deepcopy(bandit) or EmpiricalMaxTS(),
         attack=copy.deepcopy(attack) or Nes(),
-        defense=copy.deepcopy(defense),
+        defense=copy.deepcopy(combination(defense)),
         export=export,
         evidence=evidence,
         positive=positive,
@@ -140,7 +144,7 @@ def audit_federation(
     training_features: ByClient | None = None,
     training_labels: Any = None,
     threat: Threat | Mapping[str, Any] | None = None,
-    defense: TrainingDefense | None = None,
+    defense: Defenses | None = None,
     positive: Any = None,
     threshold: float | None = None,
     outputs: str | None = None,
@@ -161,7 +165,7 @@ def audit_federation(
         training_features, training_labels: With these, copies of the model are also trained, to
             measure leaks and to try defences.
         threat: Changes to the audit's defaults, such as `{"trusted": ["bank"]}`, or a `Threat`.
-        defense: A defence in training. The model is audited as that leaves it.
+        defense: A defence in training, or a list of them. The model is audited as they leave it.
         positive, threshold: As for `audit`. Attacks, proofs, fixes and the export decide by them.
         outputs, client_names, output_dir, export, device, join: As for `audit`.
         training_groups: For each training row, whom it is about. Such rows stay in one split.
@@ -171,7 +175,7 @@ def audit_federation(
     context = _context(output_dir)
     _require_known(settings, [key.name for key in fields(AuditStudy)])
     settings |= {"positive": positive, "threshold": threshold}
-    study = AuditStudy(threat=threat, defense=defense, export=export, **settings)
+    study = AuditStudy(threat=threat, defense=combination(defense), export=export, **settings)
     context.command_for = partial(_call_for, changed_keys(threat))
     subject = own_subject(
         bottoms,
@@ -199,7 +203,7 @@ def audit_inference(
     *,
     secret: str = "labels",
     party: int | str = 1,
-    defense: TrainingDefense | None = None,
+    defense: Defenses | None = None,
     attacks: Mapping[str, Any] | None = None,
     outputs: str = "logits",
     epochs: int | None = None,
@@ -223,7 +227,7 @@ def audit_inference(
         features, labels: All the rows, which are split 60/15/25.
         secret: "labels", "features" or "membership".
         party: By name or number from 1: the curious client, or for features the one spied on.
-        defense: What the training is under.
+        defense: What the training is under: one defence, or a list of them.
         attacks: By name. The default is all of ours for this secret.
         outputs: What the top returns: "logits" or "probabilities".
         epochs, batch_size, learning_rate, select_on: Of the training.
@@ -241,7 +245,7 @@ def audit_inference(
         party=party,
         label_attack=attacks if secret == "labels" else None,
         feature_attack=attacks if secret == "features" else None,
-        defense=defense,
+        defense=combination(defense),
         known_rows=known_rows,
         scored_rows=scored_rows,
         seed=seed,
@@ -325,7 +329,7 @@ def audit_leakage(
     stated_optimizer: Any = optimizer
     study = LeakageStudy(
         inversion=inversion or Solve(),
-        defense=defense,
+        defense=combination(defense),
         images=min(DEFAULT_IMAGES, len(subject.data.train)) if images is None else images,
         batch_size=batch_size,
         rounds=rounds,
@@ -365,9 +369,7 @@ def _run(
     """`keys` go into the record's config beside the study's own."""
     config = {key.name: getattr(study, key.name) for key in fields(study)}
     parts = {group: config[group] for group in GROUPS if config.get(group) is not None}
-    context.choices = {"defense": "none"} | {
-        group: type(part).__name__ for group, part in parts.items()
-    }
+    context.choices = {"defense": "none"} | {group: _title(part) for group, part in parts.items()}
     # Parts are described before they run, which leaves its state in them.
     config["defense"] = {}
     config |= {group: describe(part) for group, part in parts.items()}
@@ -383,14 +385,25 @@ def _run(
     context.identity = subject.identity() | {
         name: identify(part) or uuid.uuid4().hex  # which equals no other
         for name, part in parts.items()
-        if not is_ours(type(part).__module__)
+        if not all(is_ours(type(single).__module__) for single in _singles(part))
     }
     return finish(study.run(subject, context), study, subject, context)
+
+
+def _singles(part: object) -> Sequence[object]:
+    return part.parts if isinstance(part, Combined) else [part]
+
+
+def _title(part: object) -> str:
+    return "+".join(type(single).__name__ for single in _singles(part))
 
 
 def describe(part: object) -> dict[str, Any]:
     """A part's class and plain settings. Any other state of a user's goes into its identity."""
     kind = type(part)
+    if isinstance(part, Combined):
+        singles = {single.title: describe(single) for single in part.parts}
+        return {"_target_": COMBINED, **singles}
     given = getattr(part, "__dict__", {})
     if is_dataclass(part):
         given = {key.name: getattr(part, key.name) for key in fields(part) if key.init}
@@ -407,7 +420,13 @@ def _is_simple(value: object) -> bool:
     return all(isinstance(item, bool | int | float | str | None) for item in items)
 
 
-def _call_for(threat: Mapping[str, Any], fix: Fix, changes: Mapping[str, Any]) -> str:
-    arguments = ", ".join(f"{key}={value!r}" for key, value in fix.settings.items())
+def _call_for(threat: Mapping[str, Any], fixes: Sequence[Fix], changes: Mapping[str, Any]) -> str:
+    calls = ", ".join(map(_constructor, fixes))
+    defense = calls if len(fixes) == 1 else f"[{calls}]"
     changed_threat = f", threat={ {**threat, **changes}!r}" if changes else ""
-    return f"audit_federation(..., defense={fix.target}({arguments}){changed_threat})"
+    return f"audit_federation(..., defense={defense}{changed_threat})"
+
+
+def _constructor(fix: Fix) -> str:
+    arguments = ", ".join(f"{key}={value!r}" for key, value in fix.settings.items())
+    return f"{fix.target}({arguments})"

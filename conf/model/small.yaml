@@ -1,6 +1,6 @@
 # A light federation of MLPs, for any dataset.
 _target_: vfl_repro.models.SmallModel
-width: ${oc.select:defense.embedding,32}  # of each client's embedding
+width: ${of_defense:embedding,32}  # of each client's embedding
 epochs: ${by_protocol:null,10}  # null is 10, or more on small data so that training has 600 steps
 batch_size: ${by_protocol:128,32}  # of training
 learning_rate: 0.001  # of training

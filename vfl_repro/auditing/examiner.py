@@ -4,16 +4,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
+from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.defenses.harden import hardened, note_on
-from vfl_repro.evasion.defenses.hardening import Hardening
-from vfl_repro.evasion.victim import Victim, victim_of
+from vfl_repro.evasion.defenses.defended import choosing_rows
+from vfl_repro.evasion.defenses.defended import defended as defended
+from vfl_repro.evasion.defenses.dropping import Dropping, remaining
+from vfl_repro.evasion.victim import Victim
 from vfl_repro.evasion.worst_case import UnsoundError
 from vfl_repro.federation.check import NOTABLE, WIDEST, Examination, Finding
+from vfl_repro.federation.combined import combination, split_off
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.declaration import Check
@@ -31,18 +36,23 @@ PROBED_ROWS = 128
 
 
 def auditable(defense: object) -> TrainingDefense | None:
-    if defense is None or (isinstance(defense, TrainingDefense) and defense.can_be_audited):
-        return defense
-    if isinstance(defense, str):
+    """A list of defences becomes one."""
+    given = combination(defense)
+    if given is None:
+        return None
+    if isinstance(given, str):
         raise UserError(
-            f"defense={defense!r} is a name. Give an object: vfl_repro.inference.LabelDP()."
+            f"defense={given!r} is a name. Give an object: vfl_repro.inference.LabelDP()."
         )
-    raise UserError(
-        f"An audit cannot take the defence {type(defense).__name__}. It takes those that change "
-        "the trained model and add no noise to its answers, such as certified_training, "
-        "bounded_vote, no_gradients, narrow or clipped_noise. Measure this one in its own "
-        "study: evasion, inference, leakage or backdoor."
-    )
+    for part in given.parts if isinstance(given, TrainingDefense) else [given]:
+        if not (isinstance(part, TrainingDefense) and part.can_be_audited):
+            raise UserError(
+                f"An audit cannot take the defence {type(part).__name__}. It takes those that "
+                "change the trained model and add no noise to its answers, such as "
+                "certified_training, bounded_vote, no_gradients, narrow or clipped_noise. Measure "
+                "this one in its own study: evasion, inference, leakage or backdoor."
+            )
+    return cast(TrainingDefense, given)
 
 
 def reason_for(error: UserError | RuntimeError) -> str:
@@ -57,19 +67,37 @@ def reason_for(error: UserError | RuntimeError) -> str:
     return str(error) if isinstance(error, UserError) else f"It failed in torch: {first_line}"
 
 
-def defended(
-    subject: Subject, defense: TrainingDefense | None, seed: int
-) -> tuple[Victim, list[str]]:
-    """The model on the test rows, as it is under `defense`, and the notes on it."""
-    if defense is None:
-        frozen = subject.frozen()
-        return victim_of(frozen, subject.clients), list(frozen.notes)
-    if isinstance(defense, Hardening):
-        start = subject.for_choosing()[0] if subject.has_weights else None
-        notes = start.notes if start else subject.fresh().notes()
-        return hardened(subject, defense, start=start), [*notes, note_on(defense, subject)]
-    frozen = subject.freeze(subject.trained([defense], seed=seed), subject.data.test)
-    return victim_of(frozen, subject.data.clients), subject.fresh().notes()
+class Setup(NamedTuple):
+    """What is audited under a defence. The parties that it drops are in none of these.
+
+    Args:
+        subject: The model and its data.
+        scope: Who may attack.
+        defense: The rest of the defence, set against the scope's threat. None if there is none.
+    """
+
+    subject: Subject
+    scope: Scope
+    defense: TrainingDefense | None
+
+    def choosing_rows(self) -> Split:
+        """Other rows than the test rows, which the defended model was not trained on."""
+        return choosing_rows(self.subject, self.defense)
+
+
+def applied(subject: Subject, scope: Scope, defense: object) -> Setup:
+    """`defense` is one defence, a list of them, or None."""
+    given = auditable(defense)
+    bound = given and given.against(scope.threat, scope.names)
+    dropping, _ = split_off(bound, Dropping)
+    if given and dropping:
+        scope = scope.without(dropping)
+        idle = [part for part in given.parts if part.needs_attacker and not scope.untrusted]
+        scope.notes += [
+            f"{part.title} is left out, since no party is left to train against." for part in idle
+        ]
+    subject, rest = remaining(subject, bound)
+    return Setup(subject, scope, rest)
 
 
 def probe_victim(victim: Victim) -> list[object]:
@@ -107,7 +135,7 @@ class Examiner:
         seed: int,
     ) -> None:
         self.check = check
-        self.parties = list(parties if check.by_party else parties[:1])
+        self.parties = list(parties) if check.by_party else [min(parties, default=0)]
         self.steps = steps
         defense = (defense or TrainingDefense()).deciding(subject.decision)
         key = steps.key(self._identity(subject, defense, seed))

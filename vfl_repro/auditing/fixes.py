@@ -135,7 +135,7 @@ class Fixer:
             remedy.cost = lost.mean()
             remedy.balanced_cost = balanced_accuracy(lost, found.labels)
             changes = {"reach": threat.reach, "corrupt": threat.corrupt}
-            remedy.command = self.context.command_for(remedy.chosen, changes)
+            remedy.command = self.context.command_for([remedy.chosen], changes)
         return remedy
 
     def _surveyed(self, fix: Fix | None, found: Survey) -> _Surveyed:
@@ -157,7 +157,7 @@ class Fixer:
 
     def _under(self, fix: Fix | None, subject: Subject) -> Subject:
         """With the model that the fix's command would build."""
-        model = self.context.model_for(fix) if fix else None
+        model = self.context.model_for([fix]) if fix else None
         return subject if model is None else subject.with_model(model)
 
     def for_finding(self, check: Check, found: Finding) -> Remedy:
@@ -190,7 +190,7 @@ class Fixer:
                 remedy.after = Estimate(after.at_worst, after.low, max(after.high, after.at_worst))
             remedy.cost = _fall(found.accuracy, after.accuracy)
             remedy.balanced_cost = _fall(found.balanced_accuracy, after.balanced_accuracy)
-            remedy.command = self.context.command_for(remedy.chosen, {})
+            remedy.command = self.context.command_for([remedy.chosen], {})
         return remedy
 
     def _defense(self, fix: Fix | None, threat: Threat) -> TrainingDefense | None:

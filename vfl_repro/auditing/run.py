@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
-from vfl_repro.auditing.examiner import Examiner, auditable, behaviour_of, defended, reason_for
+from vfl_repro.auditing.examiner import Examiner, applied, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.fixes import Fixer, Remedy
 from vfl_repro.auditing.judge import is_open
@@ -19,6 +19,7 @@ from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import Survey, Surveys
 from vfl_repro.auditing.target import Target
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.defenses.defended import origin_under, require_exportable
 from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
@@ -26,7 +27,6 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.check import Finding
 from vfl_repro.federation.subject import Subject
-from vfl_repro.models.exported import origin_of
 from vfl_repro.records.declaration import Check, Context
 from vfl_repro.records.record import Record
 from vfl_repro.support import cache
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 Task = tuple[str, Callable[[], None]]
 FIRST_LOOK_ONLY = 1.0  # as a precision, which any sample meets
 SECONDS_TO_PREPARE = 20  # at the least, whatever the budget: without a model there is no record
+NOBODY_LEFT = "No untrusted party is left."
 
 
 class Audit:
@@ -51,12 +52,10 @@ class Audit:
 
     def __init__(self, study: "AuditStudy", subject: Subject, context: Context) -> None:
         self.study = study
-        self.subject = subject
         self.context = context
+        scope = Scope(study.threat, subject.names, subject.is_built_in, subject.label_holder)
+        self.subject, self.scope, self.defense = applied(subject, scope, study.defense)
         self.steps = Steps(study.minutes, context.started, self._gate_folder())
-        self.scope = Scope(study.threat, subject.names, subject.is_built_in, subject.label_holder)
-        defense = auditable(study.defense)
-        self.defense = defense and defense.against(self.scope.threat, self.scope.names)
         self._deliverables = Deliverables(self._export_path(), None)
 
         self.steps.announce("Preparing and checking the model")
@@ -100,11 +99,8 @@ class Audit:
 
     def _export_path(self) -> Any:
         path = destination("export", self.study.export, self.context.folder, self.context.in_sweep)
-        if path and self.defense and self.defense.protects != "decisions":
-            raise UserError(
-                "export takes a defence against evasion, or none. Make any other change in your "
-                "own training or server, and leave export out."
-            )
+        if path:
+            require_exportable(self.defense)
         return path
 
     def run(self) -> None:
@@ -119,14 +115,16 @@ class Audit:
             self.steps.forget()
 
     def export(self, record: Record) -> None:
-        origin = origin_of(self.subject)
+        origin = origin_under(self.subject, self.defense)
         self._deliverables.write(record, self.target.victim, self.scope.threat, Server(), origin)
 
     def left_out(self, check: str) -> str | None:
         """Why a check does not run, if it does not."""
         if check not in self.study.chosen:
             return "The setting checks leaves it out."
-        if check == "evasion" and self.defense and self.defense.overrides("calibrated"):
+        if not self.scope.untrusted and self.study.known_checks[check].by_party:
+            return NOBODY_LEFT
+        if check == "evasion" and self.defense and self.defense.filters:
             return (
                 "These attacks are not adapted to a filter, and would overrate it. Those of the "
                 "check backdoor are."
@@ -168,7 +166,7 @@ class Audit:
         precision = self.study.precision
         requirements = self.study.requirements
         required = {check for requirement in requirements for check in requirement.checks}
-        chosen = [check for check in self.party_checks if check.name in self.study.chosen]
+        chosen = [check for check in self.party_checks if not self.left_out(check.name)]
         others = [check for check in chosen if check.name not in required]
         if self.checks_evasion:
             named = [threat for one in requirements for threat in one.threats(self.scope)]
@@ -267,7 +265,7 @@ class Audit:
             raise UserError(failures[0])
 
     def _fixes(self, threats: list[Threat], checks: list[Check]) -> Iterator[Task]:
-        if not self.study.fixes or self.defense is not None:
+        if not self.study.fixes or self.study.defense is not None:
             return
         fixer = Fixer(self.study, self.subject, self.context, scope=self.scope, steps=self.steps)
         for threat in sorted(threats, key=lambda threat: threat != self.scope.threat):

@@ -1,11 +1,13 @@
 """Who may attack in an audit, and how. It is checked before any work, so it imports no torch."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from math import comb
 from typing import Any, Literal
 
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.settings import DroppingSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.support.settings import Positive, checked, from_keys, whole_number
 
@@ -23,7 +25,8 @@ MAX_COALITIONS = 1000
 class Scope:
     """Who may attack, and under which assumptions. Parties are numbered from 0.
 
-    `threat` is the one that the metrics are under, with the largest coalition.
+    `threat` is the one that the metrics are under, with the largest coalition. If a defence has
+    `dropped` all who were `untrusted`, it says no more than how the server receives honest rows.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Scope:
     ) -> None:
         self.names = list(names)
         self.notes = list[str]()
+        self.dropped = list[str]()
         if len(set(names)) < len(names):
             raise UserError("Two parties have the same name. Give each its own.")
         threat, largest = read_threat(given)
@@ -62,6 +66,20 @@ class Scope:
             )
         threat = replace(threat, goal="untargeted", target=None, corrupt=size)
         self.threat = self.among(threat, self.untrusted)
+
+    def without(self, dropping: DroppingSettings) -> "Scope":
+        """Of the parties that stay, which are numbered anew."""
+        left = copy.copy(self)
+        left.names = [self.names[party] for party in dropping.kept(self.names)]
+        left.dropped = [name for name in self.names if name not in left.names]
+        left.notes = list(self.notes)
+        if threat := dropping.threat_left(self.threat, self.names):
+            left.untrusted = threat.corruptible(left.names)
+            left.threat = threat
+        else:
+            left.untrusted = ()
+            left.threat = replace(self.threat, trusted=[], corrupt=1)
+        return left
 
     def among(self, threat: Threat, parties: Sequence[int]) -> Threat:
         trusted = [party + 1 for party in range(len(self.names)) if party not in parties]

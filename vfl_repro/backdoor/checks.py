@@ -13,7 +13,9 @@ from vfl_repro.backdoor.settings import STEPS, Threat
 from vfl_repro.backdoor.swap import Swap
 from vfl_repro.errors import UserError
 from vfl_repro.federation.check import Examination, Finding
+from vfl_repro.federation.combined import split_off
 from vfl_repro.federation.defense import TrainingDefense
+from vfl_repro.federation.subject import noise_of
 from vfl_repro.records.doubts import FEW_SAMPLES, Doubt, doubts_of
 from vfl_repro.records.record import Record
 from vfl_repro.support.randomness import torch_stream
@@ -26,13 +28,13 @@ RANKING_ROWS = 512
 
 def measure(examination: Examination, party: int) -> Finding:
     """Tries one target after another, until the party is seen to reach one."""
-    defense = examination.defense
-    guard = None
-    if isinstance(defense, Filter):
-        guard = defense
-        defense = TrainingDefense()
+    subject = examination.subject
     seed = examination.seed
-    twins = examination.shared("twins", lambda: Twins(examination.subject, defense, seed))
+    guard, in_training = split_off(examination.defense, Filter)
+    # With this noise the honest twin is the model that the other checks measure.
+    noise = noise_of(examination.defense, subject.fresh(), subject.data, seed)
+    defense = in_training or TrainingDefense()
+    twins = examination.shared("twins", lambda: Twins(subject, defense, seed, noise))
     threat = Threat(party, target=0, seed=seed)
     findings = []
     for target in _targets(twins, threat)[:MOST_TARGETS]:

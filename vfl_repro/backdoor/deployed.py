@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vfl_repro.backdoor.filters import Filter, Filtered
+from vfl_repro.backdoor.filters import Filter
 from vfl_repro.backdoor.limits import Limits, ValidFeatures
 from vfl_repro.backdoor.poisoning import Poisoned, Trained
 from vfl_repro.data.types import Split
@@ -19,6 +19,7 @@ from vfl_repro.evasion.top import Inputs, Queries, Top
 from vfl_repro.federation.batches import embed_all, take
 from vfl_repro.federation.exchange import Exchange
 from vfl_repro.federation.subject import Subject, defenders_seed
+from vfl_repro.models.filtered import Filtered
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.randomness import numpy_stream, stream_seed
 

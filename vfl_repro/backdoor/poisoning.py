@@ -123,10 +123,13 @@ class Poisoner(Actor):
 class Twins:
     """The trainings of one architecture under one defence: the honest one, and any with a cheat.
 
-    They all have the same first weights, batches and noise. `seed` draws the defence's.
+    They all have the same first weights, batches and noise. `seed` draws the defence's, unless
+    `noise` gives that one's own seed.
     """
 
-    def __init__(self, subject: Subject, defense: TrainingDefense, seed: int) -> None:
+    def __init__(
+        self, subject: Subject, defense: TrainingDefense, seed: int, noise: int | None = None
+    ) -> None:
         if defense.hides_indices:
             raise UserError(
                 "This defence hides which rows a batch holds, but a client must know them to embed "
@@ -135,13 +138,14 @@ class Twins:
         self.subject = subject
         self.defense = defense
         self.seed = seed
+        self.noise = noise
         self.model = defense.scheduled(subject.fresh(), subject.data)
         self.epochs = self.model.epochs_for(subject.data)
 
     @cached_property
     def honest(self) -> Trained:
         defense = copy.deepcopy(self.defense)
-        return Trained(self.subject.trained([defense], seed=self.seed), defense)
+        return Trained(self.subject.trained([defense], seed=self.seed, noise=self.noise), defense)
 
     def poisoned(
         self, attack: BackdoorAttack, threat: Threat, valid: ValidFeatures | None
@@ -188,7 +192,7 @@ class Twins:
         )
         monitor = Monitor(len(data.clients), rows, self.epochs)
         defenses = [copy.deepcopy(self.defense)]
-        federation = self.subject.trained(defenses, [monitor], [poisoner], self.seed)
+        federation = self.subject.trained(defenses, [monitor], [poisoner], self.seed, self.noise)
         if not isinstance(attack.trigger, Trigger):
             raise UserError(f"{type(attack).__name__} must set its `trigger` to a Trigger.")
         first = poisoner.first_epoch

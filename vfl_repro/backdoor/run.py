@@ -22,6 +22,7 @@ from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.worst_case import UnsoundError
 from vfl_repro.federation.batches import batch_count
 from vfl_repro.federation.check import NOTABLE, WIDEST
+from vfl_repro.federation.combined import Combined, combination, split_off
 from vfl_repro.federation.defense import ABSTAIN, TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.doubts import FEW_SAMPLES, NO_ROOM, NO_SIGNAL, Doubt, withhold
@@ -39,6 +40,13 @@ AIMS = ("backdoor", "decisions", "labels", "features")
 
 def split_defense(defense: Any, subject: Subject) -> tuple[TrainingDefense, Filter | Server | None]:
     """What acts in the training, and what acts only at prediction time."""
+    if isinstance(defense, Combined):
+        guard, rest = split_off(defense, Filter)
+        parts = [
+            part if isinstance(part, Clipping) else split_defense(part, subject)[0]
+            for part in (rest.parts if rest else ())
+        ]
+        return combination(parts), split_defense(guard, subject)[1]
     if isinstance(defense, Vflip):
         defense.check_clients(len(subject.clients))
     if isinstance(defense, Filter | Server):

@@ -1,7 +1,7 @@
 """study=backdoor: does cheating in training give a party more than it has anyway?"""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -154,15 +154,19 @@ class BackdoorStudy(Study):
         from vfl_repro.backdoor.run import Backdoor, split_defense
         from vfl_repro.backdoor.view import BackdoorAttack
         from vfl_repro.backdoor.votes import export, require_exportable
+        from vfl_repro.evasion.defenses.dropping import with_party_left
 
         attack = context.part("backdoor_attack", self.backdoor_attack, BackdoorAttack)
-        defense, guard = split_defense(self.defense, subject)
+        threat = self._threat(subject.data)
+        subject, rest, party = with_party_left(subject, self.defense, threat.party)
+        threat = replace(threat, party=party)
+        defense, guard = split_defense(rest, subject)
         path = destination("export", self.export, context.folder, context.in_sweep)
         if path:
             require_exportable(defense)
         twins = Twins(subject, defense, self.seed)
         context.tracker.start()
-        record = Backdoor(twins, guard, self._threat(subject.data), self.steps).run(attack)
+        record = Backdoor(twins, guard, threat, self.steps).run(attack)
         if path:
             export(subject, twins.honest.defense, twins.honest.federation, path)
             record.details["outputs"] = {"export": sha256(path)}
@@ -171,9 +175,11 @@ class BackdoorStudy(Study):
 
     def cost(self, subject: "Subject", context: Context, probes: Probes) -> float:
         from vfl_repro.backdoor.run import split_defense
+        from vfl_repro.evasion.defenses.dropping import remaining
         from vfl_repro.federation.exchange import Listener
 
-        defense, _ = split_defense(self.defense, subject)
+        subject, rest = remaining(subject, self.defense)
+        defense, _ = split_defense(rest, subject)
         model = defense.scheduled(subject.fresh(), subject.data)
         short = copy.copy(model)
         short.epochs = 1

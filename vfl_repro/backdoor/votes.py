@@ -2,7 +2,7 @@
 
 Each trains several models side by side, and nothing that one model receives reaches another. The
 models without the cheat are then bit for bit those of an honest training. Both assume an honest
-server and honest labels, and no other defence in the same training.
+server and honest labels. Another defence can join them only if it keeps the clients apart too.
 """
 
 import copy
@@ -19,13 +19,13 @@ from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates.provers import SLACK
 from vfl_repro.evasion.defenses.hardening import Annealed
-from vfl_repro.federation.defense import ABSTAIN, Gradients, Plan, Received, TrainingDefense
+from vfl_repro.federation.defense import ABSTAIN, Gradients, Plan, Received, Stage, TrainingDefense
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.exported import origin_of, save_model
-from vfl_repro.models.hardened import Copies, Unanimous, Vote
+from vfl_repro.models.hardened import Copies, Unanimous, Vote, without_clip
 from vfl_repro.support.randomness import stream_seed
 from vfl_repro.support.runtime import seeded
 
@@ -74,6 +74,16 @@ class SeparateTraining(TrainingDefense):
     suits: ClassVar[tuple[str, ...]] = ("backdoor",)
     protects = "backdoor"
     keeps_last_epoch = True  # the best epoch would depend on the cheat's messages
+    stage = Stage.TOP
+    replaces_top = True
+
+    def keeps_promise_with(self, other: TrainingDefense) -> bool:
+        return other.keeps_clients_apart
+
+    def clash_with(self, other: TrainingDefense) -> str | None:
+        if self.keeps_promise_with(other):
+            return None
+        return f"under {other.title} a cheat could reach the others' models, which voids the proof"
 
     def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
         model = copy.copy(model)
@@ -142,8 +152,7 @@ class SeparateVote(SeparateVoteSettings, SeparateTraining):
 
     @torch.no_grad()
     def proved(self, top: nn.Module, embeddings: Tensor, party: int) -> Tensor:
-        assert isinstance(top.net, Vote)
-        votes = top.net.logits(embeddings).double().softmax(2)
+        votes = _logits(top, embeddings).double().softmax(2)
         votes[:, party] = 0
         totals = votes.sum(1)
         answers = self.answers(top, embeddings).unsqueeze(1)
@@ -193,10 +202,16 @@ class Unanimity(UnanimitySettings, SeparateTraining):
 
     @torch.no_grad()
     def proved(self, top: nn.Module, embeddings: Tensor, party: int) -> Tensor:
-        assert isinstance(top.net, Unanimous)
-        best = top.net.logits(embeddings)[:, party].topk(2, dim=1)
+        best = _logits(top, embeddings)[:, party].topk(2, dim=1)
         is_clear = best.values[:, 0] - best.values[:, 1] > SLACK
         return is_clear & (best.indices[:, 0] == self.answers(top, embeddings))
+
+
+def _logits(top: nn.Module, embeddings: Tensor) -> Tensor:
+    """Of each head, also behind a clip."""
+    clip, heads = without_clip(top.net)
+    assert isinstance(heads, Vote | Unanimous)
+    return heads.logits(embeddings if clip is None else clip(embeddings))
 
 
 def export(subject: Subject, defense: object, federation: Federation, path: Path) -> None:

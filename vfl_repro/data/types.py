@@ -128,6 +128,7 @@ class VerticalData:
         schema: How a table's columns became these features. None for other data.
         drift: What is unlike the training rows of a schema that was fitted on another file.
         cells: A table's own, if the model reads those and not these features.
+        dropped: The parties that the dataset has, and that the model does without.
     """
 
     name: str
@@ -143,6 +144,7 @@ class VerticalData:
     schema: "Schema | None" = None
     drift: "tuple[Drift, ...]" = ()
     cells: Cells | None = None
+    dropped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ __all__, __getattr__ = lazy_exports(
         "attacks.sign_hunter": ["SignHunter"],
         "attacks.square": ["Square"],
         "attacks.white_box": ["WhiteBox"],
+        "defenses.dropping": ["Dropping"],
         "defenses.leaves": ["RobustLeaves"],
         "defenses.manifold": ["ManifoldProjection"],
         "defenses.replies": [

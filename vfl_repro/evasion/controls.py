@@ -11,7 +11,8 @@ from torch import Tensor
 
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import PROBED_ARMS, PROBED_SAMPLES, STUCK_SHARE
-from vfl_repro.records.doubts import NO_ROOM, UNKNOWN_RANGES, Doubt
+from vfl_repro.models.filtered import holds_filter
+from vfl_repro.records.doubts import NO_ROOM, NO_SIGNAL, UNKNOWN_RANGES, Doubt
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import full_precision
 
@@ -41,6 +42,9 @@ def doubts_on_threat(attacker: Attacker) -> list[Doubt]:
             "party may have more room. Pass training_features."
         )
         doubts.append(Doubt(UNKNOWN_RANGES, text, ROBUST + CERTIFIED))
+    if holds_filter(attacker.victim.top.model):
+        text = "The top holds a filter, to which these attacks are not adapted."
+        doubts.append(Doubt(NO_SIGNAL, text, ROBUST))
     if _lacks_room(attacker):
         text = (
             "The threat allows some clients no movement, since its size is 0 or their values have "

@@ -1,25 +1,34 @@
 """One evasion run, from a subject to its record, and the time that it would take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from vfl_repro.bandits import Bandit
+from vfl_repro.errors import UserError
 from vfl_repro.evasion.attacks.base import Attack
-from vfl_repro.evasion.defenses.harden import hardened, note_on
+from vfl_repro.evasion.defenses.defended import (
+    origin_under,
+    require_exportable,
+    trained_afresh,
+    under_hardenings,
+)
+from vfl_repro.evasion.defenses.dropping import Dropping, only_hardens, remaining
 from vfl_repro.evasion.defenses.hardening import Hardening
 from vfl_repro.evasion.deliverables import Deliverables
 from vfl_repro.evasion.rounds.campaign import Campaign
 from vfl_repro.evasion.rounds.metrics import plain_accuracy
 from vfl_repro.evasion.server import Server
-from vfl_repro.evasion.victim import victim_of
+from vfl_repro.evasion.threat import Threat
+from vfl_repro.evasion.victim import Victim, victim_of
 from vfl_repro.federation.batches import take
+from vfl_repro.federation.combined import Combined, split_off
+from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.federation.trained import MIN_EPOCHS
-from vfl_repro.models.exported import origin_of
 from vfl_repro.models.reference import regression_accuracy
 from vfl_repro.records.declaration import Context, Probes
 from vfl_repro.records.notes import PROTOCOL, Note
@@ -35,11 +44,13 @@ TRAINING_PASSES = 4  # forward passes that one training step costs, about
 def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) -> Record:
     subject.decide(study.positive, study.threshold)
     threat = study.threat.for_model(subject.is_built_in)
-    if isinstance(study.defense, Hardening):
-        hardening = study.defense.against(threat, subject.names)
+    whole = subject
+    defense = None
+    if isinstance(study.defense, Hardening | Dropping | Combined):
+        subject, defense = remaining(whole, _in_model(study.defense).against(threat, whole.names))
+        threat = _threat_left(study.defense, threat, whole.names)
         server = Server()
     else:
-        hardening = None
         server = context.part("defense", study.defense or Server(), Server)
     campaign = Campaign(
         subject.names,
@@ -50,13 +61,17 @@ def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) ->
         settings=study.round_settings,
     )
     deliverables = Deliverables(**study.destinations(context))
+    if "export" in deliverables.paths:
+        require_exportable(defense)
 
-    frozen = subject.frozen(study.split)
-    notes = [*subject.notes, *frozen.notes]
-    victim = plain = victim_of(frozen, subject.clients)
-    if hardening is not None:
-        victim = hardened(subject, hardening, study.split)
-        notes.append(note_on(hardening, subject))
+    frozen = whole.frozen(study.split)
+    plain = victim_of(frozen, whole.clients)
+    if subject is whole and defense is None:
+        victim = plain
+        model_notes = list(frozen.notes)
+    else:
+        victim, model_notes = _changed(subject, defense, study)
+    notes = [*subject.notes, *model_notes]
     deliverables.check(victim)
     record = campaign.run(victim, context.tracker, subject.class_names, deliverables.witnesses)
     if victim is not plain or threat.reach == "any":
@@ -64,9 +79,47 @@ def attack_subject(study: "EvasionStudy", subject: Subject, context: Context) ->
     if study.regression:
         record.metrics["regression_accuracy"] = regression_accuracy(subject.data)
     record.details["decision"] = subject.decision.described(subject.class_names)
-    deliverables.write(record, victim, threat, server, origin=origin_of(subject))
+    deliverables.write(record, victim, threat, server, origin=origin_under(subject, defense))
     record.notes = [*notes, *record.notes, *_notes_on_splits(study, subject)]
     return record
+
+
+def _in_model(defense: TrainingDefense) -> TrainingDefense:
+    for part in defense.parts:
+        if part.filters or not part.can_be_audited:
+            raise UserError(
+                f"study=evasion cannot combine {part.title}: it takes only defences that the "
+                "trained model holds, and no filter. Leave that one out."
+            )
+    return defense
+
+
+def _threat_left(defense: TrainingDefense, threat: Threat, names: Sequence[str]) -> Threat:
+    dropping, _ = split_off(defense, Dropping)
+    left = dropping.threat_left(threat, names) if dropping else threat
+    if left is None:
+        raise UserError(
+            "Every client that is not trusted is dropped, so nobody could attack. Keep one, or "
+            "use study=audit."
+        )
+    return left
+
+
+def _changed(
+    subject: Subject, defense: TrainingDefense | None, study: "EvasionStudy"
+) -> tuple[Victim, list[str]]:
+    """The model under a defence, whose dropped clients `subject` already lacks."""
+    if defense is None:
+        frozen = subject.frozen(study.split)
+        return victim_of(frozen, subject.clients), list(frozen.notes)
+    if only_hardens(defense):
+        victim, notes = under_hardenings(subject, defense, study.split)
+        if subject.has_weights:
+            return victim, [*subject.frozen(study.split).notes, *notes]
+        return victim, [*subject.fresh().notes(), *notes]
+    rows = subject.test_rows() if study.split == "test" else subject.held_out_rows()
+    # As in an audit with the default seed, so that the bandit's seeds all meet one model.
+    return trained_afresh(subject, defense, seed=0, rows=rows)
 
 
 def _notes_on_splits(study: "EvasionStudy", subject: Subject) -> list[str]:

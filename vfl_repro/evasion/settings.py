@@ -4,13 +4,13 @@ Each attack or defence explains its own settings, in the docstring of its class.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from vfl_repro.errors import UserError
-from vfl_repro.evasion.threat import Reach
+from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.evasion.threat import NAMES_SHOWN, Reach, Threat
 from vfl_repro.support.settings import (
     Count,
     NonNegative,
@@ -176,6 +176,47 @@ class ManifoldProjectionSettings(Settings):
 @dataclass(eq=False)
 class ClippingSettings(Settings):
     group = "defense"
+
+
+@dataclass(eq=False)
+class DroppingSettings(Settings):
+    group = "defense"
+
+    parties: Sequence[Count | str]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.parties:
+            raise UserError("defense.parties names no party to drop. Give one, as in [shop].")
+
+    def kept(self, names: Sequence[str]) -> tuple[int, ...]:
+        """The parties that stay, numbered from 0."""
+        dropped = {_number_of(party, names) for party in self.parties}
+        if len(dropped) == len(names):
+            raise UserError("defense.parties drops every party. Keep at least one.")
+        return tuple(party for party in range(len(names)) if party not in dropped)
+
+    def threat_left(self, threat: Threat, names: Sequence[str]) -> Threat | None:
+        """Among the parties that stay, numbered anew. None if all of them are trusted."""
+        untrusted = threat.corruptible(names)
+        kept = self.kept(names)
+        trusted = [place for place, party in enumerate(kept, 1) if party not in untrusted]
+        attackers = len(kept) - len(trusted)
+        if not attackers:
+            return None
+        return replace(threat, trusted=trusted, corrupt=min(threat.corrupt, attackers))
+
+
+def _number_of(party: int | str, names: Sequence[str]) -> int:
+    if str(party) in names:  # a command line turns a name made of digits into a number
+        return names.index(str(party))
+    if isinstance(party, int) and party <= len(names):
+        return party - 1
+    shown = ", ".join(map(repr, names[:NAMES_SHOWN]))
+    raise UserError(
+        f"defense.parties names {party!r}, which is not a party. Use a number from 1 to "
+        f"{len(names)}, or a name such as: {shown}.{did_you_mean(str(party), names)}"
+    )
 
 
 @dataclass(eq=False)

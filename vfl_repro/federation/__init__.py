@@ -11,6 +11,7 @@ __all__, __getattr__ = lazy_exports(
     __name__,
     {
         "check": ["Examination", "Finding"],
+        "combined": ["Combined"],
         "defense": ["TrainingDefense"],
         "exchange": ["Actor", "Listener", "Message"],
         "subject": ["Subject"],

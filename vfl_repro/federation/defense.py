@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -54,6 +55,19 @@ class Guarantee:
     delta: float = 0.0
 
 
+class Stage(IntEnum):
+    """The order in which the parts of a combination act. Each builds on those before it."""
+
+    PARTIES = 0
+    BOTTOMS = 1
+    HEADS = 2
+    MESSAGES = 3
+    TOP = 4
+    TRAINING = 5
+    CLIP = 6
+    FILTER = 7
+
+
 class TrainingDefense:
     """The base of every defence that acts in training. It changes nothing.
 
@@ -66,6 +80,9 @@ class TrainingDefense:
             "backdoor".
         protects: Which of those it is meant for, if it is meant for one.
         notes: Sentences for the record of each run under it.
+        stage: When it acts among the parts of a combination.
+        loss_is_optional: Whether its loss gives way to another part's.
+        keeps_clients_apart: Whether nothing that one client sends reaches another's model by it.
     """
 
     suits: ClassVar[tuple[str, ...]] = ("labels", "features")
@@ -76,6 +93,29 @@ class TrainingDefense:
     # By default the epoch with the best validation accuracy is kept.
     keeps_last_epoch = False
     abstains = False  # if so, a party that cheats can take away the answer of a proved row
+    stops_early = False  # if so, the best epoch is kept whatever another part prefers
+    replaces_top = False
+    needs_attacker = False  # whether it trains against the parties that are not trusted
+    stage = Stage.MESSAGES
+    loss_is_optional = False
+    keeps_clients_apart = False
+
+    @property
+    def parts(self) -> tuple["TrainingDefense", ...]:
+        """The single defences that it is made of."""
+        return (self,)
+
+    @property
+    def title(self) -> str:
+        return type(self).__name__
+
+    def clash_with(self, other: "TrainingDefense") -> str | None:
+        """Why the two cannot be combined, if it knows a reason."""
+        return None
+
+    def keeps_promise_with(self, other: "TrainingDefense") -> bool:
+        """Whether its ε or its proof still holds in a combination with `other`."""
+        return False
 
     def aimed_at(self, asset: str) -> Self:
         """The defence as it acts for one of `suits`."""
@@ -93,6 +133,10 @@ class TrainingDefense:
                 "threshold. Leave the threshold out, or choose another defence."
             )
         return self
+
+    def leaves(self, threat: Any, names: Sequence[str]) -> tuple[Any, Sequence[str]]:
+        """The threat and the clients that later parts meet. None is no threat at all."""
+        return threat, names
 
     def scheduled(self, model: "TrainedModel", data: VerticalData) -> "TrainedModel":
         """`model`, with the batches and the length that the defence needs."""
@@ -165,9 +209,18 @@ class TrainingDefense:
         """Asked after the training."""
         return None
 
+    def guarantee_for(self, secret: str | None) -> Guarantee | None:
+        """Its guarantee, unless that is for another secret."""
+        return self.guarantee() if self.protects in (None, secret) else None
+
     def overrides(self, method: str) -> bool:
         """Whether its class has its own version of one of these methods."""
         return getattr(type(self), method) is not getattr(TrainingDefense, method)
+
+    @property
+    def filters(self) -> bool:
+        """Whether it judges what a client sends, which an attack must be adapted to."""
+        return self.overrides("calibrated")
 
     @property
     def can_be_audited(self) -> bool:

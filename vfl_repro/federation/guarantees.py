@@ -108,6 +108,7 @@ def starts_fresh(architecture: object, build: Callable[[], nn.Module]) -> bool:
     Ours list what stays in `kept`, once they are built. A user's is built from two seeds: what is
     equal in both may have been loaded, or fitted on the data.
     """
+    architecture = getattr(architecture, "whole", architecture)  # of one that drops parties
     if is_ours(type(architecture).__module__):
         return not getattr(architecture, "kept", None)
     draws = []

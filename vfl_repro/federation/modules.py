@@ -42,7 +42,8 @@ class Federation(LightningModule):
         self.bottoms = nn.ModuleList(bottoms)
         self.top = top
         self.learning_rate = learning_rate
-        self.weight_decay = 0.0
+        self.weight_decay = 0.0  # the model's own
+        self.added_decay = 0.0  # a defence's
 
     def embed(self, features: Sequence[Tensor]) -> list[Tensor]:
         return [bottom(share) for bottom, share in zip(self.bottoms, features, strict=True)]
@@ -55,8 +56,9 @@ class Federation(LightningModule):
         return nn.functional.cross_entropy(self(features), labels)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        decay = self.weight_decay + self.added_decay
         return torch.optim.Adam(
-            self.parameters(), lr=self.learning_rate, weight_decay=self.weight_decay, fused=True
+            self.parameters(), lr=self.learning_rate, weight_decay=decay, fused=True
         )
 
 

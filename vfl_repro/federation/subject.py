@@ -16,6 +16,7 @@ from vfl_repro.federation.batches import arrays_of, embed_all, in_order, take
 from vfl_repro.federation.decision import HIGHEST, Decision, settle, stored_in
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Actor, Exchange, Listener
+from vfl_repro.federation.guarantees import noise_seed
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.architecture import OwnArchitecture
 from vfl_repro.federation.own.findings import users_code
@@ -46,6 +47,20 @@ class Model(Protocol):
 
 def defenders_seed(seed: int) -> int:
     return stream_seed(seed, "defender")
+
+
+def noise_of(defense: TrainingDefense, model: TrainedModel, data: VerticalData, seed: int) -> int:
+    """The seed of a defence's draws. Trainings that share it end in the same weights."""
+    if defense.protects == "decisions":  # its draws are no secret, and belong to the model
+        return model.seed
+    return noise_seed(defense, defenders_seed(seed), data.train)
+
+
+def deploy(federation: Federation, defense: TrainingDefense, train: Split) -> None:
+    """Give a federation that was trained under `defense` the top that then decides."""
+    bottoms = list(federation.bottoms)
+    sent = partial(embed_all, bottoms, train.features, np.arange(len(train)), federation.device)
+    federation.top.net = defense.calibrated(defense.deployed(federation.top.net), sent)
 
 
 class Subject:
@@ -156,6 +171,11 @@ class Subject:
         return not isinstance(self.model, TrainedModel)
 
     @property
+    def is_trained_here(self) -> bool:
+        """Whether the frozen model comes from our own training on `data`."""
+        return not self.has_weights
+
+    @property
     def is_built_in(self) -> bool:
         ours = type(self.model).__module__.startswith("vfl_repro.")
         return ours and not hasattr(self.model, "network")
@@ -234,6 +254,14 @@ class Subject:
             decision=self.decision,
         )
 
+    def test_rows(self) -> Split:
+        """Those of the frozen model, in the form that a fresh training takes."""
+        return self.data.test
+
+    def held_out_rows(self) -> Split:
+        """Those of `for_choosing`, in the form that a fresh training takes."""
+        return self.data.validation
+
     def for_choosing(self) -> tuple[Frozen, Split]:
         """The frozen model with the rows that a defence trains on, and others to choose it on."""
         frozen = self.frozen()
@@ -268,6 +296,7 @@ class Subject:
         listeners: Sequence[Listener] = (),
         actors: Sequence[Actor] = (),
         seed: int = 0,
+        noise: int | None = None,
     ) -> Federation:
         """The architecture, trained from fresh weights on `data.train`, and frozen.
 
@@ -276,18 +305,17 @@ class Subject:
             listeners: Those that overhear the training.
             actors: The clients that cheat in it.
             seed: Draws the defences' noise. `model.seed` draws the weights and the batches.
+            noise: The noise's own seed, such as `noise_of` gives, in the place of `seed`.
         """
         model = self.fresh()
         applied = [defense.deciding(self.decision) for defense in defenses if defense is not None]
         for defense in applied:
             model = defense.scheduled(model, self.data)
-        exchange = Exchange(applied, listeners, defenders_seed(seed), actors=actors)
+        noise = defenders_seed(seed) if noise is None else noise
+        exchange = Exchange(applied, listeners, noise, actors=actors)
         federation = model.federation(self.data, self.device, exchange)
-        train = self.data.train
-        rows = np.arange(len(train))
-        sent = partial(embed_all, list(federation.bottoms), train.features, rows, self.device)
         for defense in reversed(applied):
-            federation.top.net = defense.calibrated(defense.deployed(federation.top.net), sent)
+            deploy(federation, defense, self.data.train)
         return federation
 
     @torch.no_grad()

@@ -212,7 +212,7 @@ class Inference:
             notes.append(
                 f"This defence is meant for the {defense.protects}, not the {self.secret}."
             )
-        elif guarantee := defense.guarantee():
+        elif guarantee := defense.guarantee_for(self.secret):
             fresh_weights = starts_fresh(model, lambda: model.build(data))
             metrics, terms = privacy_of_a_person(guarantee, data.largest_group, fresh_weights)
             return metrics, [*notes, *terms]

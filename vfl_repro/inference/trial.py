@@ -16,8 +16,7 @@ from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import batch_count, embed, in_order, take
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange, Listener, Message
-from vfl_repro.federation.guarantees import noise_seed
-from vfl_repro.federation.subject import defenders_seed
+from vfl_repro.federation.subject import noise_of
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.support.cache import digest
 from vfl_repro.support.checkpoint import Checkpoint, State
@@ -139,7 +138,7 @@ class TapedTraining:
         self.tape = tapes[0]
         self._curves = curves
         numbering = torch.from_numpy(np.argsort(self.rows))
-        noise = noise_seed(self.defense, defenders_seed(seed), data.train)
+        noise = noise_of(self.defense, model, data, seed)
         self._exchange = Exchange([self.defense], tapes, noise, numbering)
         self._tapes = {tape.party: tape for tape in tapes}
         started = time.perf_counter()

@@ -6,9 +6,10 @@ import numpy as np
 
 from vfl_repro.analysis.statistics import exact_share
 from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_accuracy
+from vfl_repro.federation.combined import split_off
 from vfl_repro.federation.defense import TrainingDefense
-from vfl_repro.federation.exchange import Exchange
-from vfl_repro.federation.subject import Subject, defenders_seed
+from vfl_repro.federation.subject import Subject, noise_of
+from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import CHECKED_BATCH, LeakageStudy
 from vfl_repro.records.declaration import Context
@@ -29,9 +30,14 @@ def measure_gradients(examination: Examination, party: int) -> Finding:
     baseline = float(scores["baseline_cell_accuracy"])
     # The record's own doubts are about all the parties together.
     notes = [note for note in record.details["findings"] if as_note(note).kind != DOUBT]
-    defense = examination.defense
-    if defense.protects != "gradients" and type(defense) is not TrainingDefense:
-        notes.append("It is measured without the defence, which is meant for other messages.")
+    doubts = _doubts(record, found)
+    applied, others = split_off(examination.defense, GradientDefense)
+    if others and type(others) is not TrainingDefense:
+        left_out = others.title if applied else "the defence"
+        notes.append(f"It is measured without {left_out}, which is meant for other messages.")
+        if applied and not doubts and found < 1 - NOTABLE:
+            text = f"Under {left_out} the gradients are others, and may give more away."
+            doubts.append(Doubt(NO_SIGNAL, text, ["cell_accuracy", "exact_share"]))
     # The cells of a row fall together, so each row counts as one trial.
     estimate = exact_share(found * rows, rows)
     return Finding(
@@ -40,7 +46,7 @@ def measure_gradients(examination: Examination, party: int) -> Finding:
         baseline=baseline,
         samples=rows,
         metrics={"baseline_cell_accuracy": baseline, "exact_share": record.metrics["exact_share"]},
-        doubts=_doubts(record, found),
+        doubts=doubts,
         accuracy=right.mean(),
         balanced_accuracy=balanced_accuracy(right, data.test.labels),
         notes=notes,
@@ -77,7 +83,7 @@ def _attack(examination: Examination) -> tuple[Record, np.ndarray]:
     subject = examination.subject
     data = subject.data
     model = examination.defense.scheduled(subject.fresh(), data)
-    defense = examination.defense if examination.defense.protects == "gradients" else None
+    defense, _ = split_off(examination.defense, GradientDefense)
     rows = min(ROWS, len(data.train))
     study = LeakageStudy(
         inversion=Solve(),
@@ -88,6 +94,9 @@ def _attack(examination: Examination) -> tuple[Record, np.ndarray]:
         seed=examination.seed,
     )
     record = study.run(Subject(model, data, subject.device), Context(Tracker()))
-    exchange = Exchange([defense], seed=defenders_seed(examination.seed)) if defense else None
-    trained = model.federation(data, subject.device, exchange)
+    if defense is None:
+        trained = model.federation(data, subject.device)
+    else:
+        noise = noise_of(examination.defense, model, data, examination.seed)
+        trained = subject.trained([examination.defense], noise=noise)
     return record, subject.predictions(trained) == data.test.labels

@@ -23,29 +23,35 @@ from vfl_repro.federation.batches import in_order, take
 from vfl_repro.federation.decision import HIGHEST, STORED, Decision
 from vfl_repro.federation.modules import BottomModel, Federation, TopModel
 from vfl_repro.federation.own.architecture import require_clients
-from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.joins import with_join
 from vfl_repro.federation.own.outputs import Key, pick
 from vfl_repro.federation.own.subject import OwnSubject
-from vfl_repro.federation.own.top import OwnTop, Smoothed
+from vfl_repro.federation.own.top import Smoothed
 from vfl_repro.federation.subject import Subject
-from vfl_repro.models.hardened import Clip, Copies, Unanimous, Vote, without_clip
+from vfl_repro.models.hardened import Copies, without_clip
 from vfl_repro.models.paper import PaperModel
+from vfl_repro.models.recipes import (
+    PlainBottom,
+    Recipe,
+    describe_layer,
+    describe_top,
+    plain_bottom,
+    rebuild_layer,
+    rebuild_top,
+)
+from vfl_repro.models.remaining import Remaining
 from vfl_repro.models.settings import OwnModelSettings
 from vfl_repro.models.small import SmallModel
 from vfl_repro.models.trees.stored import TreeLayer
 from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.support.tensor_files import file_in, load_tensors, read_about, save_tensors
 
-Recipe = dict[str, Any]
 # Each built-in model, and the settings that decide its layers.
 BUILT_IN: dict[str, tuple[Any, tuple[str, ...]]] = {
     "small": (SmallModel, ("width",)),
     "paper": (PaperModel, ("task", "top", "pools")),
 }
 WRAPPERS = ("module", "_module", "_orig_mod")
-ADAPTER_ARGUMENTS = ("shapes", "form", "dtype")
-ADAPTER_FLAGS = ("key", "pads", "unsaturates")
 TABLE = pd.DataFrame | str | Path
 
 
@@ -69,6 +75,7 @@ class Network(nn.Module):
         self.keys = keys
         self.schema: Schema | None = None  # how its table's columns become features
         self.class_names: Sequence[str] = ()
+        self.dropped: Sequence[str] = ()  # the schema's parties that it does without
         self.decision = HIGHEST  # how `predict` turns the top's outputs into a class
 
     def forward(self, features: Sequence[Any]) -> Tensor:
@@ -87,11 +94,11 @@ class Network(nn.Module):
         Args:
             features: For a model of a table, each party's pandas frame or file, by its name or
                 in a list, or one table with all their columns, as the rows are in the files. That
-                gives an array of class names, in the order of the rows of the schema's first
-                party, and warns of cells that are unlike the training rows. A list of prepared
-                tensors, one for each client, gives a tensor of class numbers. Where a model of
-                `defense=unanimity` abstains, the name is None, and the number is one past the last
-                class's.
+                gives an array of class names, in the order of the rows of the first party that
+                is not dropped, and warns of cells that are unlike the training rows. A list of
+                prepared tensors, one for each client that it has, gives a tensor of class numbers.
+                Where a model of `defense=unanimity` abstains, the name is None, and the number is
+                one past the last class's.
         """
         is_list = isinstance(features, list | tuple) and len(features) == len(self.bottoms)
         if is_list and all(map(_is_prepared, features)):
@@ -110,9 +117,10 @@ class Network(nn.Module):
                 "This export was not made from a table's file, so it knows no columns. Give a list "
                 "with a tensor for each client, prepared as in training."
             )
+        parties = [party for party in self.schema.parties if party not in self.dropped]
         if lists_tables:
-            features = dict(zip(self.schema.parties, features, strict=True))
-        shares, drift = self.schema.apply(features)
+            features = dict(zip(parties, features, strict=True))
+        shares, drift = self.schema.apply(features, parties)
         for found in drift:
             warnings.warn(str(found), stacklevel=3)
         tables = list(shares.values())
@@ -144,11 +152,19 @@ def _for_bottom(share: Tensor, bottom: nn.Module) -> Tensor:
 
 def origin_of(subject: Subject) -> Recipe:
     """What an export says of its subject: its layers, its classes, and how its table is read."""
+    if isinstance(subject, Remaining):
+        whole = origin_of(subject.whole)
+        dropped = [*whole["dropped"], *subject.parties.dropped]
+        return whole | {"dropped": dropped, "kept": subject.parties.left(whole["kept"])}
+    model = getattr(subject, "model", None)
     schema = subject.schema and subject.schema.to_data()
     has_dataset = not isinstance(subject, OwnSubject)  # arrays that are given name no classes
     return {
         "class_names": list(subject.class_names),
         "architecture": _architecture(subject),
+        "dropped": list(subject.data.dropped) if has_dataset else [],
+        # Which of the architecture's bottoms the model has.
+        "kept": model.kept_bottoms if isinstance(model, OwnModel) else [*range(len(subject.names))],
         "schema": schema,
         "decision": subject.decision.stored(),
         "trained_classes": list(subject.class_names) if has_dataset else None,
@@ -179,56 +195,23 @@ def save_model(
     if isinstance(rest, Smoothed):
         outputs = rest.exact_outputs
         top = rest.exact if clip is None else nn.Sequential(clip, rest.exact)
-    nets = [
-        bottom.net if isinstance(bottom, BottomModel | OwnBottom) else bottom for bottom in bottoms
-    ]
-    keys = [bottom.key if isinstance(bottom, OwnBottom) else None for bottom in bottoms]
-    recipe = {**about, "top": _describe(top), "outputs": outputs, "keys": keys}
-    tensors = Network(nets, top, outputs, keys).state_dict()
+    plain = list(map(plain_bottom, bottoms))
+    recipe = {
+        **about,
+        "top": describe_top(top),
+        "outputs": outputs,
+        "keys": [bottom.key for bottom in plain],
+        "added": [list(map(describe_layer, bottom.layers)) for bottom in plain],
+    }
+    tensors = _network(plain, top, outputs).state_dict()
     if isinstance(top, TreeLayer):
         tensors |= top.tensors()
     save_tensors(path, "export", tensors, recipe)
 
 
-def _describe(top: nn.Module) -> Recipe:
-    clip, rest = without_clip(top)
-    if clip is not None:
-        return {"clip": len(clip.low), "then": _describe(rest)}
-    if isinstance(top, TreeLayer):
-        return {"trees": top.describe()}
-    if type(top) is Vote:
-        return {"vote": [top.widths, top.hidden, top.classes, top.in_float64, top.tilt]}
-    if type(top) is Unanimous:
-        return {"unanimous": [top.widths, top.hidden, top.classes]}
-    if type(top) is OwnTop:
-        settings = {name: getattr(top, name) for name in (*ADAPTER_ARGUMENTS, *ADAPTER_FLAGS)}
-        return {"adapter": settings, "then": _describe(top.net)}
-    return {"layers": len(top) if type(top) is nn.Sequential else None}
-
-
-def _rebuild(recipe: Recipe, top: nn.Module) -> nn.Module:
-    if "clip" in recipe:
-        ends = torch.zeros(2, recipe["clip"])
-        return nn.Sequential(Clip(*ends), _rebuild(recipe["then"], top))
-    if "vote" in recipe:
-        return Vote(*recipe["vote"])
-    if "unanimous" in recipe:
-        return Unanimous(*recipe["unanimous"])
-    if "adapter" in recipe:
-        shapes, form, dtype = (recipe["adapter"][name] for name in ADAPTER_ARGUMENTS)
-        adapter = OwnTop(
-            _rebuild(recipe["then"], top),
-            [*map(tuple, shapes)],
-            form=form,
-            dtype=dtype,
-            numpy=False,
-        )
-        vars(adapter).update({name: recipe["adapter"][name] for name in ADAPTER_FLAGS})
-        return adapter
-    if type(top) is nn.Sequential and len(top) - 1 == recipe["layers"]:
-        # The last softmax or sigmoid was taken off before the audit.
-        return nn.Sequential(*list(top)[:-1]) if type(top[-1]) in (nn.Softmax, nn.Sigmoid) else top
-    return top
+def _network(bottoms: Sequence[PlainBottom], top: nn.Module, outputs: str) -> Network:
+    modules = [bottom.module() for bottom in bottoms]
+    return Network([net for net, _ in modules], top, outputs, [key for _, key in modules])
 
 
 def _built_in(recipe: Recipe) -> tuple[list[nn.Module], nn.Module]:
@@ -273,6 +256,13 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     decision = Decision(**recipe["decision"])
     if trees:
         top = TreeLayer(TreeLayer.rebuilt(trees, tensors).trees.at(decision))
+    if len(bottoms) > len(recipe["keys"]) and recipe.get("dropped"):
+        bottoms = [bottom for number, bottom in enumerate(bottoms) if number in recipe["kept"]]
+    if len(bottoms) != len(recipe["keys"]):
+        raise UserError(
+            f"{path} does not fit the network, which has {len(bottoms)} bottoms. Build it as it "
+            "was when exported."
+        )
     if recipe.get("separate"):  # each was trained apart, even if these share weights
         bottoms = [copy.deepcopy(bottom) for bottom in bottoms]
     if "unanimous" in recipe["top"]:
@@ -280,7 +270,11 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
             Copies([copy.deepcopy(bottom) for _ in bottoms[1:]], key)
             for bottom, key in zip(bottoms, recipe["copy_keys"], strict=False)
         ]
-    model = Network(bottoms, _rebuild(recipe["top"], top), recipe["outputs"], recipe["keys"])
+    with torch.random.fork_rng(devices=()):
+        described = recipe.get("added", [[]] * len(bottoms))
+        added = [list(map(rebuild_layer, layers)) for layers in described]
+        plain = list(map(PlainBottom, bottoms, recipe["keys"], added))
+        model = _network(plain, rebuild_top(recipe["top"], top), recipe["outputs"])
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:
@@ -289,6 +283,7 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         ) from error
     model.decision = decision
     vars(model.top)[STORED] = decision  # so that a study of this top decides alike
+    model.dropped = recipe.get("dropped", ())
     model.class_names = recipe.get("class_names", ())
     if recipe["schema"] is not None:
         model.schema = Schema.from_data(recipe["schema"], f"The schema in {path}")
@@ -323,6 +318,7 @@ class OwnModel(OwnModelSettings):
             )
         self.architecture = about and about["architecture"]
         self._trained_classes = about and about.get("trained_classes")
+        self._trained_under = about and about.get("trained_under")
         if about is not None:
             self.network = load_model(path, self.network)
             self.outputs = self.network.outputs
@@ -337,6 +333,7 @@ class OwnModel(OwnModelSettings):
                 "model.network._target_=MODULE.CLASS to the command."
             )
         bottoms, _ = parts_of(self.network)
+        self.kept_bottoms = (about or {}).get("kept", [*range(len(bottoms))])
         top = with_join(getattr(self.network, "top", None), self.join)
         if about is None:
             _load_weights(self.network, path)
@@ -354,10 +351,16 @@ class OwnModel(OwnModelSettings):
         return self._federation
 
     def notes(self) -> list[str]:
-        return [
+        notes = [
             "Your own model. The samples are the dataset's test split; if the model was trained on "
             "any of them, its accuracy is overstated."
         ]
+        if self._trained_under:
+            notes.append(
+                f"This export was trained under {self._trained_under}. A leak in training is "
+                "measured on a new training here, which has only this run's defence."
+            )
+        return notes
 
 
 def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:

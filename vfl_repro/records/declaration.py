@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, cast
 
 from vfl_repro.errors import UserError
+from vfl_repro.records.overrides import part_key, spelled
 from vfl_repro.support.settings import Settings, checked
 
 if TYPE_CHECKING:
@@ -95,8 +96,21 @@ class Fix:
 
     @property
     def overrides(self) -> list[str]:
-        settings = [f"defense.{key}={value}" for key, value in self.settings.items()]
-        return [f"defense={self.name}", *settings]
+        return overrides_for([self])
+
+
+def overrides_for(fixes: Sequence[Fix]) -> list[str]:
+    """What a command needs for these defences together."""
+    names = [fix.name for fix in fixes]
+    if len(fixes) > 1:
+        overrides = [f"defense=[{','.join(names)}]"]
+        groups = [f"defense.{part_key(name)}" for name in names]
+    else:
+        overrides = [f"defense={name}" for name in names]
+        groups = ["defense"] * len(fixes)
+    for group, fix in zip(groups, fixes, strict=True):
+        overrides += [f"{group}.{key}={spelled(value)}" for key, value in fix.settings.items()]
+    return overrides
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +166,7 @@ class Context:
         in_sweep: Whether it is a job of a sweep.
         plots: Whether its report has plots.
         public_data: Whether its rows may go to wandb.
-        command_for: The command that audits again with a fix, and with changes to the threat.
+        command_for: The command that audits again under some fixes, and with changes to the threat.
         model_for: The model that this command would build, or None if it is the subject's.
     """
 
@@ -167,8 +181,8 @@ class Context:
     in_sweep: bool = False
     plots: bool = True
     public_data: bool = False
-    command_for: Callable[[Fix, Mapping[str, Any]], str] = lambda fix, threat: ""
-    model_for: Callable[[Fix], Any] = lambda fix: None
+    command_for: Callable[[Sequence[Fix], Mapping[str, Any]], str] = lambda fixes, threat: ""
+    model_for: Callable[[Sequence[Fix]], Any] = lambda fixes: None
 
     def log_rounds(self, rounds: "pd.DataFrame") -> None:
         """Send a finished table of rounds to wandb. Its column `round` is the x axis."""

@@ -11,6 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 
 from vfl_repro.errors import UserError
+from vfl_repro.records.overrides import COMBINED
+from vfl_repro.studies.loader import let_defenses_combine
 from vfl_repro.studies.sweeps import job_folder
 
 # A wheel holds conf/ inside the package. An editable install also leaves it beside the package.
@@ -23,6 +25,17 @@ def _by_protocol(strict: Any, authors: Any, *, _root_: DictConfig) -> Any:
     return authors if _root_.get("protocol") == "authors" else strict
 
 
+def _of_defense(key: str, default: Any, *, _root_: DictConfig) -> Any:
+    """`${of_defense:KEY,DEFAULT}` in conf/: a key of the defence, or of one that it combines."""
+    defense = _root_.get("defense")
+    is_combined = isinstance(defense, DictConfig) and defense.get("_target_") == COMBINED
+    for part in defense.values() if is_combined else [defense]:
+        if isinstance(part, DictConfig) and key in part:
+            return part[key]
+    return default
+
+
+OmegaConf.register_new_resolver("of_defense", _of_defense, replace=True)
 OmegaConf.register_new_resolver("by_protocol", _by_protocol, replace=True)
 OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
@@ -59,4 +72,7 @@ def _initialised() -> Iterator[None]:
         yield
     else:
         with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            initialised = GlobalHydra.instance().hydra
+            assert initialised is not None
+            let_defenses_combine(initialised)
             yield

@@ -9,6 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from vfl_repro.records.overrides import part_key
 from vfl_repro.studies.command import Command, folders_of, groups_of
 from vfl_repro.studies.configs import CONF
 from vfl_repro.studies.options import Option, options_of
@@ -19,6 +20,7 @@ TITLE = "vfl-repro: attacks on vertical federated learning, and audits of your o
 EXAMPLES = (
     "study=audit dataset=table dataset.path=FILE dataset.label=COLUMN minutes=10",
     "study=audit dataset=credit model=trees",
+    "study=audit 'defense=[certified_training,no_gradients,drop]' 'defense.drop.parties=[2]'",
     "dataset=fashion_mnist attack=corner threat.beta=0.3 threat.queries=100",
     "dataset=table dataset.path=FILE dataset.label=COLUMN dataset.clients=4",
     "-m bandit=ets,ts,random seed=0,1,2 hydra.sweep.dir=outputs/bandits",
@@ -87,15 +89,26 @@ def _options(group: str, config: DictConfig, chosen: list[Option]) -> dict[str, 
     rows = {}
     for option in options_of(group, folders_of(config)).values():
         # An option that another extends is merged too, but was not chosen.
-        is_chosen = option.name == choices[group] if group in choices else option in chosen
+        is_chosen = option.name in _names(choices[group]) if group in choices else option in chosen
         description = option.describe_for(study, studies)
         if description is not None or is_chosen:
             rows[option.name + " *" * is_chosen] = description or option.description
     return rows
 
 
+def _names(choice: str | None) -> list[str]:
+    """The options of a choice, which for defences may be several."""
+    return (choice or "").split("+")
+
+
 def _keys(config: DictConfig, chosen: list[Option]) -> dict[str, str]:
     comments = {key: text for option in chosen for key, text in option.keys.items() if text}
+    for option in chosen:
+        if option.group == "defense":  # in a combination its keys lie under its name
+            own = f"defense.{part_key(option.name)}."
+            comments |= {
+                key.replace("defense.", own, 1): text for key, text in option.keys.items() if text
+            }
     settings: Any = OmegaConf.to_container(config, resolve=False)
     del settings["hydra"]
     rows = {}

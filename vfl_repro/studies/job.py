@@ -14,9 +14,11 @@ from typing import Any, TypeVar
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import get_object
 
+from vfl_repro.data.kept import KeptParties
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
-from vfl_repro.records.declaration import Context, Fix, Study, built_in_studies
+from vfl_repro.records.declaration import Context, Fix, Study, built_in_studies, overrides_for
+from vfl_repro.records.overrides import COMBINED, spelled
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.studies.configs import compose
@@ -70,12 +72,12 @@ class Job:
             study.check_data(self.data())
 
     def _refuse_lists_of_options(self) -> None:
-        """Hydra merges the files of `defense=[a,b]`, which leaves only the last one's class."""
+        """Hydra merges the files of `attack=[a,b]`, which leaves only the last one's class."""
         for override in self.overrides:
             key, _, value = override.lstrip("+").partition("=")
             built = self.config.get(key)
             is_list = value.startswith("[") and "," in value
-            if is_list and isinstance(built, dict) and "_target_" in built:
+            if is_list and isinstance(built, dict) and built.get("_target_", COMBINED) != COMBINED:
                 raise UserError(
                     f"{override} names several options, and a run takes one {key}. To compare "
                     f"them, use -m {key}={value.strip('[]')}."
@@ -144,6 +146,11 @@ class Job:
         return upgrade_export(about) if about else None
 
     @property
+    def _dropped(self) -> list[str]:
+        """The parties that an exported model does without."""
+        return self._export.get("dropped", []) if self._export else []
+
+    @property
     def _has_trees(self) -> bool:
         is_exported = self._export is not None and "trees" in self._export["top"]
         return is_exported or self.config.get("model", {}).get("_target_") in TREE_MODEL
@@ -190,7 +197,7 @@ class Job:
             data = dataset.load()
             if schema := getattr(data, "schema", None):
                 print(*schema.summary(), sep="\n", flush=True)
-            return data
+            return _without(self._dropped, data) if self._dropped else data
 
         return self._once("data", load)
 
@@ -224,14 +231,14 @@ class Job:
             )
         if dataset.get("schema") is not None:
             log.warning("dataset.schema plays no part, since the export has its own.")
-        return dataset | {"schema": schema}
+        return dataset | {"schema": _for_files(schema, dataset.get("files"), self._dropped)}
 
     def data_identity(self) -> dict[str, str]:
         """A hash of all that the dataset hands to this study. Its own `checksum` is not trusted."""
         if "dataset" not in self.config:
             return {}
         load = self.images if self.takes_images else self.data
-        key = repr([load.__name__, self._dataset_config, self._reads_cells])
+        key = repr([load.__name__, self._dataset_config, self._reads_cells, self._dropped])
         digests = self.loaded.setdefault("digests", {})
         if key not in digests:
             data = load()
@@ -242,25 +249,28 @@ class Job:
         return {"data": digests[key]}
 
     def _once(self, form: str, load: Callable[[], T]) -> T:
-        key = repr([form, self._dataset_config, self._reads_cells])
+        key = repr([form, self._dataset_config, self._reads_cells, self._dropped])
         if self.loaded.get("key") != key:
             self.loaded.update(key=None, content=None)
             self.loaded.get("digests", {}).pop(key, None)
             self.loaded.update(key=key, content=load())
         return self.loaded["content"]
 
-    def _overrides_for(self, fix: Fix, threat: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-        """This job's overrides that a run with `fix` keeps, and those that it adds."""
+    def _overrides_for(
+        self, fixes: Sequence[Fix], threat: Mapping[str, Any]
+    ) -> tuple[list[str], list[str]]:
+        """This job's overrides that a run with `fixes` keeps, and those that it adds."""
         changed = {f"threat.{key}": value for key, value in threat.items()}
         kept = []
         for item in self.overrides:
             key = item.lstrip("+~").partition("=")[0]
             if key.partition(".")[0] not in RESTATED and key not in changed:
                 kept.append(item)
-        return kept, [*fix.overrides, *(f"{key}={value}" for key, value in changed.items())]
+        restated = [f"{key}={spelled(value)}" for key, value in changed.items()]
+        return kept, [*overrides_for(fixes), *restated]
 
-    def _command_for(self, fix: Fix, threat: Mapping[str, Any]) -> str:
-        kept, added = self._overrides_for(fix, threat)
+    def _command_for(self, fixes: Sequence[Fix], threat: Mapping[str, Any]) -> str:
+        kept, added = self._overrides_for(fixes, threat)
         if "model" not in self.choices:  # a stored config.yaml, which has no groups to choose
             return f"Add to the command that made this config: {shlex.join(added)}"
         sources = HydraConfig.get().runtime.config_sources if HydraConfig.initialized() else []
@@ -268,15 +278,34 @@ class Job:
         options = [f"--config-dir={folder}" for folder in folders]
         return shlex.join(["vfl-repro", *options, *kept, *added])
 
-    def _model_for(self, fix: Fix) -> Any:
+    def _model_for(self, fixes: Sequence[Fix]) -> Any:
         """A defence's YAML file can change the model's, as bounded_vote widens model=small."""
         if "model" not in self.choices or not self.overrides:
             return None
-        kept, added = self._overrides_for(fix, {})
+        kept, added = self._overrides_for(fixes, {})
         config = compose([*kept, *added])[0]
         return (
             None if config["model"] == self.config["model"] else replace(self, config=config)._model
         )
+
+
+def _without(dropped: Sequence[str], data: VerticalData) -> VerticalData:
+    names = tuple(client.name for client in data.clients)
+    kept = tuple(party for party, name in enumerate(names) if name not in dropped)
+    return replace(KeptParties(names, kept).data(data), dropped=tuple(dropped))
+
+
+def _for_files(schema: dict[str, Any], files: Any, dropped: Sequence[str]) -> dict[str, Any]:
+    """A dropped party's file need not be given. If it is, the rows are split as in training."""
+    had_file = {column.get("party") for column in schema["columns"] if column.get("key")}
+    gone = [party for party in dropped if party in had_file and party not in (files or ())]
+    columns = [
+        column | {"role": "left out"}
+        if column.get("party") in gone and column["role"] == "feature"
+        else column
+        for column in schema["columns"]
+    ]
+    return schema | {"columns": columns}
 
 
 def study_class(named: Any) -> type[Study]:
@@ -314,7 +343,7 @@ def _check_settings(key: str, node: Any) -> None:
     if not isinstance(node, dict):
         return
     target = str(node.get("_target_", ""))
-    if not target:
+    if target in ("", COMBINED):
         for name, item in node.items():
             _check_settings(f"{key}.{name}", item)
     elif is_ours(target) and target.count(".") > 1:

@@ -105,6 +105,7 @@ class JobProbes:
 
     def _defense(self) -> object:
         from vfl_repro.evasion.attacks.square import Square
+        from vfl_repro.evasion.defenses.dropping import remaining
         from vfl_repro.evasion.server import Server
         from vfl_repro.support.fingerprint import identify
 
@@ -121,7 +122,8 @@ class JobProbes:
             defense = defense.against(threat, subject.names)
         if secret := self.config.get("secret"):
             defense = defense.aimed_at(secret)
-        return state, subject.fresh().probe(subject.data, subject.device, [defense])
+        subject, rest = remaining(subject, defense)
+        return state, subject.fresh().probe(subject.data, subject.device, [rest] if rest else [])
 
     @cached_property
     def _victim(self) -> "Victim":

@@ -70,7 +70,7 @@ def hardened(
     if trees and (trees.holds_columns or not defense.replaces_top):
         raise UserError("This defence is for a network. For trees use defense=robust_leaves.")
     if isinstance(defense, Clipping):
-        return _clipped(victim_of(start or subject.frozen(split), subject.clients))
+        return clipped(victim_of(start or subject.frozen(split), subject.clients))
     if subject.has_weights:
         start = start or subject.frozen(split)
         model: TrainedModel = _retrained(start, defense)
@@ -101,7 +101,7 @@ def hardened(
     return replace(victim, unsteady=start.unsteady) if start else victim
 
 
-def _clipped(victim: Victim) -> Victim:
+def clipped(victim: Victim) -> Victim:
     assert victim.source is not None
     if victim.source.training is None:
         raise UserError("defense=clip takes its ranges from training data. Pass training_features.")
@@ -164,14 +164,12 @@ def _training_data(start: Frozen, subject: Subject) -> VerticalData:
     )
 
 
-def note_on(defense: Hardening, subject: Subject) -> str:
+def note_on(defense: Hardening, goes_on: bool) -> str:
+    """`goes_on` is whether the training started from the model's own weights."""
     if isinstance(defense, Clipping):
         return "A clip was added to the top. It keeps each value within its range in training."
     clients = (
         "1 corrupted client" if defense.corrupt == 1 else f"{defense.corrupt} corrupted clients"
     )
-    if subject.has_weights:
-        start = "A copy of your model was trained further,"
-    else:
-        start = "The model was trained"
+    start = "A copy of your model was trained further," if goes_on else "The model was trained"
     return f"{start} against {clients}{defense.threat_in_words()}."

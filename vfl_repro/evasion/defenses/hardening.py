@@ -12,7 +12,7 @@ from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.threat import Reach, Threat
 from vfl_repro.federation.decision import HIGHEST, Decision
-from vfl_repro.federation.defense import Plan, Received, TrainingDefense
+from vfl_repro.federation.defense import Plan, Received, Stage, TrainingDefense
 from vfl_repro.federation.modules import Federation, TopModel, both_classes
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Clip, with_clip
@@ -44,7 +44,8 @@ class Hardening(TrainingDefense):
 
     suits = ("decisions",)
     protects = "decisions"
-    replaces_top = False
+    stage = Stage.TOP
+    needs_attacker = True
     keeps_last_epoch = True  # the most accurate epoch is often the least robust
     clients: tuple[int, ...] = ()
     can_vote = False

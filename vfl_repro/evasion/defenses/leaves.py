@@ -17,6 +17,7 @@ from vfl_repro.evasion.defenses.hardening import BoxTraining
 from vfl_repro.evasion.exact.room import Reached, Room, reach
 from vfl_repro.evasion.settings import RobustLeavesSettings
 from vfl_repro.federation.decision import Decision
+from vfl_repro.federation.defense import Stage, TrainingDefense
 from vfl_repro.federation.own.validator import Frozen
 from vfl_repro.models.trees.ensemble import LEAF, Ensemble
 from vfl_repro.models.trees.subject import training_columns
@@ -43,6 +44,9 @@ class RobustLeaves(RobustLeavesSettings, BoxTraining):
         beta: The bound to fit for. None is the run's.
         corrupt: The number of clients to withstand. None is the threat's.
     """
+
+    def clash_with(self, other: TrainingDefense) -> str | None:
+        return None if other.stage is Stage.PARTIES else "one is for trees, and one for networks"
 
     def threat_in_words(self) -> str:
         if self.beta is None:

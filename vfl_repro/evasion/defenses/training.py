@@ -1,7 +1,7 @@
 """Defences that change the model: a clip, or a training on attacks, on bounds or as a vote."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch
@@ -20,11 +20,11 @@ from vfl_repro.evasion.settings import (
     ClippingSettings,
 )
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.federation.defense import Plan, Received
+from vfl_repro.federation.defense import Plan, Received, Stage, TrainingDefense
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.federation.trained import TrainedModel
-from vfl_repro.models.hardened import Vote
+from vfl_repro.models.hardened import Vote, with_clip
 
 
 class Clipping(ClippingSettings, Hardening):
@@ -33,7 +33,11 @@ class Clipping(ClippingSettings, Hardening):
     The weights stay as they are. It takes no arguments.
     """
 
+    stage = Stage.CLIP
     keeps_last_epoch = False
+    needs_attacker = False
+    keeps_clients_apart = True
+    filters = False  # the attacks on decisions know a clip
 
     def against(self, threat: Threat, names: Sequence[str]) -> Self:
         return self
@@ -43,6 +47,9 @@ class Clipping(ClippingSettings, Hardening):
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         return federation
+
+    def calibrated(self, top: nn.Module, sent: Callable[[], Sequence[Tensor]]) -> nn.Module:
+        return with_clip(top, *torch.cat(list(sent()), dim=1).aminmax(dim=0))
 
 
 class AdversarialTraining(AdversarialTrainingSettings, BoxTraining):
@@ -94,6 +101,9 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
         batch_size: Of the training.
         learning_rate: At the start. It falls to 0.
     """
+
+    def clash_with(self, other: TrainingDefense) -> str | None:
+        return f"there is no bound for the top of {other.title}" if other.replaces_top else None
 
     def worst_loss(
         self,

@@ -1,7 +1,7 @@
 """A user's architecture, as a model that is trained here."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ def thaw(frozen: nn.Module, original: nn.Module) -> None:
         made.requires_grad_(given.requires_grad)
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     """Of what a user's top gives. One column stands for the second of two classes."""
 
     def __init__(self, outputs: str) -> None:
@@ -125,7 +125,11 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
         bottoms = getattr(self.network, "bottoms", None)
         listed = list(bottoms) if isinstance(bottoms, Sequence | nn.ModuleList) else [None]
         require_modules(listed)
-        require_modules([self._top()])
+        top: Any = self._top()
+        require_modules([top])
+        for layer in top.modules():
+            if reason := getattr(layer, "cannot_be_redrawn", None):
+                raise UserError(reason)
         self.kept: list[str] = []  # the weights and buffers that could not be drawn afresh
 
     def _top(self) -> object:
@@ -154,10 +158,10 @@ class OwnArchitecture(OwnArchitectureSettings, TrainedModel):
             self.kept += redraw(adapted)
         types = [np.dtype(share.dtype) for share in own.test.features]
         bottoms = [
-            BottomModel(nn.Sequential(_Cast(kind), bottom, _Cast(np.dtype(np.float32))))
+            BottomModel(nn.Sequential(Cast(kind), bottom, Cast(np.dtype(np.float32))))
             for kind, bottom in zip(types, own.bottoms, strict=True)
         ]
-        top = nn.Sequential(own.top, _Cast(np.dtype(np.float32)), _Logits(own.outputs))
+        top = nn.Sequential(own.top, Cast(np.dtype(np.float32)), Logits(own.outputs))
         federation = Federation(bottoms, TopModel(top)).train()
         if not any(weight.requires_grad for weight in federation.parameters()):
             raise UserError(
@@ -204,7 +208,7 @@ class GivenWeights(OwnArchitecture):
         return ["Your model with its own weights, which leaks more than a fresh training."]
 
 
-class _Cast(nn.Module):
+class Cast(nn.Module):
     def __init__(self, kind: np.dtype) -> None:
         super().__init__()
         self.kind = torch.from_numpy(np.zeros(0, kind)).dtype

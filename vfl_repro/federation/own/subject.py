@@ -14,7 +14,7 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
-from vfl_repro.data.splits import Groups, gather, groups_of_shares, split_rows, stratified_order
+from vfl_repro.data.splits import Groups, gather, groups_of_shares, split_rows
 from vfl_repro.data.types import Client, Coding, Features, Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import Share, arrays_of
@@ -29,7 +29,6 @@ from vfl_repro.support.cache import digest
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import choose_device, full_precision
 
-HELD_OUT = 0.2  # of the training rows, on which a defence is chosen and not trained
 EXACT_IN_FLOAT32 = 2**24
 PROBE_ROWS = 128
 NO_TRAINING = "It needs a training. Pass training_features and training_labels."
@@ -224,21 +223,25 @@ class OwnSubject(Subject):
         outputs: Any = self._outputs or "logits"
         return OwnArchitecture(network, outputs, **self._training_settings)
 
+    def test_rows(self) -> Split:
+        test = self._checked.test
+        pairs = zip(map(packed, test.features, self.names), self.data.train.features, strict=True)
+        return Split(tuple(share.astype(like.dtype) for share, like in pairs), test.labels)
+
+    def held_out_rows(self) -> Split:
+        return self.data.test
+
     def for_choosing(self) -> tuple[Frozen, Split]:
         frozen = self.frozen()
         shares = frozen.training
         labels = frozen.training_labels
         if shares is None or labels is None:
             raise UserError(NO_TRAINING)
-        order = stratified_order(labels, self._seed)
-        held_out, kept = np.split(order, [max(1, round(HELD_OUT * len(order)))])
         arrays = [array for share in shares for array in arrays_of(share)]
-        if (groups := self._groups(arrays, labels).numbers) is not None:
-            # Each group goes where its first row went.
-            first_rows = order[np.unique(groups[order], return_index=True)[1]]
-            is_held_out = np.isin(groups[order], groups[np.intersect1d(first_rows, held_out)])
-            held_out = order[is_held_out]
-            kept = order[~is_held_out]
+        # As `data` is split, so that no fresh training has seen the rows for choosing either.
+        rows = split_rows(labels, self._seed, groups=self._groups(arrays, labels).numbers)
+        kept = np.concatenate([rows.train, rows.validation])
+        held_out = rows.test
         training = [_rows(share, kept) for share in shares]
         choosing = Split(tuple(_rows(share, held_out) for share in shares), labels[held_out])
         return replace(frozen, training=training, training_labels=labels[kept]), choosing

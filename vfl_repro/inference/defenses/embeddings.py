@@ -8,7 +8,7 @@ from torch import Generator, Tensor, nn
 
 from vfl_repro.data.types import Features
 from vfl_repro.federation.batches import take
-from vfl_repro.federation.defense import Guarantee, Plan
+from vfl_repro.federation.defense import Guarantee, Plan, Stage, TrainingDefense
 from vfl_repro.federation.guarantees import GaussianGuarantee
 from vfl_repro.federation.modules import Federation, TopModel
 from vfl_repro.federation.privacy import keeps_samples_apart
@@ -18,6 +18,8 @@ from vfl_repro.inference.settings import (
     EmbeddingNoiseSettings,
     NarrowEmbeddingSettings,
 )
+from vfl_repro.models.added import Extended, MeanVote, Widened
+from vfl_repro.support.identity import is_ours
 
 PROBED_ROWS = 16
 
@@ -67,6 +69,11 @@ class EmbeddingNoise(EmbeddingNoiseSettings, InferenceDefense):
     def protect_embedding(self, embedding: Tensor, client: int, generator: Generator) -> Tensor:
         return embedding + self.sigma * self.clip * normal_like(embedding, generator)
 
+    def keeps_promise_with(self, other: TrainingDefense) -> bool:
+        """Unless it changes an embedding after the clip, or is fitted to those without noise."""
+        touches = other.overrides("protect_embedding") or other.overrides("calibrated")
+        return is_ours(type(other).__module__) and not touches
+
     def guarantee(self) -> Guarantee:
         if not self.sigma:
             return Guarantee(None, "There is no ε without noise.")
@@ -96,19 +103,6 @@ def _keeps_rows_apart(bottom: nn.Module, share: Features, device: torch.device) 
     return keeps_samples_apart(bottom, answer, min(PROBED_ROWS, share.shape[0]))
 
 
-class _Widened(nn.Module):
-    """Brings narrow embeddings back to the widths that the top takes."""
-
-    def __init__(self, narrow: int, widths: tuple[int, ...]) -> None:
-        super().__init__()
-        self.narrow = narrow
-        self.layers = nn.ModuleList([nn.Linear(narrow, width) for width in widths])
-
-    def forward(self, joined: Tensor) -> Tensor:
-        pairs = zip(self.layers, joined.split(self.narrow, dim=1), strict=True)
-        return torch.cat([layer(part) for layer, part in pairs], dim=1)
-
-
 class NarrowEmbedding(NarrowEmbeddingSettings, InferenceDefense):
     """Each client projects its embedding to a few values, and the server widens them again.
 
@@ -117,24 +111,15 @@ class NarrowEmbedding(NarrowEmbeddingSettings, InferenceDefense):
     """
 
     protects = "features"
+    stage = Stage.BOTTOMS
+    keeps_clients_apart = True
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         def narrowed(client: int, bottom: nn.Module) -> nn.Module:
-            return nn.Sequential(bottom, nn.Linear(plan.widths[client], self.width))
+            return Extended(bottom, [nn.Linear(plan.widths[client], self.width)])
 
-        federation.top = TopModel(nn.Sequential(_Widened(self.width, plan.widths), federation.top))
+        federation.top = TopModel(Widened(federation.top.net, self.width, plan.widths))
         return with_bottoms(federation, narrowed)
-
-
-class _MeanVote(nn.Module):
-    """The logarithm of the clients' mean probabilities."""
-
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        self.classes = classes
-
-    def forward(self, votes: Tensor) -> Tensor:
-        return votes.unflatten(1, (-1, self.classes)).mean(1).clamp(min=1e-12).log()
 
 
 class ClientVotes(ClientVotesSettings, InferenceDefense):
@@ -147,18 +132,23 @@ class ClientVotes(ClientVotesSettings, InferenceDefense):
     """
 
     protects = "features"
+    stage = Stage.HEADS
+    replaces_top = True
+
+    def clash_with(self, other: TrainingDefense) -> str | None:
+        return None if other.sends_gradients else "the clients' heads learn only from gradients"
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         classes = len(plan.data.class_names)
 
         def voter(client: int, bottom: nn.Module) -> nn.Module:
-            return nn.Sequential(
-                bottom,
+            head = [
                 nn.Linear(plan.widths[client], self.width),
                 nn.ReLU(),
                 nn.Linear(self.width, classes),
                 nn.Softmax(1),
-            )
+            ]
+            return Extended(bottom, head)
 
-        federation.top = TopModel(_MeanVote(classes))
+        federation.top = TopModel(MeanVote(classes))
         return with_bottoms(federation, voter)

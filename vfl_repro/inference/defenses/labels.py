@@ -9,7 +9,7 @@ from scipy.optimize import minimize_scalar
 from torch import Generator, Tensor, nn
 
 from vfl_repro.errors import UserError
-from vfl_repro.federation.defense import Guarantee, Plan, Received
+from vfl_repro.federation.defense import Guarantee, Plan, Received, Stage, TrainingDefense
 from vfl_repro.federation.modules import Federation
 from vfl_repro.inference.defenses.base import InferenceDefense, normal_like, with_bottoms
 from vfl_repro.inference.settings import (
@@ -19,6 +19,8 @@ from vfl_repro.inference.settings import (
     MaxNormSettings,
     NoGradientsSettings,
 )
+from vfl_repro.models.added import Autoencoder
+from vfl_repro.support.identity import is_ours
 
 PATENTS = (
     "The authors of Marvell and max-norm say that they filed patents on both. Check before you "
@@ -35,6 +37,7 @@ class IsotropicNoise(IsotropicNoiseSettings, InferenceDefense):
     """
 
     protects = "labels"
+    keeps_clients_apart = True
 
     def protect_gradient(
         self, gradient: Tensor, labels: Tensor, client: int, generator: Generator
@@ -167,6 +170,8 @@ class LabelDP(LabelDPSettings, InferenceDefense):
     """
 
     protects = "labels"
+    keeps_clients_apart = True
+    loss_is_optional = True  # it only makes up for the noise, and ε does not rest on it
     _classes = 2  # until `adapt` has seen the data
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
@@ -188,6 +193,10 @@ class LabelDP(LabelDPSettings, InferenceDefense):
         randomised = (1 - self._redrawn) * true + self._redrawn / self._classes
         return nn.functional.nll_loss(randomised.log(), received.labels)
 
+    def keeps_promise_with(self, other: TrainingDefense) -> bool:
+        """A defence is shown the true labels before the training. None of ours reads them."""
+        return is_ours(type(other).__module__)
+
     def guarantee(self) -> Guarantee:
         return Guarantee(
             self.epsilon,
@@ -196,29 +205,19 @@ class LabelDP(LabelDPSettings, InferenceDefense):
         )
 
 
-class _Autoencoder(nn.Module):
-    """A bottom that carries its decoder along, so that both are trained and saved."""
-
-    def __init__(self, encoder: nn.Module, decoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.decoder = decoder
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.encoder(features)
-
-
 class NoGradients(NoGradientsSettings, InferenceDefense):
     """Each client trains its bottom to rebuild its own features. The server trains only the top."""
 
     protects = "labels"
+    stage = Stage.TRAINING
     sends_gradients = False
+    keeps_clients_apart = True
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
         sizes = [math.prod(share.shape[1:]) for share in plan.data.train.features]
         self._decoders = list(map(nn.Linear, plan.widths, sizes))
         return with_bottoms(
-            federation, lambda client, bottom: _Autoencoder(bottom, self._decoders[client])
+            federation, lambda client, bottom: Autoencoder(bottom, self._decoders[client])
         )
 
     def client_loss(self, features: Tensor, embedding: Tensor, client: int) -> Tensor:

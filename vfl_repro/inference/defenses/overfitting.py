@@ -2,14 +2,13 @@
 
 import copy
 
-import torch
-
 from vfl_repro.data.types import VerticalData
-from vfl_repro.federation.defense import Plan
+from vfl_repro.federation.defense import Plan, Stage
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.defenses.base import InferenceDefense
 from vfl_repro.inference.settings import EarlyStoppingSettings, WeightDecaySettings
+from vfl_repro.support.identity import is_ours
 
 
 class EarlyStopping(EarlyStoppingSettings, InferenceDefense):
@@ -19,22 +18,12 @@ class EarlyStopping(EarlyStoppingSettings, InferenceDefense):
     """
 
     protects = "membership"
+    stops_early = True
 
     def scheduled(self, model: TrainedModel, data: VerticalData) -> TrainedModel:
         model = copy.copy(model)
         model.select_on = "validation"
         return model
-
-
-class _Decayed(Federation):
-    def __init__(self, federation: Federation, decay: float) -> None:
-        super().__init__([], federation.top)
-        self.bottoms = federation.bottoms
-        self.decay = decay
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.weight_decay += self.decay
-        return super().configure_optimizers()
 
 
 class WeightDecay(WeightDecaySettings, InferenceDefense):
@@ -45,6 +34,13 @@ class WeightDecay(WeightDecaySettings, InferenceDefense):
     """
 
     protects = "membership"
+    stage = Stage.TRAINING
+    keeps_clients_apart = True
 
     def adapt(self, federation: Federation, plan: Plan) -> Federation:
-        return _Decayed(federation, self.weight)
+        if not is_ours(type(federation).__module__):  # a user's may make an optimiser of its own
+            bottoms = federation.bottoms
+            federation = Federation([], federation.top)
+            federation.bottoms = bottoms
+        federation.added_decay = self.weight
+        return federation

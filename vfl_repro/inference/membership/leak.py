@@ -22,10 +22,9 @@ from vfl_repro.federation.batches import in_order, take
 from vfl_repro.federation.check import WIDEST, balanced_accuracy
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Exchange
-from vfl_repro.federation.guarantees import noise_seed
 from vfl_repro.federation.modules import Federation
-from vfl_repro.federation.own.subject import OwnSubject, packed
-from vfl_repro.federation.subject import Subject, defenders_seed
+from vfl_repro.federation.own.subject import OwnSubject
+from vfl_repro.federation.subject import Subject, deploy, noise_of
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.labels.leak import utility
 from vfl_repro.inference.membership.attack import FALSE_POSITIVES, FEWEST_OUTSIDERS, Ranking, rmia
@@ -94,10 +93,7 @@ class Membership:
         if self._has_given_rows:
             if self.of_given_weights:  # which learnt from all the rows that `data` splits anew
                 members = stacked(data.train, data.validation, data.test)
-            test = self.subject.frozen().test
-            shares = map(packed, test.features, self.subject.names)
-            pairs = zip(shares, members.features, strict=True)
-            outsiders = Split(tuple(share.astype(like.dtype) for share, like in pairs), test.labels)
+            outsiders = self.subject.test_rows()
         elif self.of_given_weights:
             outsiders = data.test
         elif self.model.select_on == "last" or self.defense.keeps_last_epoch:
@@ -161,12 +157,12 @@ class Membership:
 
     def _train(self, model: TrainedModel, data: VerticalData, seed: int) -> _Trained:
         defense = copy.deepcopy(self.defense)  # a training may leave its layers in it
-        exchange = Exchange([defense], seed=noise_seed(defense, defenders_seed(seed), data.train))
+        exchange = Exchange([defense], seed=noise_of(defense, model, data, seed))
         # Without an exchange, the weights are those that the other studies have stored.
         federation = model.federation(
             data, self.subject.device, exchange if self.is_defended else None
         )
-        federation.top.net = defense.deployed(federation.top.net)
+        deploy(federation, defense, data.train)
         return _Trained(federation, exchange)
 
     def _references(self, pool: Split, pairs: int) -> np.ndarray:

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 
 from vfl_repro.data import limits
+from vfl_repro.data.kept import KeptParties
 from vfl_repro.data.names import listing
 from vfl_repro.data.splits import gather
 from vfl_repro.data.types import Cells, Split, VerticalData
@@ -102,6 +103,17 @@ class TreeSubject(Subject):
             self._notes = [OWN_MODEL]
             self._given = self._read(str(model.weights))
             self.stored_decision = stored_decision(str(model.weights))
+
+    @property
+    def is_trained_here(self) -> bool:
+        return self._given is None
+
+    def without(self, parties: KeptParties) -> "TreeSubject":
+        """With trees that are trained on the other parties' columns."""
+        left = TreeSubject(self.model, parties.data(self.data))
+        left.decision = self.decision
+        left._notes = [parties.note]
+        return left
 
     def _read(self, weights: str) -> TreeTop:
         """A model of a table's cells also changes the data, to those cells in its own codes."""
