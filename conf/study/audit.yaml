@@ -15,6 +15,7 @@ threat:
   trusted: null  # parties that never attack, by name or number from 1; null is the one whose file holds the label
   clip: null  # true: under reach=any the server clips each value to its range on training data; null: only a built-in model's does
   share: 1.0  # under reach=features, how much of its range a feature may move
+  fixed: []  # under reach=features, the columns that nobody can edit, by name
   beta: 0.1  # under reach=bounded, how much of its range a value may move
   range: value  # each value's own range; sample is the paper's, which depends on units
   queries: 300  # for each black-box attack on a sample

@@ -19,6 +19,7 @@ threat:
   trusted: []  # clients that are never corrupted, by name or by number from 1
   clip: null  # true: under reach=any the server clips each value to its range on training data; null: only a built-in model's does
   share: 1.0  # under reach=features, how much of its range a feature may move
+  fixed: []  # under reach=features, the columns that nobody can edit, by name
   beta: 0.3  # the bound, as a share of the range of a sample's corrupted embeddings
   queries: 2000  # Q, the budget for each sample
   target: null  # a class's number; null draws a wrong class for each sample

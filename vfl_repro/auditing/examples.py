@@ -42,7 +42,12 @@ class Example(NamedTuple):
 def find_examples(
     target: Target, scope: Scope, parties: Sequence[int], count: int, classes: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """A row for each edited column. The parties take turns, and so do the classes."""
+    """A row for each edited column. The parties take turns, and so do the classes.
+
+    The first example hides a positive, if any does.
+    """
+    positive = target.victim.decision.positive
+    first = None if positive is None else classes[positive]
     threat = replace(scope.threat, reach="features")
     by_party: list[list[Example]] = []
     for party in parties:
@@ -55,7 +60,7 @@ def find_examples(
         if examples:
             by_party.append(examples)
     rows = []
-    for number, example in enumerate(_choose(by_party, count), 1):
+    for number, example in enumerate(_choose(by_party, count, first), 1):
         about = {
             "example": number,
             "party": example.party,
@@ -67,13 +72,19 @@ def find_examples(
     return rows
 
 
-def _choose(by_party: list[list[Example]], count: int) -> list[Example]:
-    """Of each party in turn: a new sample, of the class least shown, with the fewest edits."""
+def _choose(by_party: list[list[Example]], count: int, first: str | None = None) -> list[Example]:
+    """Of each party in turn: a new sample, of the class least shown, with the fewest edits.
+
+    Of classes that were shown equally often, `first` is next.
+    """
     chosen: list[Example] = []
     while len(chosen) < count and by_party:
         candidates = by_party[len(chosen) % len(by_party)]
         shown = Counter(example.truth for example in chosen)
-        best = min(candidates, key=lambda example: (shown[example.truth], example.columns))
+        best = min(
+            candidates,
+            key=lambda example: (shown[example.truth], example.truth != first, example.columns),
+        )
         chosen.append(best)
         remaining = [
             [example for example in examples if example.sample != best.sample]
@@ -83,10 +94,17 @@ def _choose(by_party: list[list[Example]], count: int) -> list[Example]:
     return chosen
 
 
+def _candidates(target: Target, threat: Threat) -> np.ndarray:
+    """Correct samples, of which half are caught positives if there are as many."""
+    correct = target.correct(threat)
+    caught = correct[target.labels[correct] == target.victim.decision.positive][: SAMPLES // 2]
+    return np.concatenate([caught, correct[~np.isin(correct, caught)]])[:SAMPLES]
+
+
 @torch.no_grad()
 def _examples(target: Target, threat: Threat, party: int, classes: Sequence[str]) -> list[Example]:
     witnesses = Witnesses()
-    attacker = target.on(target.correct(threat)[:SAMPLES], threat)
+    attacker = target.on(_candidates(target, threat), threat)
     attacker.witnesses = witnesses
     worst_case(attacker, SEARCH)
     if not witnesses.found:

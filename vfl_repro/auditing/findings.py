@@ -17,6 +17,7 @@ from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
 from vfl_repro.auditing.target import BROKEN, PROVED
 from vfl_repro.data.positives import is_uneven
+from vfl_repro.evasion import directions, fixed
 from vfl_repro.evasion.rounds import cautions
 from vfl_repro.evasion.study import EVASION
 from vfl_repro.evasion.threat import Threat
@@ -28,11 +29,21 @@ from vfl_repro.records.record import Record
 Row = dict[str, Any]
 FIGURES = "metric value low high baseline samples"
 SHARES = "flipped flipped_low flipped_high proved"
+# Each of these metrics has three columns: its value, and the ends of its interval.
+COLUMN_OF = {
+    "recall": "recall",
+    "hidden_rate": "hidden",
+    "robust_recall": "robust_recall",
+    "certified_recall": "certified_recall",
+    "false_alarm_rate": "false_alarms",
+    "alarmed_rate": "alarmed",
+}
+DIRECTIONS = " ".join(f"{name} {name}_low {name}_high" for name in COLUMN_OF.values()) + " caught"
 COLUMNS = {
-    "findings": f"status who party assumption check severity {FIGURES} {SHARES} fix advice "
-    "fix_value fix_low fix_high fix_baseline fix_proved cost balanced_cost unprotected command "
-    "fix_note note id",
-    "exposure": f"who size check threat status {FIGURES} {SHARES} note",
+    "findings": f"status who party assumption check severity {FIGURES} {SHARES} {DIRECTIONS} fix "
+    "advice fix_value fix_low fix_high fix_baseline fix_proved cost balanced_cost unprotected "
+    "command fix_note note id",
+    "exposure": f"who size check threat status {FIGURES} {SHARES} {DIRECTIONS} note",
     "classes": f"id defense name total accuracy samples {SHARES} robust",
     "fixes": "id fix gain cost chosen note",
 }
@@ -50,7 +61,7 @@ def record_of(audit: Audit) -> Record:
         "audit",
         measured.values,
         pd.DataFrame({"round": np.arange(len(tasks)) + 1, "task": tasks}),
-        notes=list(dict.fromkeys(audit.notes)),
+        notes=list(dict.fromkeys([*audit.notes, *fixed.notes_on(audit.scope.threat.fixed)])),
         details=_details(audit),
         tables=tables,
     )
@@ -71,7 +82,12 @@ def _doubts_on_classes(audit: Audit) -> list[Doubt]:
     class_names = audit.subject.class_names
     doubts = doubts_on_classes(labels, class_names, BALANCED)
     right = audit.target.right(audit.scope.threat)
-    if len(np.unique(labels[right])) == 1 < len(class_names):
+    positive = audit.subject.positive
+    catches_nobody = audit.surveys[audit.scope.threat].catches_nobody  # which has its own doubt
+    if positive is not None:
+        predictions = audit.target.attacker(audit.scope.threat).predictions
+        doubts += directions.doubts_on_positives(predictions, labels, positive, class_names)
+    if len(np.unique(labels[right])) == 1 < len(class_names) and not catches_nobody:
         name = class_names[labels[right][0]]
         text = f"The model gets only rows of the class {name!r} right, so their safety says little."
         doubts.append(Doubt(MISSING_CLASS, text))
@@ -152,13 +168,13 @@ class _Tables:
             "metric": "robust_accuracy",
             "note": survey.remarks or unseen,
         }
-        if self.lacking and survey.status in ("proved safe", "not broken"):
+        if self.lacking and survey.status != "broken":
             row["status"] = "not tested"
             row["note"] = " ".join([*self.lacking, row["note"]]).strip()
         if row["status"] == "not tested":
             return row
         row["baseline"] = len(survey.correct) / len(survey.labels)
-        row |= survey.accuracy(*STANDING)._asdict() | _shares(survey)
+        row |= survey.accuracy(*STANDING)._asdict() | _shares(survey) | _directions(survey)
         if survey.doubts:  # what is broken stays so, but anything else may fall too
             row["low"] = 0.0
         return row
@@ -170,7 +186,7 @@ class _Tables:
         row["id"] = _id(threat)
         row["assumption"] = assumption(vars(threat))
         if survey.status == "broken":
-            row["severity"] = row["flipped"]
+            row["severity"] = survey.severity
             row["party"] = self._most_exposed(survey)
             row |= self._fix(row["id"], EVASION, remedy)
         if survey.status != "not tested":
@@ -321,6 +337,20 @@ def _shares(survey: Survey, label: int | None = None) -> Row:
     }
 
 
+def _directions(survey: Survey) -> Row:
+    """Under a doubt what is broken stays so, and the interval is open towards the worst."""
+    if survey.positive is None:
+        return {}
+    row: Row = {"caught": len(survey.attacked(survey.positive))}
+    for metric, estimate in survey.directions().items():
+        name = COLUMN_OF[metric]
+        row |= dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+    if survey.doubts:
+        row |= {"hidden_high": 1.0, "robust_recall_low": 0.0}
+        row |= {"alarmed_high": 1.0} if "alarmed" in row else {}
+    return row
+
+
 class _Metrics:
     """The `values`, why some are missing or unfinished (`gaps`), and the `doubts` on others."""
 
@@ -356,10 +386,31 @@ class _Metrics:
     def _add_evasion(self) -> None:
         audit = self.audit
         survey = audit.surveys[audit.scope.threat]
-        self.doubts += survey.doubts
+        has_positive = survey.positive is not None
+        self.doubts += (
+            survey.doubts if has_positive else map(directions.without_directions, survey.doubts)
+        )
         no_proof = None if survey.provable else survey.remarks
         self._add_accuracy("robust_accuracy", STANDING, survey.failure)
         self._add_accuracy("certified_accuracy", (PROVED,), no_proof or survey.failure)
+        self._add_directions(survey)
+
+    def _add_directions(self, survey: Survey) -> None:
+        self.values |= directions.as_metrics(survey.directions())
+        groups = {
+            "robust_accuracy": directions.BY_ATTACKS,
+            "certified_accuracy": directions.BY_PROOFS,
+        }
+        for accuracy, metrics in groups.items():
+            names = [metric.name for metric in metrics]
+            if self.values[accuracy] is None:
+                self.values |= dict.fromkeys(names)
+            if accuracy in self.gaps:
+                self.gaps |= dict.fromkeys(names, self.gaps[accuracy])
+        classes = survey.target.victim.classes
+        for metric in directions.DIRECTIONS:
+            if reason := directions.why_missing(metric.name, survey.positive, classes):
+                self.gaps[metric.name] = reason
 
     def _add_accuracy(self, name: str, outcomes: tuple[int, ...], gap: str | None) -> None:
         audit = self.audit

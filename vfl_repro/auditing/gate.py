@@ -16,6 +16,7 @@ from vfl_repro.auditing.scope import Scope
 from vfl_repro.data.names import listing
 from vfl_repro.data.positives import class_named
 from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.evasion.directions import WITHOUT_ATTACK
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.declaration import Check, Metric
 from vfl_repro.support.settings import Positive, checked, whole_number
@@ -24,6 +25,7 @@ from vfl_repro.support.settings import Positive, checked, whole_number
 ACCURACIES = (
     Metric("clean_accuracy", "Accuracy", worse="lower", compared=True),
     Metric("balanced_accuracy", worse="lower"),
+    *WITHOUT_ATTACK,
 )
 SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 CONDITION = re.compile(r"\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*")

@@ -12,6 +12,7 @@ from vfl_repro.auditing.gate import VERDICT, Requirement
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
 from vfl_repro.auditing.target import BROKEN, PROVED
+from vfl_repro.evasion.directions import direction_of, doubts_on_positives, why_missing
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.doubts import MISSING_CLASS, WIDEST_BALANCED, Doubt
 from vfl_repro.records.record import Record
@@ -30,6 +31,8 @@ class Reading(NamedTuple):
 
 def estimate_of(survey: Survey, metric: str, label: int | None = None) -> Estimate:
     """A metric of the check of evasion, for all decisions or for one class's."""
+    if direction := direction_of(metric):
+        return survey.directions().get(direction, exact_share(0, 0))
     outcomes = (PROVED,) if "certified" in metric else STANDING
     if metric.startswith("balanced_"):
         by_class = [survey.accuracy(*outcomes, label=own) for own in np.unique(survey.labels)]
@@ -49,6 +52,8 @@ def is_open(requirement: Requirement, survey: Survey, labels: list[int]) -> bool
 
 
 def _straddles(requirement: Requirement, estimate: Estimate) -> bool:
+    if math.isnan(estimate.value):  # a share of no rows, which no sampling will change
+        return False
     return requirement.holds(estimate.low) != requirement.holds(estimate.high)
 
 
@@ -162,6 +167,8 @@ class Judge:
             return Reading(estimate.value, OUT_OF_TIME, where)
         if requirement.metric.endswith("_low"):
             return Reading(estimate.low, where=where)
+        if requirement.metric.endswith("_high"):
+            return Reading(estimate.high, where=where)
         if label is None:
             return Reading(estimate.value, where=where)
         return _with_enough_rows(requirement, estimate, where)
@@ -170,7 +177,14 @@ class Judge:
         """Why a survey gives no figure for this metric."""
         if survey.failure or not survey.looks:
             return survey.failure or OUT_OF_TIME
-        for doubt in [*survey.doubts, *self.on_classes]:
+        doubts = [*survey.doubts, *self.on_classes]
+        if survey.positive is not None:  # a threat's clip may change who is caught
+            predictions = survey.target.attacker(survey.threat).predictions
+            names = self.audit.subject.class_names
+            doubts += doubts_on_positives(predictions, survey.labels, survey.positive, names)
+        if reason := why_missing(metric, survey.positive, survey.target.victim.classes):
+            return reason
+        for doubt in doubts:
             if metric in doubt.metrics:
                 return doubt.text
         return survey.remarks if "certified" in metric and not survey.provable else None

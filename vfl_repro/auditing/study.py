@@ -14,6 +14,7 @@ from vfl_repro.auditing.scope import Scope, read_threat
 from vfl_repro.backdoor.study import BackdoorStudy
 from vfl_repro.data.positives import Threshold, class_named
 from vfl_repro.errors import UserError, did_you_mean
+from vfl_repro.evasion.fixed import require_known
 from vfl_repro.evasion.study import EVASION
 from vfl_repro.inference.study import InferenceStudy
 from vfl_repro.leakage.study import GRADIENTS
@@ -90,6 +91,7 @@ class AuditStudy(Study):
         scope = Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
         for requirement in self.requirements:
             requirement.check_names(scope, data.class_names)
+        require_known(scope.threat.fixed, data.clients)
         if self.positive is not None:
             class_named(self.positive, data.class_names)
 
@@ -98,6 +100,7 @@ class AuditStudy(Study):
         from vfl_repro.auditing.run import Audit
 
         subject.decide(self.positive, self.threshold)
+        require_known(read_threat(self.threat)[0].fixed, subject.clients)
         context.tracker.start()
         audit = Audit(self, subject, context)
         audit.run()

@@ -14,6 +14,7 @@ from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.data.positives import is_uneven
 from vfl_repro.errors import UserError
+from vfl_repro.evasion.directions import without_attack
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.doubts import Doubt
 
@@ -57,6 +58,7 @@ class Survey:
 
     Attributes:
         parts: The single parties of "any one", or the next smaller coalition of a larger one.
+        positive: The class that the model is there to catch, if there is one.
         outcomes: One for each test sample, and 0 where it is wrong or not yet attacked.
         looks: How many of the `sizes` have been reached.
         gaps: Notes on what could not be run, as the keys of a dict, which keeps their order.
@@ -70,6 +72,7 @@ class Survey:
         self.parts = parts
         self.correct = target.correct(threat)
         self.labels = target.labels
+        self.positive = target.victim.decision.positive
         self.sizes = look_sizes(min(pool, len(self.correct)))
         self.looks = 0
         self.outcomes = np.zeros(len(self.labels), np.int8)
@@ -136,10 +139,15 @@ class Survey:
         return outcomes, found
 
     def _sample(self, size: int) -> np.ndarray:
-        """The first correct samples, and more of rare classes, which count only for their class."""
+        """The first correct samples, and more of rare classes, which count only for their class.
+
+        After the first look, as many caught positives are attacked as decisions of any class.
+        """
         chosen = np.arange(len(self.correct)) < size
+        labels = self.labels[self.correct]
+        if self.positive is not None and size > FIRST_LOOK:
+            chosen[np.flatnonzero(labels == self.positive)[:size]] = True
         if is_uneven(self.labels):
-            labels = self.labels[self.correct]
             classes = np.unique(labels)
             for label in classes:
                 chosen[np.flatnonzero(labels == label)[: size // (2 * len(classes))]] = True
@@ -175,11 +183,49 @@ class Survey:
         by_class = [self.accuracy(*kinds, label=label).value for label in np.unique(self.labels)]
         return float(np.mean(by_class))
 
+    def directions(self) -> dict[str, Estimate]:
+        """By their metrics' names, the figures on the positives and the negatives that are known.
+
+        The caller heeds the `doubts`. A share of no rows is NaN.
+        """
+        positive = self.positive
+        if positive is None:
+            return {}
+        predictions = self.target.attacker(self.threat).predictions
+        found = without_attack(predictions, self.labels, positive)
+        if not self.looks:
+            return found
+        found["hidden_rate"] = self.share(BROKEN, label=positive)
+        found["robust_recall"] = self.accuracy(*STANDING, label=positive)
+        if self.target.victim.classes == 2:
+            found["alarmed_rate"] = self.share(BROKEN, label=1 - positive)
+        if self.provable:
+            found["certified_recall"] = self.accuracy(PROVED, label=positive)
+        return found
+
+    @property
+    def catches_nobody(self) -> bool:
+        """Whether there is a positive class, and no row of it is decided rightly."""
+        return self.positive is not None and self.positive not in self.labels[self.correct]
+
+    @property
+    def severity(self) -> float:
+        """The share of the caught positives that is hidden. Without any, that of all that flips."""
+        return self.share(BROKEN, label=None if self.catches_nobody else self.positive).value
+
     @property
     def unclarity(self) -> float:
-        """Half the width of the interval on the flipped share. That of a class counts half."""
+        """Half the width of the interval on the flipped share, or on the hidden one if wider.
+
+        That of any other class counts half.
+        """
         whole = self.share(BROKEN)
         widths = [whole.high - whole.low]
+        if self.positive is not None and not self.target.choosing:
+            caught = (self.labels[self.correct] == self.positive).sum()
+            hidden = self.share(BROKEN, label=self.positive)
+            if len(self.attacked(self.positive)) < caught:  # or more samples would not help
+                widths.append(hidden.high - hidden.low)
         if is_uneven(self.labels):
             for label in np.unique(self.labels[self.correct]):
                 share = self.share(BROKEN, label=label)
@@ -190,7 +236,7 @@ class Survey:
     def status(self) -> str:
         if (self.outcomes == BROKEN).any():
             return "broken"
-        if self.failure or self.doubts or not self.looks:
+        if self.failure or self.doubts or not self.looks or self.catches_nobody:
             return "not tested"
         return "proved safe" if self.all_proved else "not broken"
 
@@ -216,4 +262,5 @@ class Survey:
     def remarks(self) -> str:
         """What could not be measured or run, and the doubts."""
         doubts = [doubt.text for doubt in self.doubts]
-        return " ".join(filter(None, [self.failure, *doubts, *self.gaps]))
+        useless = "The model catches no positive." if self.catches_nobody else None
+        return " ".join(filter(None, [self.failure, useless, *doubts, *self.gaps]))

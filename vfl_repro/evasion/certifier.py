@@ -142,13 +142,14 @@ class Certifier:
         highs = []
         steps = []
         categories = []
-        for columns in source.columns(client, threat.share == 1):
+        for columns in source.editable(client, threat):
             start = sum(map(len, lows))
             lows.append(own.new_tensor(columns.low))
             highs.append(own.new_tensor(columns.high))
             steps.append(torch.full_like(lows[-1], torch.inf if threat.share else 0))
             if threat.share < 1:
                 steps[-1][columns.numbers] = threat.share * (highs[-1] - lows[-1])[columns.numbers]
+            steps[-1][list(columns.fixed)] = 0
             for category in columns.categories if threat.share else ():
                 places = start + own.new_tensor(category.columns).long()
                 categories.append((places, own.new_tensor(category.patterns)))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vfl_repro.evasion.directions import BY_ATTACKS, BY_PROOFS
 from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import PROBED_ARMS, PROBED_SAMPLES, STUCK_SHARE
 from vfl_repro.models.filtered import holds_filter
@@ -21,8 +22,16 @@ ROBUST = (
     "robust_accuracy_low",
     "robust_accuracy_high",
     "balanced_robust_accuracy",
+    *(metric.name for metric in BY_ATTACKS),
 )
-CERTIFIED = (*(name.replace("robust", "certified") for name in ROBUST), "asr_bound")
+CERTIFIED = (
+    "certified_accuracy",
+    "certified_accuracy_low",
+    "certified_accuracy_high",
+    "balanced_certified_accuracy",
+    "asr_bound",
+    *(metric.name for metric in BY_PROOFS),
+)
 MOST_COMPARED = 1024  # samples, of which a `COMMON_SHARE` with one confidence make it common
 COMMON_SHARE = 0.05
 CORNERS = 4  # that a probe draws. It also sends their opposites, and the clean values

@@ -6,7 +6,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class Category:
 
 @dataclass(frozen=True)
 class Columns:
-    """One input of a bottom, flattened. Columns outside the `categories` are numbers.
+    """One input of a bottom, flattened. Each column is in `categories`, `numbers` or `fixed`.
 
     A `discrete` one takes only the values in its row of `levels`, which is sorted.
     """
@@ -45,6 +45,32 @@ class Columns:
     numbers: np.ndarray
     discrete: np.ndarray  # places in `numbers`
     levels: np.ndarray
+    fixed: tuple[int, ...] = ()
+
+    def with_fixed(self, places: np.ndarray) -> "Columns":
+        """The same, where nobody can edit these. Flags that share a category with one still can."""
+        is_free = ~np.isin(self.numbers, places)
+        is_discrete = np.isin(np.arange(len(self.numbers)), self.discrete)
+        categories = []
+        for category in self.categories:
+            free = ~np.isin(category.columns, places)
+            if free.all():
+                categories.append(category)
+            elif free.any():
+                patterns = np.unique(category.patterns[:, free], axis=0)
+                categories.append(Category(category.columns[free], patterns))
+        return replace(
+            self,
+            categories=tuple(categories),
+            numbers=self.numbers[is_free],
+            discrete=np.flatnonzero(is_discrete[is_free]),
+            levels=self.levels[is_free[self.discrete]],
+            fixed=tuple(places.tolist()),
+        )
+
+    @property
+    def are_all_fixed(self) -> bool:
+        return len(self.fixed) == len(self.low)
 
 
 def read_columns(features: Features, codes: bool, codings: Sequence[Coding] = ()) -> Columns:
@@ -131,6 +157,8 @@ def _category(group: OneHot, low: np.ndarray, high: np.ndarray) -> Category:
 
 def coordinates(columns: Columns) -> list[int]:
     """How many the numbers have, and each category: one for each value, up to a power of two."""
+    if columns.are_all_fixed:
+        return [1]  # which moves nothing, since an attack needs one
     counts = (len(category.patterns) for category in columns.categories)
     return [len(columns.numbers), *(2 ** (count - 1).bit_length() for count in counts)]
 
@@ -149,7 +177,7 @@ class Editor:
             return torch.as_tensor(array, device=clean.device)
 
         self.like = clean
-        self.moves = share > 0
+        self.moves = share > 0 and not columns.are_all_fixed
         self.gradients = gradients
         self.numbers = tensor(columns.numbers)
         self.discrete = tensor(columns.discrete)
@@ -177,6 +205,8 @@ class Editor:
             self.current.append(nn.functional.pad(matches, (0, width - len(patterns))))
         place = (self.values - low) / (high - low).clamp_min(1e-30)
         self.view = torch.cat([place.clamp(-1, 2).float(), *self.current], dim=1)
+        if columns.are_all_fixed:
+            self.view = self.view.new_zeros(len(clean), 1)
 
     def _snapped(self, values: Tensor, up: bool) -> Tensor:
         """(rows, numbers), with each discrete one at the next level above or below."""

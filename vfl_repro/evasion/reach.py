@@ -117,8 +117,7 @@ class Space:
 
     @cached_property
     def _columns(self) -> dict[int, list[Columns]]:
-        whole = self.threat.share == 1
-        return {client: self.source.columns(client, whole) for client in self.arms.untrusted}
+        return {client: self.source.editable(client, self.threat) for client in self.arms.untrusted}
 
     @cached_property
     def _coordinates(self) -> list[int]:

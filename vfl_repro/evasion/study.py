@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from vfl_repro.bandits import Arms
 from vfl_repro.bandits.study import COMPETITIVE, REGRET
 from vfl_repro.data.positives import Threshold, class_named
+from vfl_repro.evasion.directions import BY_ATTACKS, BY_PROOFS, DIRECTIONS
+from vfl_repro.evasion.fixed import require_known
 from vfl_repro.evasion.settings import RoundSettings
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.declaration import (
@@ -57,6 +59,7 @@ METRICS = (
         worse="lower",
         compared=True,
     ),
+    *DIRECTIONS,
     Metric("asr_bound", "Proved bound on the ASR of any set of clients", worse="higher"),
     Metric("exact_asr", "Trees: ASR of the best attack that there is", worse="higher"),
     Metric("exact_clients", "Through these clients"),
@@ -96,6 +99,8 @@ EVASION = Check(
         Metric("certified_accuracy", "  right, and proved safe", worse="lower", compared=True),
         Metric("certified_accuracy_low", worse="lower"),
         Metric("balanced_certified_accuracy", worse="lower"),
+        *BY_ATTACKS,
+        *BY_PROOFS,
     ),
     fixes=(
         VOTE,
@@ -157,12 +162,14 @@ class EvasionStudy(RoundSettings, Study):
         untrusted = self.threat.corruptible([client.name for client in data.clients])
         Arms(len(untrusted), self.threat.corrupt)
         self.threat.check_target(len(data.class_names))
+        require_known(self.threat.fixed, data.clients)
         if self.positive is not None:
             class_named(self.positive, data.class_names)
 
     def run(self, subject: "Subject", context: Context) -> Record:
         from vfl_repro.evasion.run import attack_subject
 
+        require_known(self.threat.fixed, subject.clients)
         return attack_subject(self, subject, context)
 
     def cost(self, subject: "Subject", context: Context, probes: Probes) -> float:

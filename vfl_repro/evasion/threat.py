@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from vfl_repro.data.names import require_name
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.support.settings import (
     Count,
@@ -62,6 +63,7 @@ class Threat(Settings):
         clip: True states that the server clips each value to its range on training data. With
             None, a built-in model's server does, and a user's model has only its own clip.
         share: How far each feature may move, as a share of its range.
+        fixed: The columns that nobody can edit, by name. Only "features" is bound by this.
     """
 
     group = "threat"
@@ -81,8 +83,12 @@ class Threat(Settings):
     trusted: Sequence[Count | str] = ()
     clip: bool | None = None
     share: Proportion = 1.0
+    fixed: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        if isinstance(self.fixed, list | tuple):
+            names = [require_name("threat.fixed", name) for name in self.fixed]
+            object.__setattr__(self, "fixed", list(dict.fromkeys(names)))
         super().__post_init__()
         if not self.shares_a_range and (self.clamp or self.bound_on == "offsets"):
             raise UserError(

@@ -11,7 +11,8 @@ from torch import Tensor
 from vfl_repro.data.types import Client, Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.edits import Columns, read_columns
-from vfl_repro.evasion.threat import ends_of
+from vfl_repro.evasion.fixed import features_of
+from vfl_repro.evasion.threat import Threat, ends_of
 from vfl_repro.evasion.top import Top
 from vfl_repro.federation.batches import (
     Bottom,
@@ -78,6 +79,15 @@ class Source:
 
     def looks_up(self, client: int) -> bool:
         return any("Embedding" in name for name in layer_names(self.bottoms[client]))
+
+    def editable(self, client: int, threat: Threat) -> list[Columns]:
+        """For each input, what the client can make of it under a threat."""
+        inputs = self.columns(client, threat.share == 1)
+        places = features_of(threat.fixed, self.clients[client])
+        if not len(places):
+            return inputs
+        (table,) = inputs  # only a client with one table has named columns
+        return [table.with_fixed(places)]
 
     def columns(self, client: int, whole_range: bool) -> list[Columns]:
         """For each input. Whole numbers among floats may be codes too, if the bottom has tables."""

@@ -432,7 +432,9 @@ class Standing:
     def _control(self) -> str | None:
         """All clients together, with all the room of this reach, must be able to flip decisions."""
         everyone = len(self.attacker.victim.widths)
-        free = replace(self.threat, corrupt=everyone, trusted=(), beta=CONTROL_BETA, share=1.0)
+        free = replace(
+            self.threat, corrupt=everyone, trusted=(), beta=CONTROL_BETA, share=1.0, fixed=()
+        )
         tried = self.wanted & (self.wanted.cumsum() <= CONTROL_SAMPLES)
         attacker = self.attacker.variant(Square(), free, witnessed=False)
         flipped = worst_case(attacker, CONTROL, wanted=tried).fallen.sum()

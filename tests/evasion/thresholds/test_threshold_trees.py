@@ -88,3 +88,19 @@ def test_trees_of_three_classes_take_no_threshold():
     model = RandomForestClassifier(2, random_state=0).fit(GRID, labels)
     with pytest.raises(UserError, match="two classes"):
         audit(None, model, shares(GRID), labels, positive=1, threshold=0.2)
+
+
+def test_a_fixed_column_stays_in_exact_answers():
+    model = fitted("boosted")
+    flagged = model.predict_proba(GRID)[:, 1] >= 0.2
+    stays = pd.Series(flagged).groupby([GRID["a"], GRID["b"], GRID["c"]]).transform("nunique") == 1
+    record = audit(
+        *(None, model, shares(GRID), flagged.astype(int)),
+        training_features=shares(GRID),
+        threat=Threat(reach="features", corrupt=1, trusted=["bank"], fixed=["c"], queries=10),
+        positive=1,
+        threshold=0.2,
+        **SHORT,
+    )
+    expected = np.where(stays, "proved", "broken")
+    assert record.tables["samples"]["outcome"].tolist() == expected.tolist()

@@ -99,7 +99,7 @@ class Answers:
         room = self._closed(samples)
         if attacker.threat.reach == "features":
             for member in members if attacker.threat.share else ():
-                (known,) = attacker.space.source.columns(member, attacker.threat.share == 1)
+                (known,) = attacker.space.source.editable(member, attacker.threat)
                 room = self._with_edits(room, self._columns([member]), known)
         elif attacker.threat.reach == "bounded" or attacker.space.clips:
             room.low[:, columns], room.high[:, columns] = self._corners(arm, samples)
@@ -140,8 +140,9 @@ class Answers:
             is_limited &= ~top.ensemble.categorical[columns]
             low = np.where(is_limited, np.fmax(own - step, low), low)
             high = np.where(is_limited, np.fmin(own + step, high), high)
-        room.low[:, columns] = np.fmin(low, own)
-        room.high[:, columns] = np.fmax(high, own)
+        is_free = ~np.isin(np.arange(len(columns)), known.fixed)
+        room.low[:, columns[is_free]] = np.fmin(low, own)[:, is_free]
+        room.high[:, columns[is_free]] = np.fmax(high, own)[:, is_free]
         room.missing[columns[known.numbers]] = top.takes_missing
         discrete = columns[known.numbers[known.discrete]].tolist()
         levels = dict(zip(discrete, known.levels.astype(np.float32), strict=True))

@@ -7,6 +7,7 @@ import torch
 
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.errors import UserError
+from vfl_repro.evasion import fixed
 from vfl_repro.evasion.oracle import margin
 from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -129,7 +130,7 @@ def _reach(attacker: Attacker) -> list[str]:
             f"Threat: the clients change their categories, and move their other features by up to "
             f"threat.share={threat.share:g} of each one's range. threat.beta plays no part."
         )
-    return notes
+    return [*notes, *fixed.notes_on(threat.fixed)]
 
 
 def _authors_threat(attacker: Attacker) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.errors import UserError
+from vfl_repro.evasion import directions
 from vfl_repro.evasion.certificates.proofs import Proofs
 from vfl_repro.evasion.certificates.tracing import NoBoundError
 from vfl_repro.evasion.certifier import Certifier
@@ -26,7 +27,7 @@ from vfl_repro.evasion.worst_case import (
     study_schedule,
     worst_case,
 )
-from vfl_repro.records.doubts import doubts_on_classes, withhold
+from vfl_repro.records.doubts import doubts_of, doubts_on_classes, withhold
 from vfl_repro.records.notes import HINT, Note
 from vfl_repro.records.record import Record
 from vfl_repro.support.progress import progress
@@ -73,6 +74,7 @@ def add_worst_case(
     labels = attacker.victim.labels[attacker.pool]
     right = attacker.predictions[attacker.pool] == labels
     record.metrics |= dict.fromkeys(("robust_accuracy", "certified_accuracy", "asr_bound"))
+    _add_recall(record, attacker, class_names)
     certifier = _certifier(record, attacker)
     names = settings.cross_check
     asked = bool(names) or (certifier is not None and settings.measure_arms is not False)
@@ -118,6 +120,7 @@ def add_worst_case(
     else:
         record.tables.pop("bracket", None)
     _add_accuracies(record, shares, labels)
+    _add_directions(record, shares, attacker)
     withhold(record, doubts)
     if randomised:
         record.notes.append(NOISE_COUNTS)
@@ -195,6 +198,41 @@ def _add_accuracies(record: Record, shares: dict[str, np.ndarray], labels: np.nd
         classes[name] = classes["class"].map(pd.Series(holds).groupby(labels).mean())
     if "robust_accuracy" in shares:
         record.metrics["balanced_robust_accuracy"] = classes["robust_accuracy"].mean()
+
+
+def _add_recall(record: Record, attacker: Attacker, class_names: Sequence[str]) -> None:
+    """On the pool, if there is a positive class."""
+    positive = attacker.victim.decision.positive
+    if positive is None:
+        return
+    labels = attacker.victim.labels[attacker.pool]
+    predictions = attacker.predictions[attacker.pool]
+    record.metrics |= dict.fromkeys(metric.name for metric in directions.DIRECTIONS)
+    record.metrics |= directions.as_metrics(
+        directions.without_attack(predictions, labels, positive)
+    )
+    withhold(record, directions.doubts_on_positives(predictions, labels, positive, class_names))
+
+
+def _add_directions(record: Record, shares: dict[str, np.ndarray], attacker: Attacker) -> None:
+    """What the attacks and the proofs say of the positives and the negatives."""
+    positive = attacker.victim.decision.positive
+    if positive is None:
+        return
+    is_positive = attacker.victim.labels[attacker.pool] == positive
+    right = shares["pool_accuracy"]
+    counted = {}
+    if (stands := shares.get("robust_accuracy")) is not None:
+        counted["hidden_rate"] = ~stands[right & is_positive]
+        counted["robust_recall"] = stands[is_positive]
+        if attacker.victim.classes == 2:
+            counted["alarmed_rate"] = ~stands[right & ~is_positive]
+    if "certified_accuracy" in shares:
+        counted["certified_recall"] = shares["certified_accuracy"][is_positive]
+    estimates = {name: directions.share_of(holds) for name, holds in counted.items()}
+    withheld = {name for doubt in doubts_of(record) for name in doubt.metrics}
+    metrics = directions.as_metrics(estimates)
+    record.metrics |= {name: value for name, value in metrics.items() if name not in withheld}
 
 
 def bracket(main: Standing, certifier: Certifier) -> pd.DataFrame:
