@@ -77,7 +77,14 @@ def read_columns(features: Features, codes: bool, codings: Sequence[Coding] = ()
     """What each column of some training rows can be.
 
     With `codes`, whole numbers name categories and have no order. `codings` are those of a table
-    that was read from a file.
+    that was read from a file. A column takes:
+
+    - only the values that it has here, if they are whole or repeat in over 1% of the rows;
+    - one of a category's values, or none if some row has none. Neighbouring two-valued columns of
+      which no row has two set are a category too, unless they are so rare that they may never
+      have met;
+    - any of up to 1,024 codes, if its bottom has an `Embedding`. The white-box attack refuses that;
+    - otherwise any number in its range.
     """
     is_table = features.ndim <= 2
     shape = features.shape[0], math.prod(features.shape[1:])

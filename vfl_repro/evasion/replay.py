@@ -49,6 +49,13 @@ def replay(
     checked against the honest clients' columns, and their leaves are added up. The model decides
     at the run's threshold, or else at its own if it is an export.
 
+    The evidence's tensors:
+
+    - `sample`, `label`, `outcome`: each pool sample's row in the split, its class, and 0 for wrong,
+      1 broken, 2 undecided or 3 proved.
+    - `corrupted`, `embeddings`: the clients that first broke a sample, and what the top received.
+    - `features.CLIENT.INPUT`: under `features`, each client's features for it, counted from 1.
+
     Args:
         evidence: The folder that a run's `evidence` named, or the file in it.
         bottoms: A module for each client, in a list or a dict. None for trees on their columns.

@@ -118,7 +118,19 @@ CONTROL: Schedule = (Try(("borrow", "white_box", "scatter", "square", "student")
 
 
 def study_schedule(attacks: Sequence[str], randomised: bool) -> Schedule:
-    """The evasion study examines one threat, with the `attacks` that the user names besides."""
+    """The evasion study examines one threat, with the `attacks` that the user names besides.
+
+    The attacks, with their budgets for a sample:
+
+    - `white_box`, if there are gradients: up to 10 restarts of 20 steps, and more while that pays.
+    - The `attacks`, with their defaults: `threat.queries`.
+    - `borrow`, which copies other samples' values, except under the paper's bound: 64.
+    - `scatter`, which tries corners, and `far`, which does so at five distances where nothing
+      clips: 48 to 272.
+    - `square`: 100.
+    - If gradients are missing, often 0, or miss 2% of the samples: `student` as `white_box`, then
+      `scatter`, `label_search` if the scores are flat (about 300 each), and `square` (up to 4,800).
+    """
     if randomised:  # each further attack would be one more draw of the server's noise
         return (Try(list(dict.fromkeys(["white_box", *attacks]))),)
     return (

@@ -8,6 +8,7 @@ import torch
 from vfl_repro.analysis.statistics import wilson
 from vfl_repro.errors import UserError
 from vfl_repro.evasion import fixed
+from vfl_repro.evasion.directions import without_attack
 from vfl_repro.evasion.oracle import margin
 from vfl_repro.evasion.reach import UNCLIPPED
 from vfl_repro.evasion.rounds.attacker import Attacker
@@ -41,6 +42,8 @@ def after_rounds(attacker: Attacker, floor: np.ndarray) -> list[str]:
 
 def skill(attacker: Attacker, comfort: str = "a low ASR") -> list[str]:
     """A note if the model is no better than a constant answer, which makes `comfort` empty."""
+    if attacker.victim.decision.threshold is not None:
+        return _skill_at_threshold(attacker, comfort)
     labels = attacker.victim.labels
     right = int((attacker.predictions == labels).sum())
     largest = np.bincount(labels).max()
@@ -172,6 +175,19 @@ def _bottom_has_gradients(attacker: Attacker, client: int) -> bool:
     with torch.enable_grad():
         traced = [values.requires_grad_().clone() for values in inputs]
         return source.bottoms[client](*traced).grad_fn is not None
+
+
+def _skill_at_threshold(attacker: Attacker, comfort: str) -> list[str]:
+    """A threshold gives up accuracy on purpose, so recall is compared with the false alarms."""
+    positive = attacker.victim.decision.positive
+    assert positive is not None
+    shares = without_attack(attacker.predictions, attacker.victim.labels, positive)
+    if shares["recall"].low > shares["false_alarm_rate"].high:
+        return []
+    return [
+        "At this threshold the model does not clearly flag more of the positives than of the "
+        f"others, so {comfort} is no sign of safety. Check positive, threshold and its training."
+    ]
 
 
 def _white_box(attacker: Attacker) -> list[str]:
