@@ -15,6 +15,7 @@ from torch import nn
 from vfl_repro.auditing.scope import changed_keys, read_threat
 from vfl_repro.auditing.study import AuditStudy
 from vfl_repro.bandits import Bandit, EmpiricalMaxTS
+from vfl_repro.data.datasets.recorded import Recorded
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.evasion.attacks.base import Attack
 from vfl_repro.evasion.attacks.nes import Nes
@@ -24,6 +25,7 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.combined import Combined, combination
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.own.subject import OwnSubject, Samples
+from vfl_repro.federation.subject import Subject
 from vfl_repro.finish import finish
 from vfl_repro.inference.run import default_attacks
 from vfl_repro.inference.study import InferenceStudy
@@ -31,6 +33,7 @@ from vfl_repro.leakage.defenses import GradientDefense
 from vfl_repro.leakage.inversion import Inversion
 from vfl_repro.leakage.solve import Solve
 from vfl_repro.leakage.study import LeakageStudy
+from vfl_repro.models import SmallModel
 from vfl_repro.models.trees.subject import own_subject
 from vfl_repro.records.declaration import Context, Fix
 from vfl_repro.records.overrides import COMBINED
@@ -38,7 +41,8 @@ from vfl_repro.records.record import Record, plain
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.records.upgrade import with_todays_keys
 from vfl_repro.support.fingerprint import identify
-from vfl_repro.support.identity import is_ours
+from vfl_repro.support.identity import content_of, is_ours
+from vfl_repro.support.runtime import choose_device
 
 Bottoms = Sequence[nn.Module] | Mapping[str, nn.Module]
 Defenses = TrainingDefense | Sequence[TrainingDefense]
@@ -170,7 +174,7 @@ def audit_federation(
         outputs, client_names, output_dir, export, device, join: As for `audit`.
         training_groups: For each training row, whom it is about. Such rows stay in one split.
         settings: The config keys checks, fixes, betas, minutes, precision, pool, examples,
-            examples_on_page, seed and require.
+            examples_on_page, messages, seed and require.
     """
     context = _context(output_dir)
     _require_known(settings, [key.name for key in fields(AuditStudy)])
@@ -196,10 +200,10 @@ def audit_federation(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def audit_inference(
-    bottoms: Bottoms,
-    top: nn.Module | None,
-    features: ByClient,
-    labels: Any,
+    bottoms: Bottoms | None = None,
+    top: nn.Module | None = None,
+    features: ByClient | None = None,
+    labels: Any = None,
     *,
     secret: str = "labels",
     party: int | str = 1,
@@ -217,6 +221,7 @@ def audit_inference(
     groups: Any = None,
     select_on: str = "validation",
     join: str = "concat",
+    messages: str | Path | None = None,
 ) -> Record:
     """Find what a client learns of the labels, or the server of a client's features.
 
@@ -236,6 +241,8 @@ def audit_inference(
         seed: Draws the split, the weights, the batches and the noise.
         output_dir, device, join: As for `audit`.
         groups: For each row, whom it is about. Such rows stay in one split, and ε covers them all.
+        messages: A recording of your own training, which is attacked in place of one here. The
+            modules are then those that it ended with. They and the rows may all be left out.
     """
     context = _context(output_dir)
     attacks = default_attacks(secret) if attacks is None else attacks
@@ -249,7 +256,13 @@ def audit_inference(
         known_rows=known_rows,
         scored_rows=scored_rows,
         seed=seed,
+        messages=messages,
     )
+    if messages is not None and all(part is None for part in (bottoms, top, features, labels)):
+        rows = Recorded(path=messages).load()
+        return _run(study, Subject(SmallModel(), rows, choose_device(device)), context)
+    if bottoms is None or features is None or labels is None:
+        raise UserError("Give the bottoms, the top, the features and the labels, or only messages.")
     training = {
         "epochs": epochs,
         "batch_size": batch_size,
@@ -364,7 +377,7 @@ def _require_known(settings: Collection[str], known: Collection[str]) -> None:
 
 
 def _run(
-    study: Any, subject: OwnSubject, context: Context, keys: Mapping[str, Any] | None = None
+    study: Any, subject: Subject, context: Context, keys: Mapping[str, Any] | None = None
 ) -> Record:
     """`keys` go into the record's config beside the study's own."""
     config = {key.name: getattr(study, key.name) for key in fields(study)}
@@ -382,7 +395,7 @@ def _run(
     paths = {key: str(value) for key, value in config.items() if isinstance(value, Path)}
     config = plain({"study": study.name, **config, **paths, **(keys or {})})
     context.config = with_todays_keys(config)  # which gives our classes their public names
-    context.identity = subject.identity() | {
+    context.identity = _identity(study, subject) | {
         name: identify(part) or uuid.uuid4().hex  # which equals no other
         for name, part in parts.items()
         if not all(is_ours(type(single).__module__) for single in _singles(part))
@@ -396,6 +409,15 @@ def _singles(part: object) -> Sequence[object]:
 
 def _title(part: object) -> str:
     return "+".join(type(single).__name__ for single in _singles(part))
+
+
+def _identity(study: Any, subject: Subject) -> dict[str, str]:
+    """Hashes of the user's model and of their recording, as far as they gave them."""
+    identity = subject.identity() if isinstance(subject, OwnSubject) else {}
+    messages = getattr(study, "messages", None)
+    if messages is not None and (content := content_of(str(messages), folders=False)):
+        identity["messages"] = content
+    return identity
 
 
 def describe(part: object) -> dict[str, Any]:

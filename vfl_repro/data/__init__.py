@@ -27,6 +27,7 @@ __all__, __getattr__ = lazy_exports(
         "datasets.libsvm": ["Libsvm", "RealSim"],
         "datasets.multiview": ["Caltech7", "Multiview"],
         "datasets.parties": ["Parties"],
+        "datasets.recorded": ["Recorded"],
         "datasets.table": ["Table"],
         "tables.schema": ["Schema"],
         "types": ["Client", "Dataset", "ImageDataset", "ImageSet", "Split", "VerticalData"],

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from vfl_repro.data.recording import Recording
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.subject import Subject
 from vfl_repro.records.doubts import Doubt
@@ -27,6 +28,7 @@ class Examination:
         parties: All that will be measured, numbered from 0.
         seed: The audit's.
         key: A hash of all these, or None if they cannot be identified.
+        recording: The user's own training, to be measured in place of one here.
     """
 
     subject: Subject
@@ -34,6 +36,7 @@ class Examination:
     parties: Sequence[int]
     seed: int
     key: str | None = None
+    recording: Recording | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
 
     def shared(self, name: object, work: Callable[[], T]) -> T:

@@ -11,9 +11,11 @@ from vfl_repro.federation.check import NOTABLE, Examination, Finding, balanced_a
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.inference.membership.attack import FALSE_POSITIVES
 from vfl_repro.inference.membership.leak import NOTABLE_RATE, RATES, Membership
+from vfl_repro.inference.recorded.belonging import belonging_of
+from vfl_repro.inference.recorded.training import RecordedTraining
 from vfl_repro.inference.run import Inference, attacks_on_training
 from vfl_repro.inference.study import REFERENCE_PAIRS
-from vfl_repro.inference.trial import TapedTraining
+from vfl_repro.inference.trial import TapedTraining, Trial
 from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.record import Record
 from vfl_repro.support import cache
@@ -22,30 +24,47 @@ from vfl_repro.support.runtime import full_precision, seeded
 
 TAPED_BYTES = 2**30  # in one training; more parties than fit take another
 NAMED_COLUMNS = 3
+NOT_RECORDED = "Measured on a retraining here, not on a recording of your own training."
+
+Measured = tuple[Trial, Record, list[str]]  # with sentences on which training it is
 
 
 def measure_cut_layer(secret: str, examination: Examination, party: int) -> Finding:
-    data = examination.subject.data
-    model = examination.defense.scheduled(examination.subject.fresh(), data)
     inference = Inference(
         secret, party + 1, attacks_on_training(secret), examination.defense, seed=examination.seed
     )
+    measure = _retrained if examination.recording is None else _recorded
+    trial, record, notes = measure(inference, examination, party)
+    finding = partial(Finding, metrics=record.metrics, doubts=doubts_of(record))
+    if (scores := trial.test_scores()) is not None:
+        right = examination.subject.decision.of_array(scores) == trial.data.test.labels
+        balanced = balanced_accuracy(right, trial.data.test.labels)
+        finding = partial(finding, accuracy=right.mean(), balanced_accuracy=balanced)
+    if secret == "labels":
+        found = _of_labels(finding, record, np.bincount(trial.data.train.labels))
+    else:
+        found = _of_features(finding, record)
+    return replace(found, notes=[*found.notes, *notes])
+
+
+def _retrained(inference: Inference, examination: Examination, party: int) -> Measured:
+    data = examination.subject.data
+    model = examination.defense.scheduled(examination.subject.fresh(), data)
     inference.check(data, party)
     taped = _taped_with(party, model, examination)
-    training = partial(_listen, secret, model, examination, taped)
+    training = partial(_listen, inference.secret, model, examination, taped)
     trial = examination.shared(taped, training).of(party)
     record = inference.or_as_deployed(inference.measure(trial, model), examination.subject)
-    right = examination.subject.decision.of_array(trial.test_scores()) == data.test.labels
-    finding = partial(
-        Finding,
-        metrics=record.metrics,
-        doubts=doubts_of(record),
-        accuracy=right.mean(),
-        balanced_accuracy=balanced_accuracy(right, data.test.labels),
-    )
-    if secret == "labels":
-        return _of_labels(finding, record, np.bincount(data.train.labels))
-    return _of_features(finding, record)
+    return trial, record, [NOT_RECORDED]
+
+
+def _recorded(inference: Inference, examination: Examination, party: int) -> Measured:
+    assert examination.recording is not None
+    find = partial(belonging_of, examination.recording, examination.subject)
+    belonging = examination.shared("belonging", find)
+    of_labels = inference.secret == "labels"
+    trial = RecordedTraining(belonging, party, of_labels, examination.seed, curves=False)
+    return trial, inference.measure_recorded(trial), trial.notes()
 
 
 def _taped_with(party: int, model: TrainedModel, examination: Examination) -> tuple[int, ...]:
@@ -108,7 +127,7 @@ def _of_labels(finding: partial[Finding], record: Record, counts: np.ndarray) ->
 
 
 def _of_features(finding: partial[Finding], record: Record) -> Finding:
-    value = record.metrics["leak_r2"]
+    value = float(record.tables["attacks"]["r2"].max())  # leak_r2 may be withheld
     low, _, high = sorted([value, *record.details["r2_interval"]])
     columns = record.tables["columns"].dropna(subset="r2")
     notes = []

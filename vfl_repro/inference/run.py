@@ -1,7 +1,7 @@
 """One measurement from start to record. The command and the Python call both end up here."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from vfl_repro.analysis.statistics import auc_interval
+from vfl_repro.data.recording import Recording
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.check import NOTABLE, WIDEST
@@ -37,13 +38,16 @@ from vfl_repro.inference.labels.attacks import (
 )
 from vfl_repro.inference.labels.leak import utility
 from vfl_repro.inference.labels.view import LabelAttack
-from vfl_repro.inference.study import find_party
-from vfl_repro.inference.trial import TapedTraining
-from vfl_repro.records.doubts import BEATEN, FEW_SAMPLES, Doubt, withhold
+from vfl_repro.inference.recorded.belonging import belonging_of
+from vfl_repro.inference.recorded.training import RecordedTraining
+from vfl_repro.inference.study import RECORDED, RETRAINED, find_party
+from vfl_repro.inference.trial import Leak, TapedTraining, Trial
+from vfl_repro.records.doubts import BEATEN, FEW_SAMPLES, PARTLY_RECORDED, Doubt, withhold
 from vfl_repro.records.record import Record
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.runtime import full_precision
 
+HARMS = ("leak_", "unseen_", "completion_", "probe_")  # how the names of such metrics begin
 DEFENSES = (
     "Against label inference use isotropic_noise, max_norm, marvell, label_dp or no_gradients; "
     "against feature inference embedding_noise, narrow or client_votes; against either "
@@ -164,27 +168,74 @@ class Inference:
 
     def measure(self, trial: TapedTraining, model: TrainedModel) -> Record:
         """Attack a finished training of `model`, for the trial's party."""
+        leak = self._attack(trial)
+        privacy, terms = self._privacy(trial.defense, model, trial.data)
+        leak.metrics |= privacy
+        leak.notes += terms
+        return self._record(trial, leak, RETRAINED, model.notes())
+
+    def on_recording(self, recording: Recording, subject: Subject) -> Record:
+        belonging = belonging_of(recording, subject)
+        party = find_party(self.party, belonging.data.clients)
+        trial = RecordedTraining(belonging, party, self.secret == "labels", self.seed)
+        return self.measure_recorded(trial)
+
+    def measure_recorded(self, trial: RecordedTraining) -> Record:
+        """Attack a user's own training, and withhold what its recording cannot vouch for."""
+        self.check(trial.data, trial.party)
+        leak = self._attack(trial)
+        leak.metrics["epsilon"] = None
+        leak.notes[:0] = trial.notes()
+        if self.secret == "features":
+            leak.metrics["attack_r2"] = leak.metrics["leak_r2"]
+        record = self._record(trial, leak, RECORDED)
+        leaks = [name for name, value in record.metrics.items() if _may_be_higher(name, value)]
+        doubts = trial.doubts(leaks)
+        if leak.lacking:
+            names = " and ".join(leak.lacking)
+            text = (
+                f"Without the trained bottom, which a recording lacks, {names} could not run, and "
+                "may find more. Give the model that the training ended with."
+            )
+            doubts.append(Doubt(PARTLY_RECORDED, text, leaks))
+        withhold(record, doubts)
+        return record
+
+    def _attack(self, trial: Trial) -> Leak:
+        """The leak, with the model's utility among its metrics."""
         data = trial.data
-        party = trial.party
         with full_precision():
             started = time.perf_counter()
             if self.secret == "labels":
                 leak = labels.measure(trial, self.attacks)
             else:
-                rows = features.RowCounts.of(data, party, self.known_rows, self.scored_rows)
+                rows = features.RowCounts.of(data, trial.party, self.known_rows, self.scored_rows)
                 leak = features.measure(trial, self.attacks, rows)
-            seconds = {"training_seconds": trial.seconds}
-            seconds["attack_seconds"] = time.perf_counter() - started
-            useful, cautions = utility(trial.test_scores(), data.test.labels, data.train.labels)
-        privacy, terms = self._privacy(trial.defense, model, data)
+            seconds = time.perf_counter() - started
+            scores = trial.test_scores()
+        if scores is not None:
+            useful, cautions = utility(scores, data.test.labels, data.train.labels)
+            leak.metrics |= useful
+            leak.notes += cautions
+        leak.metrics |= {"training_seconds": trial.seconds, "attack_seconds": seconds}
         leak.by_epoch.insert(0, "round", leak.by_epoch["epoch"] * trial.rounds_per_epoch)
-        findings = [*leak.notes, *cautions, *terms]
-        about = {"secret": self.secret, "party": data.clients[party].name, "findings": findings}
+        return leak
+
+    def _record(
+        self, trial: Trial, leak: Leak, source: str, model_notes: Sequence[str] = ()
+    ) -> Record:
+        data = trial.data
+        about = {
+            "secret": self.secret,
+            "party": data.clients[trial.party].name,
+            "findings": leak.notes,
+            "leak_source": {self.secret: source},
+        }
         record = Record(
             "inference",
-            leak.metrics | useful | privacy | seconds,
+            leak.metrics,
             leak.by_epoch,
-            notes=[*findings, *data.notes, *model.notes()],
+            notes=[*leak.notes, *data.notes, *model_notes],
             data_checksum=data.checksum,
             device=str(trial.device),
             details=about | leak.details,
@@ -217,6 +268,13 @@ class Inference:
             metrics, terms = privacy_of_a_person(guarantee, data.largest_group, fresh_weights)
             return metrics, [*notes, *terms]
         return {"epsilon": None}, notes
+
+
+def _may_be_higher(metric: str, value: Any) -> bool:
+    """Whether it is a leak that has room to grow. One that is total cannot read too safe."""
+    if not metric.startswith(HARMS) or metric.endswith("_baseline") or value is None:
+        return False
+    return metric == "leak_psnr" or value < 1 - NOTABLE
 
 
 def _doubts_on_labels(record: Record, kinds: list[str], counts: np.ndarray) -> list[Doubt]:

@@ -4,10 +4,12 @@ import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
+from vfl_repro.data.recording import read_recording
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.declaration import (
@@ -21,7 +23,7 @@ from vfl_repro.records.declaration import (
     Study,
 )
 from vfl_repro.records.record import Record
-from vfl_repro.support.settings import Count, Seed
+from vfl_repro.support.settings import Count, Name, Seed
 
 if TYPE_CHECKING:
     from vfl_repro.federation.check import Examination, Finding
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
     from vfl_repro.inference.run import Inference
 
 REFERENCE_PAIRS = 4
+# On which training a leak was measured: the user's own, or one here.
+RECORDED = "recorded"
+RETRAINED = "retrained"
 
 
 def _leak(name: str, label: str = "", baseline: str | None = None, **more: Any) -> Metric:
@@ -68,6 +73,7 @@ METRICS = (
     Metric("baseline_accuracy", "  from the same labels and the raw features"),
     _leak("leak_r2", "Leak: mean R² of the strongest attack", "baseline_r2", compared=True),
     Metric("baseline_r2", "  without this party's embeddings", compared=True),
+    _leak("attack_r2", "What these attacks got, as a mean R²"),
     _leak("leak_psnr", "Leak: median PSNR (dB)", "baseline_psnr", at_most=None),
     Metric("baseline_psnr", "  without this party's embeddings", at_most=None),
     _leak("leak_ssim", "Leak: mean SSIM", "baseline_ssim"),
@@ -200,6 +206,7 @@ FEATURES = Check(
     ),
     measure=partial(_measure, "features"),
 )
+AT_THE_CUT = (LABELS.name, FEATURES.name)  # the checks that a recording can answer
 MEMBERSHIP = Check(
     name="membership",
     title="Telling who was in the training set",
@@ -243,6 +250,22 @@ class InferenceStudy(Study):
     scored_rows: Count = 2000
     seed: Seed = 0
     reference_pairs: Annotated[int, Field(ge=1, le=128)] = REFERENCE_PAIRS
+    messages: Name | Path | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.messages is None:
+            return
+        if self.secret == "membership":
+            raise UserError(
+                "secret=membership attacks predictions, which a recording does not hold. Leave "
+                "messages out."
+            )
+        if self.defense is not None:
+            raise UserError(
+                "A defence cannot change a training that has run. Record one that has it, or leave "
+                "messages out to measure it on a training here."
+            )
 
     def check_data(self, data: VerticalData) -> None:
         find_party(self.party, data.clients)
@@ -271,6 +294,8 @@ class InferenceStudy(Study):
 
         inference = self._inference(context)
         context.tracker.start()
+        if self.messages is not None:
+            return inference.on_recording(read_recording(str(self.messages)), subject)
         checkpoint = Checkpoint(context.checkpoint_path) if context.checkpoint_path else None
         model = inference.defense.scheduled(subject.fresh(), subject.data)
         record = inference.run(model, subject.data, subject.device, checkpoint)
@@ -285,6 +310,8 @@ class InferenceStudy(Study):
         return Membership(subject, defense, self.seed).run(self.reference_pairs)
 
     def cost(self, subject: "Subject", context: Context, probes: Probes) -> float:
+        if self.messages is not None:  # nothing is trained, and no part stands for the attacks
+            return probes.timed(partial(self._at_the_cut, subject, context))
         model = subject.fresh()
         short = copy.copy(model)
         short.epochs = 1

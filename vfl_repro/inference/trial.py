@@ -2,6 +2,7 @@
 
 import copy
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
@@ -24,6 +25,7 @@ from vfl_repro.support.randomness import numpy_stream
 
 MAX_TAPE_BYTES = 2 * 2**30
 CURVE_POINTS = 10
+SMALLER_TRAINING = "Lower model.epochs, dataset.samples or the embedding's width."
 
 
 class Tape(Listener):
@@ -62,6 +64,22 @@ class Tape(Listener):
         self.rounds[epochs, rows] = message.round
         self._times_heard[rows] = epochs + 1
 
+    def fill(self, rows: np.ndarray, rounds: np.ndarray, values: np.ndarray) -> None:
+        """Take a whole training's messages, in the order of time, with one or more for each row.
+
+        There are as many epochs as any row has messages. A row with fewer repeats some, evenly, so
+        that no message is lost.
+        """
+        times = np.bincount(rows)
+        epochs = int(times.max())
+        _require_room(epochs, len(times), values.shape[1], "Record a sample of the rows.")
+        firsts = np.cumsum(times) - times
+        places = firsts + np.arange(epochs)[:, None] * times // epochs
+        chosen = np.argsort(rows, kind="stable")[places]
+        self.values = torch.from_numpy(values[chosen])
+        self.rounds = torch.from_numpy(rounds[chosen].astype(np.int32))
+        self._times_heard.fill_(epochs)
+
     def _make_room(self, width: int) -> None:
         epochs, rows = self.rounds.shape
         _require_room(epochs, rows, width)
@@ -82,19 +100,22 @@ class Tape(Listener):
         self._times_heard.fill_(heard)
 
 
-def _require_room(epochs: int, rows: int, width: int) -> None:
+def _require_room(epochs: int, rows: int, width: int, fix: str = SMALLER_TRAINING) -> None:
     size = 4 * epochs * rows * (width + 1)
     if size > MAX_TAPE_BYTES:
         raise UserError(
             f"Keeping the messages of {rows:,} rows for {epochs:,} epochs would take "
             f"{size / 2**30:,.1f} GiB or more, and the limit is {MAX_TAPE_BYTES / 2**30:g} GiB. "
-            "Lower model.epochs, dataset.samples or the embedding's width."
+            f"{fix}"
         )
 
 
 @dataclass
 class Leak:
-    """What the attacks on one secret found. `by_epoch` has a row for each point of the curves."""
+    """What the attacks on one secret found. `by_epoch` has a row for each point of the curves.
+
+    `lacking` names the attacks that need more than a recording holds.
+    """
 
     metrics: dict[str, Any]
     by_epoch: pd.DataFrame
@@ -102,13 +123,61 @@ class Leak:
     notes: list[str] = field(default_factory=list)
     images: dict[str, np.ndarray] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    lacking: list[str] = field(default_factory=list)
 
 
-class TapedTraining:
+class Trial(ABC):
+    """A finished training, ours or a recorded one, with a `tape` of client `party`'s messages.
+
+    The tape's row n is `data.train`'s `rows[n]`. A split's own order would give labels away.
+    """
+
+    data: VerticalData
+    party: int
+    seed: int
+    device: torch.device
+    rows: np.ndarray
+    tape: Tape
+    epochs: int
+    rounds_per_epoch: int
+    seconds: float
+    _curves: bool
+
+    @property
+    def attackers_seed(self) -> int:
+        """A hash, which replays none of the defender's draws."""
+        return int(digest("the attacker's seed", self.seed)[:7], 16)
+
+    def curve_epochs(self) -> list[int]:
+        """Each of a short training's, and of a long one more early ones than late."""
+        if not self._curves:
+            return [self.epochs]
+        if self.epochs <= CURVE_POINTS:
+            return list(range(1, self.epochs + 1))
+        return sorted({round(epoch) for epoch in np.geomspace(1, self.epochs, CURVE_POINTS)})
+
+    @property
+    @abstractmethod
+    def bottom(self) -> nn.Module | None:
+        """The party's trained one, if it is at hand."""
+
+    @abstractmethod
+    def embedded(self, split: Split, rows: np.ndarray) -> Tensor:
+        """As the party's trained bottom computes them at home, before any noise."""
+
+    @abstractmethod
+    def sent(self, rows: np.ndarray) -> list[Tensor]:
+        """What each client sends at the end for these training rows."""
+
+    @abstractmethod
+    def test_scores(self) -> np.ndarray | None:
+        """The trained model's log-probabilities on `data.test`, if it is at hand."""
+
+
+class TapedTraining(Trial):
     """Trains at once. The `tape` has client `party`'s `gradients`, or else its embeddings.
 
-    Its row n is the training split's `rows[n]`. A split's own order would give labels away. The
-    `others` are taped in the same training, for `of`. Without `curves` only the end is scored.
+    The `others` are taped in the same training, for `of`. Without `curves` only the end is scored.
     """
 
     def __init__(
@@ -155,22 +224,11 @@ class TapedTraining:
         return trial
 
     @property
-    def attackers_seed(self) -> int:
-        """A hash, which replays none of the defender's draws."""
-        return int(digest("the attacker's seed", self.seed)[:7], 16)
-
-    def curve_epochs(self) -> list[int]:
-        """Each of a short training's, and of a long one more early ones than late."""
-        if not self._curves:
-            return [self.epochs]
-        if self.epochs <= CURVE_POINTS:
-            return list(range(1, self.epochs + 1))
-        return sorted({round(epoch) for epoch in np.geomspace(1, self.epochs, CURVE_POINTS)})
+    def bottom(self) -> nn.Module:
+        return self.federation.bottoms[self.party]
 
     def embedded(self, split: Split, rows: np.ndarray) -> Tensor:
-        """As the party's trained bottom computes them at home, before any noise."""
-        bottom = self.federation.bottoms[self.party]
-        return embed(bottom, split.features[self.party], rows, self.device).float()
+        return embed(self.bottom, split.features[self.party], rows, self.device).float()
 
     @torch.no_grad()
     def sent(self, rows: np.ndarray) -> list[Tensor]:

@@ -20,6 +20,8 @@ FEW_SAMPLES = "few_samples"
 UNKNOWN_RANGES = "unknown_ranges"  # the threat rests on training rows that were not given
 NO_ROOM = "no_room"  # the threat lets a client move nothing
 CONTRADICTED = "contradicted"  # the user's own callable disagrees with a result
+PARTLY_RECORDED = "partly_recorded"  # a recording lacks rounds, rows, or what an attack needs
+UNCHECKED_RECORDING = "unchecked_recording"  # it may be of other rows, or of another training
 
 WIDEST_BALANCED = 0.15  # half of the 95% interval of a mean over the classes
 NAMED_CLASSES = 3

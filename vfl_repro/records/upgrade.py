@@ -44,7 +44,7 @@ ADDED: dict[str, Config] = {
         "threat.fixed": [],
     },
     "audit": {"positive": None, "threshold": None, "threat.fixed": []},
-    "inference": {"reference_pairs": 4},
+    "inference": {"messages": None, "reference_pairs": 4},
     "simulation": {"protocol": "strict"},
     "leakage": {"protocol": "strict", "batch_statistics": True, "peer": True},
     "vfl_repro.bandits.EmpiricalMaxTS": {"maximum": "real", "competitive": "paper"},

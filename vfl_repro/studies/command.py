@@ -107,10 +107,25 @@ def opened(arguments: Namespace) -> Iterator[Command]:
             raise UserError(f"--config-dir {arguments.config_dir} is not a folder.")
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
     hydra = Hydra.create_main_hydra2("vfl-repro", search_path)
+    config_name = arguments.config_name or "config"
+    overrides = arguments.overrides
+    if config_name == "config":
+        overrides = _with_recorded_rows(overrides)
     try:
-        yield Command(hydra, arguments.config_name or "config", arguments.overrides)
+        yield Command(hydra, config_name, overrides)
     finally:
         GlobalHydra.instance().clear()
+
+
+def _with_recorded_rows(overrides: list[str]) -> list[str]:
+    """With a recording and no word on the data, its own rows stand in for the default dataset."""
+    has_recording = any(
+        key_of(item) == "messages" and item != "messages=null" for item in overrides
+    )
+    groups = {key_of(item).lstrip("+").partition(".")[0] for item in overrides}
+    if has_recording and not groups & {"dataset", "experiment"}:
+        return [*overrides, "dataset=recorded"]
+    return overrides
 
 
 def folders_of(config: DictConfig) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Safetensors files that say what they are: exported models, and evidence."""
+"""Safetensors files that say what they are: exported models, evidence and recordings."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from vfl_repro.support.files import FILES, atomic_path
 if TYPE_CHECKING:  # a file's description is read before torch is loaded
     from torch import Tensor
 
-FORMAT_VERSIONS = {"export": 3, "evidence": 2}
+FORMAT_VERSIONS = {"export": 3, "evidence": 2, "messages": 1}
 KEY = "vfl_repro"
 
 

@@ -22,7 +22,9 @@ def test_a_yaml_file_has_its_class_s_keys_and_defaults(file):
     defaults = {f.name: f.default for f in fields(dataset)}
     assert plain.keys() == defaults.keys() - {"device"}  # which the run passes
     # The class keeps the encoder that it was released with.
-    assert {key for key in plain if plain[key] != defaults[key]} <= {"root", "encoder"}
+    follows_messages = {"path"} if dataset is data.Recorded else set()
+    differing = {key for key in plain if plain[key] != defaults[key]}
+    assert differing <= {"root", "encoder", *follows_messages}
     given = {key: "absent" for key in ("path", "label", "id") if key in keys}
     given |= {"files": {"a": "absent", "b": "absent"}} if "files" in keys else {}
     assert isinstance(dataset(**given), data.Dataset)  # and so the constructor read no file

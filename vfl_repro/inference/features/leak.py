@@ -27,7 +27,7 @@ from vfl_repro.inference.features.view import (
     ServerView,
     SideKnowledge,
 )
-from vfl_repro.inference.trial import Leak, TapedTraining
+from vfl_repro.inference.trial import Leak, Trial
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import seeded
 from vfl_repro.support.settings import checked, whole_number
@@ -66,10 +66,17 @@ class RowCounts:
         return cls(known, scored)
 
 
-def measure(trial: TapedTraining, attacks: Mapping[str, FeatureAttack], rows: RowCounts) -> Leak:
+def measure(trial: Trial, attacks: Mapping[str, FeatureAttack], rows: RowCounts) -> Leak:
     """Run the attacks as the server, on the trial's party."""
     view, side, scorer = views_of(trial, rows)
-    results = {name: _run(name, attack, view, side) for name, attack in attacks.items()}
+    lacking = [name for name, attack in attacks.items() if _lacks_bottom(attack, side)]
+    if len(lacking) == len(attacks):
+        raise UserError(
+            f"A recording does not hold the trained bottom, which {', '.join(lacking)} would need. "
+            "Give the model that the training ended with, or use feature_attack=decoder."
+        )
+    possible = {name: attack for name, attack in attacks.items() if name not in lacking}
+    results = {name: _run(name, attack, view, side) for name, attack in possible.items()}
     rebuilt = {name: values for name, values in results.items() if values is not None}
     if not rebuilt:
         raise UserError(
@@ -106,10 +113,15 @@ def measure(trial: TapedTraining, attacks: Mapping[str, FeatureAttack], rows: Ro
             "r2_interval": scorer.r2_interval(rebuilt[strongest]),
             "not_applicable": [name for name in results if name not in rebuilt],
         },
+        lacking=lacking,
     )
 
 
-def views_of(trial: TapedTraining, rows: RowCounts) -> tuple[ServerView, SideKnowledge, Scorer]:
+def _lacks_bottom(attack: FeatureAttack, side: SideKnowledge) -> bool:
+    return side.bottom is None and bool({"bottom", "architecture"} & set(attack.knows))
+
+
+def views_of(trial: Trial, rows: RowCounts) -> tuple[ServerView, SideKnowledge, Scorer]:
     """The server's view of the scored rows, all the side knowledge there is, and the truth."""
     data = trial.data
     share = data.train.features[trial.party]
@@ -143,10 +155,11 @@ def views_of(trial: TapedTraining, rows: RowCounts) -> tuple[ServerView, SideKno
         )
 
     known = true[: rows.known].clone()
-    bottom = trial.federation.bottoms[trial.party]
-    with seeded(trial.attackers_seed):
-        architecture = copy.deepcopy(bottom)
-        redraw(architecture, everything=True)
+    bottom = trial.bottom
+    architecture = copy.deepcopy(bottom)
+    if architecture is not None:
+        with seeded(trial.attackers_seed):
+            redraw(architecture, everything=True)
     side = SideKnowledge(
         rows=(view(slice(rows.known)), known),
         bottom=bottom,

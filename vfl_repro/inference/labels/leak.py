@@ -29,7 +29,7 @@ from vfl_repro.inference.labels.attacks import (
 from vfl_repro.inference.labels.grouping import components
 from vfl_repro.inference.labels.mixture import own_knowledge
 from vfl_repro.inference.labels.view import ClientView, Guess, KnownLabels, LabelAttack
-from vfl_repro.inference.trial import Leak, TapedTraining
+from vfl_repro.inference.trial import Leak, Trial
 from vfl_repro.support.progress import check_time, progress
 from vfl_repro.support.randomness import numpy_stream
 
@@ -39,7 +39,7 @@ PROBE_INPUTS = 24
 NO_BETTER = 0.005  # than always answering the commonest class
 
 
-def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
+def measure(trial: Trial, attacks: Mapping[str, LabelAttack]) -> Leak:
     """Run the attacks as the trial's party."""
     view, labels = view_of(trial)
     kinds = ["auc", "accuracy"] if view.classes == 2 else ["accuracy"]
@@ -48,10 +48,15 @@ def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     # Those that learn from the others come last.
     names = sorted(attacks, key=lambda name: isinstance(attacks[name], SelfTraining))
     skipped = []
+    has_unseen_rows = len(labels) > view.training_rows  # a recording may leave none
     with progress("Label attacks", len(attacks)) as advance:
         for name in names:
             attack = attacks[name]
             blind = [result for result in results if not result["labels_known"]]
+            if isinstance(attack, SelfTraining) and not has_unseen_rows:
+                skipped.append(name)
+                advance()
+                continue
             if isinstance(attack, SelfTraining) and blind:
                 strongest = max(blind, key=lambda result: result[main_kind])
                 attack = attack.taught_by(attacks[strongest["attack"]])
@@ -72,7 +77,7 @@ def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     table = pd.DataFrame(results, columns=["attack", "labels_known", "matched", *columns])
     metrics = _metrics(table, kinds, majority=float(view.frequencies.max()))
     # Without it the attacks hardly try the rows that were never trained on.
-    if any(isinstance(attack, SelfTraining) for attack in attacks.values()):
+    if has_unseen_rows and any(isinstance(attack, SelfTraining) for attack in attacks.values()):
         metrics |= _on_unseen_rows(table, kinds, labels[view.training_rows :], view)
     metrics |= {f"probe_{kind}": value for kind, value in probe(view, labels).items()}
     epochs = trial.curve_epochs()
@@ -89,7 +94,7 @@ def measure(trial: TapedTraining, attacks: Mapping[str, LabelAttack]) -> Leak:
     return Leak(metrics, curves, {"attacks": table}, notes, details={"not_applicable": skipped})
 
 
-def view_of(trial: TapedTraining) -> tuple[ClientView, np.ndarray]:
+def view_of(trial: Trial) -> tuple[ClientView, np.ndarray]:
     """The curious client's view, and the true labels in its order."""
     train = trial.data.train
     test = trial.data.test

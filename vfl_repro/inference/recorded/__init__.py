@@ -1,0 +1,1 @@
+"""A training that really ran: recording it, checking the recording, and hearing it again."""
