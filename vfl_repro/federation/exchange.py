@@ -178,12 +178,20 @@ class Exchange:
         return found[0] if found else None
 
     def play(
-        self, federation: Federation, batch: Batch, wanted: Collection[str] | None = None
+        self,
+        federation: Federation,
+        batch: Batch,
+        wanted: Collection[str] | None = None,
+        *,
+        named: Mapping[str, Tensor] | None = None,
     ) -> tuple[Message[Gradients], Tensor]:
-        """The parameters' gradients as sent, or only the `wanted` ones, and the server's loss."""
+        """The parameters' gradients as sent, or only the `wanted` ones, and the server's loss.
+
+        `named` are the federation's parameters, if the caller has them at hand.
+        """
         parameters = {
             name: parameter
-            for name, parameter in federation.named_parameters()
+            for name, parameter in (named or dict(federation.named_parameters())).items()
             if parameter.requires_grad and (wanted is None or name in wanted)
         }
         if not self.listeners and not self.defenses:

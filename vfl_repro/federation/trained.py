@@ -3,19 +3,18 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.data.types import Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.batches import ShuffledBatches, accuracy, batch_count, widths
 from vfl_repro.federation.defense import Plan, TrainingDefense
-from vfl_repro.federation.exchange import Exchange
+from vfl_repro.federation.exchange import Batch, Exchange
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.settings import Outputs, TrainingSettings
 from vfl_repro.federation.training import Training, fit, under
@@ -25,7 +24,7 @@ from vfl_repro.support.fingerprint import hashable, holds_users_code, identify, 
 from vfl_repro.support.identity import code_identity, is_ours
 from vfl_repro.support.probes import checked
 from vfl_repro.support.randomness import numpy_stream
-from vfl_repro.support.runtime import seeded, threads
+from vfl_repro.support.runtime import seeded, set_seed, threads
 
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
 SINGLE_THREAD_PARAMETERS = 500_000
@@ -156,7 +155,7 @@ def _relabelled(split: Split, exchange: Exchange, name: str) -> Split:
     return split
 
 
-class _Epochs(Callback):
+class _Epochs:
     """Seeds each epoch, keeps the best weights, and checkpoints without pickle."""
 
     def __init__(
@@ -175,6 +174,7 @@ class _Epochs(Callback):
         self.checkpoint = checkpoint
         self.state: cache.Arrays = {"best_accuracy": np.array(-1.0)}
         self.done = 0
+        self._epoch: Iterator[Batch] = iter(())
 
     def fit(self, epochs: int) -> cache.Arrays:
         if self.checkpoint and (saved := self.checkpoint.load_arrays()):
@@ -188,34 +188,40 @@ class _Epochs(Callback):
             seeded(self.batches.seed),
             threads(1 if size < SINGLE_THREAD_PARAMETERS else torch.get_num_threads()),
         ):
-            fit(self.training.step, self.batches, epochs=epochs - self.done, callbacks=[self])
+            rounds = range(self.done * len(self.batches), epochs * len(self.batches))
+            fit(self._play, rounds)
         return under("best/", self.state)
 
-    def on_train_epoch_start(self, trainer: Trainer, loop: LightningModule) -> None:
-        torch.manual_seed(self.batches.seed * 100_003 + self.done)
+    def _play(self, number: int) -> None:
+        """One round. To Lightning they are all one epoch, since each of its own costs a round."""
+        if number % len(self.batches) == 0:
+            set_seed(self.batches.seed * 100_003 + self.done)
+            self._epoch = iter(self.batches)
+        self.training.step(next(self._epoch))
+        if (number + 1) % len(self.batches) == 0:
+            self._end_epoch()
 
-    def on_train_epoch_end(self, trainer: Trainer, loop: LightningModule) -> None:
+    def _end_epoch(self) -> None:
         federation = self.training.federation
-        exchange = self.training.exchange
-        if not all(parameter.isfinite().all() for parameter in federation.parameters()):
+        weights = [parameter.detach().flatten() for parameter in federation.parameters()]
+        if not torch.cat(weights).isfinite().all():
             raise UserError("Training diverged. Lower model.learning_rate, or scale the features.")
-        with exchange.predicting(federation, f"epoch {self.done}"):
+        with self.training.exchange.predicting(federation, f"epoch {self.done}"):
             score = accuracy(federation.eval(), self.validation)
         federation.train()
         self.done += 1
-        self.state |= as_arrays(self.training.state("last/", "adam/"))
-        self.state["epochs"] = np.array(self.done)
         if score >= self.state["best_accuracy"] or self.keeps_last:
             federation.kept_epoch = self.done
-            self.state |= {f"best/{name}": v for name, v in under("last/", self.state).items()}
+            self.state |= as_arrays(federation.state_dict(prefix="best/"))
             self.state["best_accuracy"] = np.array(score)
-        if not (self.checkpoint and self.checkpoint.is_due):
-            return
-        if exchange.listeners:
-            heard = {
-                f"heard{number}": listener.state()
-                for number, listener in enumerate(exchange.listeners)
-            }
-            self.checkpoint.save(heard | {"training": as_tensors(self.state)})
+        if self.checkpoint and self.checkpoint.is_due:
+            self._save(self.checkpoint)
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        self.state |= as_arrays(self.training.state("last/", "adam/"))
+        self.state["epochs"] = np.array(self.done)
+        if listeners := self.training.exchange.listeners:
+            heard = {f"heard{number}": one.state() for number, one in enumerate(listeners)}
+            checkpoint.save(heard | {"training": as_tensors(self.state)})
         else:
-            self.checkpoint.save_arrays(self.state)
+            checkpoint.save_arrays(self.state)

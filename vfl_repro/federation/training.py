@@ -1,10 +1,10 @@
 """The one training loop. Lightning drives it, and every round passes through an exchange."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning import LightningModule
 
 from vfl_repro.federation.exchange import Batch, Exchange, Gradients
 from vfl_repro.federation.modules import Federation
@@ -22,17 +22,21 @@ class Training:
         self.federation = federation
         self.exchange = exchange
         self.optimizer = optimizer
+        # Walking the modules twice in each round would take a tenth of a small model's training.
+        self._parameters = dict(federation.named_parameters())
 
     def step(self, batch: Batch) -> None:
-        self.update(self.exchange.play(self.federation, batch)[0].value)
+        sent, _ = self.exchange.play(self.federation, batch, named=self._parameters)
+        self.update(sent.value)
 
     def update(self, gradients: Gradients) -> None:
         """Step along the gradient as it was sent, defence included."""
         if self.optimizer is not None:
-            for name, parameter in self.federation.named_parameters():
+            for name, parameter in self._parameters.items():
                 parameter.grad = gradients.get(name)
             self.optimizer.step()
-            self.optimizer.zero_grad()
+            for parameter in self._parameters.values():
+                parameter.grad = None
 
     def state(self, weights: str, slots: str) -> State:
         """The weights and the optimiser's slots, each under its prefix."""
@@ -77,19 +81,7 @@ class _Loop(LightningModule):
         return None
 
 
-def fit(
-    step: Callable[[Any], bool | None],
-    batches: Iterable[Any],
-    description: str = "Training",
-    epochs: int = 1,
-    callbacks: Sequence[Callback] = (),
-) -> None:
-    """Call `step` on each batch of each epoch, until it returns True.
-
-    `batches` has a length, and is no list: Lightning would take that for several loaders.
-    """
-    with (
-        progress(description, epochs * len(batches)) as advance,  # type: ignore[arg-type]
-        quiet_trainer(max_epochs=epochs, callbacks=list(callbacks)) as trainer,
-    ):
-        trainer.fit(_Loop(step, advance), batches)
+def fit(step: Callable[[int], bool | None], rounds: range, description: str = "Training") -> None:
+    """Call `step` on the number of each round, until it returns True."""
+    with progress(description, len(rounds)) as advance, quiet_trainer(max_epochs=1) as trainer:
+        trainer.fit(_Loop(step, advance), rounds)

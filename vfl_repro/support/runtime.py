@@ -45,17 +45,21 @@ def without_cudnn() -> Iterator[None]:
         torch.backends.cudnn.enabled = before
 
 
+def set_seed(seed: int) -> None:
+    """As `torch.manual_seed`, without the cost of queueing it for each absent kind of device."""
+    if torch.accelerator.is_available():
+        torch.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(int(seed))
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the layers that take no generator, and restore the global state afterwards."""
     # With a driver that is too old, torch counts cards whose generators it cannot read.
     cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
     with torch.random.fork_rng(devices=range(cards), device_type="cuda"):
-        if torch.accelerator.is_available():
-            torch.manual_seed(seed)
-        else:
-            # The same draws, without the cost of queueing a seed for each absent kind of device.
-            torch.default_generator.manual_seed(int(seed))
+        set_seed(seed)
         yield
 
 

@@ -77,7 +77,7 @@ def test_weights_are_kept_by_the_threat_and_the_weights_they_started_from(empty_
 def test_a_training_that_is_stopped_resumes_to_the_same_weights(empty_home, monkeypatch):
     (path,) = weights_after(empty_home, {"reach": "any"})
     whole = load_arrays(path)
-    start = training._Epochs.on_train_epoch_start
+    start = training._Epochs._end_epoch
     starts = []
     path.unlink()
 
@@ -88,7 +88,7 @@ def test_a_training_that_is_stopped_resumes_to_the_same_weights(empty_home, monk
         start(self, *given)
 
     monkeypatch.setattr("vfl_repro.support.checkpoint.Checkpoint.is_due", True)
-    monkeypatch.setattr(training._Epochs, "on_train_epoch_start", stop_once)
+    monkeypatch.setattr(training._Epochs, "_end_epoch", stop_once)
     with pytest.raises(TimeoutError):
         weights_after(empty_home, {"reach": "any"})
     assert weights_after(empty_home, {"reach": "any"}) == [path]
