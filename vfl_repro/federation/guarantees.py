@@ -48,6 +48,10 @@ class GaussianGuarantee(Guarantee):
 def privacy_of_a_person(guarantee: Guarantee, largest_group: int, fresh_weights: bool) -> Privacy:
     """What a record may say of a defence's guarantee. Every reported ε comes from here.
 
+    For k rows that belong together, it is k·ε under `label_dp`, that of k times as many releases
+    under `embedding_noise`, and that of k times the sensitivity under `sample_clipping`. A user's
+    own `Guarantee` gets k·ε and δ·(1 + e^ε + … + e^((k−1)ε)).
+
     Args:
         guarantee: For one row.
         largest_group: The most rows that belong together. ε and δ cover them all.

@@ -16,7 +16,8 @@ class InferenceDefense(TrainingDefense):
     """The base of a defence against leaks at the cut layer. It changes nothing.
 
     A subclass overrides `protect_gradient`, `protect_embedding`, `protect_labels`, `loss`,
-    `client_loss`, `adapt` or `guarantee`, which `TrainingDefense` describes.
+    `client_loss`, `adapt` or `guarantee`, which `TrainingDefense` describes. No attack can replay
+    the generator that it is handed.
 
     Attributes:
         protects: The secret that it is meant for, "labels", "features" or "membership".
