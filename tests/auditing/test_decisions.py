@@ -43,7 +43,7 @@ def test_the_weak_partner_is_first_in_any_units_though_all_flip_everything():
 def test_partners_that_are_alike_tie(tmp_path):
     record = audit_federation(*linear([1.0] * 3), threat=FEW, **QUICK, output_dir=tmp_path)
     assert set(record.metrics["most_exposed_tied"]) == set(NAMES[:3])
-    assert "It is a tie" in (tmp_path / "report.html").read_text()
+    assert ", in a tie" in (tmp_path / "report.html").read_text()
 
 
 @given(st.integers(0, 2**32), st.floats(1, 4))

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from functools import cache
 
 import jinja2
 from PIL import Image
@@ -20,7 +21,13 @@ def run_report(record: Record, plots: bool = True) -> str:
     chosen = [
         f"{group}={record.choices[group]}" for group in TITLE_GROUPS if group in record.choices
     ]
-    facts = {"data checksum": record.data_checksum, "device": record.device, **record.versions}
+    facts = {
+        "date": record.date,
+        "model checksum": record.details.get("model_checksum"),
+        "data checksum": record.data_checksum,
+        "device": record.device,
+        **record.versions,
+    }
     appendix = config_text(record.config) + "\n"
     appendix += "".join(f"# {name}: {value}\n" for name, value in facts.items() if value)
     subtitle = " ".join(chosen)
@@ -35,6 +42,7 @@ def run_report(record: Record, plots: bool = True) -> str:
     return render(title, sections, record.notes, subtitle=subtitle, appendix=appendix)
 
 
+@cache
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters["show"] = show

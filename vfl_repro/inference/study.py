@@ -185,6 +185,7 @@ FEATURES = Check(
     who="The server",
     assumption="keeps a party's embeddings, and knows its bottom model or some of its rows",
     harm="the server can rebuild a party's data",
+    risk_to="partners",
     sentences={
         "leak_r2": "Rebuilds {found} of the variation in the data of {party}. Without that "
         "party's messages it gets {baseline}."
@@ -214,6 +215,7 @@ MEMBERSHIP = Check(
     assumption="knows people's whole rows and labels, and trains models like this one",
     harm="its predictions show who was in the training set",
     when="Once deployed",
+    risk_to="people",
     by_party=False,
     sentences={
         "leak_tpr": "Picks out {found} of the training rows while it accuses 1% of the others. "

@@ -96,7 +96,8 @@ GRADIENTS = Check(
     who="The server",
     assumption=f"is sent the gradients of the parties' weights, in batches of {CHECKED_BATCH}",
     harm="the weights' gradients give rows away",
-    aside="It does not apply if each party updates its own weights and keeps these to itself.",
+    aside="Only if weights' gradients are shared.",
+    risk_to="partners",
     sentences={
         "cell_accuracy": "Recovers {found} of the cells of {party}. Guessing gets {baseline}."
     },

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Worse = Literal["higher", "lower"]
+RiskTo = Literal["us", "partners", "people"]
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ class Check:
         who: The attacker.
         assumption: What it takes, after "if it": "keeps the gradients that it is sent".
         harm: What a broken finding means, after `when`: "a party can read the labels".
-        aside: When the threat does not apply.
+        aside: A condition that its finding states first: "Only if gradients are shared."
+        risk_to: Who is harmed: "us", who run the server, our "partners", or the data's "people".
         sentences: By metric, how a finding reads, with {party}, {found} and {baseline}.
         metrics: Those that a gate may name.
         fixes: The defences to try.
@@ -140,6 +142,7 @@ class Check:
     assumption: str
     harm: str = ""
     aside: str = ""
+    risk_to: RiskTo = "us"
     sentences: Mapping[str, str] = field(default_factory=dict)
     metrics: Sequence[Metric] = ()
     fixes: Sequence[Fix] = ()
@@ -148,6 +151,9 @@ class Check:
     by_party: bool = True
     is_dear: bool = False
     on_trees: "Check | None" = None
+
+    def __post_init__(self) -> None:
+        checked(f"The check {self.name}: risk_to", self.risk_to, RiskTo)
 
 
 @dataclass
@@ -290,7 +296,17 @@ class Declared:
     checks: Sequence[Check] = ()
 
     def stored(self) -> dict[str, Any]:
-        words = ("name", "title", "who", "assumption", "harm", "aside", "sentences", "when")
+        words = [
+            "name",
+            "title",
+            "who",
+            "assumption",
+            "harm",
+            "aside",
+            "risk_to",
+            "sentences",
+            "when",
+        ]
         return {
             "metrics": [asdict(metric) for metric in self.metrics],
             "curves": [asdict(curve) for curve in self.curves],

@@ -19,7 +19,20 @@ LABELS = {
 }
 PLAIN_FINDING = "For {party}, {metric} is {found}, against a baseline of {baseline}."
 NAMED = 3
-STILL_LEAKS = 0.03  # above the baseline
+STARRED = 0.1  # by which an interval reaches above its figure
+MEANINGS = {
+    "robust_accuracy": "stay right",
+    "leak_auc": "AUC",
+    "leak_accuracy": "of labels",
+    "leak_r2": "rebuilt",
+    "cell_accuracy": "of cells",
+    "leak_tpr": "found",
+    "backdoor_success": "steered",
+}
+SOURCES = {
+    "recorded": "a recording of the real training",
+    "retrained": "the audit's own retraining, not the real training",
+}
 
 
 def known(value: Any) -> bool:
@@ -42,12 +55,17 @@ def ranged(metric: str, value: float, low: float, high: float) -> str:
     return figure(metric, value) + (f" ({ends[0]} to {ends[1]})" if ends[0] != ends[1] else "")
 
 
+def share_in(row: Row, name: str) -> str:
+    """A share of a row, with its interval."""
+    return ranged("", row[name], row[f"{name}_low"], row[f"{name}_high"])
+
+
 def quoted(name: str) -> str:
     return f"“{name}”"
 
 
-def listed(names: Sequence[str]) -> str:
-    shown = [*names[:NAMED], f"{len(names) - NAMED} others"] if len(names) > NAMED + 1 else names
+def listed(names: Sequence[str], most: int = NAMED) -> str:
+    shown = [*names[:most], f"{len(names) - most} others"] if len(names) > most + 1 else names
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
@@ -69,7 +87,9 @@ def assumption(threat: Row, short: bool = False) -> str:
         return "lying about data"
     if reach == "features":
         share = f"by up to {100 * threat['share']:g}% of" if threat["share"] < 1 else "within"
-        return f"lies about its own data, {share} each column's range in training"
+        fixed = threat.get("fixed")
+        spared = f", and cannot edit {listed(fixed, most=len(fixed))}" if fixed else ""
+        return f"lies about its own data, {share} each column's range in training{spared}"
     beta = f"{100 * threat['beta']:g}%"
     span = "that value's range" if threat["range"] == "value" else "the range of all its values"
     return f"nudging by {beta}" if short else f"moves each value it sends by up to {beta} of {span}"
@@ -98,13 +118,25 @@ def _flips(row: Row) -> str:
             f"These attacks flipped none of {count} correct decisions (0% to {most}). {proved} "
             "proved safe, and the rest may fall to a stronger attack."
         )
-    flips = ranged("", row["flipped"], row["flipped_low"], row["flipped_high"])
     left = 1 - row["flipped"] - (row["proved"] if known(row["proved"]) else 0)
-    text = f"Flips {flips} of the correct decisions."
+    text = f"{_directions(row)}Flips {share_in(row, 'flipped')} of all correct decisions."
     if row["flipped"] < 1:
         text += f" {proved} proved safe"
         text += f", and {percent(left)} are neither broken nor proved." if left > 1e-6 else "."
     return text
+
+
+def _directions(row: Row) -> str:
+    """Where there is a positive class, the flips away from it and those towards it."""
+    sentences = {
+        "hidden": "Hides {} of the caught cases. ",
+        "alarmed": "Turns {} of the rightly cleared cases into false alarms. ",
+    }
+    return "".join(
+        sentence.format(share_in(row, name))
+        for name, sentence in sentences.items()
+        if known(row.get(name))
+    )
 
 
 def _leak(row: Row, check: Check) -> str:
@@ -117,51 +149,70 @@ def _leak(row: Row, check: Check) -> str:
     return re.sub(r"\{(\w+)\}", lambda field: values.get(field[1], field[0]), sentence)
 
 
-def points(loss: float) -> str:
-    size = abs(round(100 * loss, 1))
-    return "does not change" if not size else f"{'falls' if loss > 0 else 'rises'} {size:g} points"
+def proved_of(row: Row) -> float:
+    """The share of the caught cases that is proved safe, or else of all correct decisions."""
+    is_caught = known(row.get("hidden"))
+    proved = row["certified_recall"] / row["recall"] if is_caught else row["proved"]
+    return min(proved, 1) if known(proved) else 0
 
 
-def helps(row: Row) -> bool:
-    """Whether the chosen change held up on the samples that it was not chosen on."""
-    if not known(row["fix"]):
-        return False
-    if not known(row["fix_value"]):  # it was chosen, and a doubt withholds its figure
-        return True
-    return bool((row["fix_value"] - row["value"]) * (1 if row["check"] == "evasion" else -1) > 0)
+def _marked(row: Row, name: str) -> str:
+    """A figure without its interval, and with a star if it may be far worse."""
+    is_leak = name == "value"
+    high = row["high" if is_leak else f"{name}_high"]
+    return figure(row["metric"] if is_leak else "", row[name]) + "*" * (high - row[name] > STARRED)
 
 
-def caveat(row: Row) -> str:
-    """What the chosen change leaves open."""
-    if not known(row["fix_value"]):
-        return " The result is then in doubt, so no figure is promised."
+def _flips_in(row: Row) -> list[str]:
+    """Each direction apart, where both were measured."""
+    has_both = known(row.get("hidden")) and known(row.get("alarmed"))
+    return [_marked(row, name) for name in (("hidden", "alarmed") if has_both else ("flipped",))]
+
+
+def brief(row: Row) -> str:
+    """How much, in a few words. The status is shown beside it."""
+    if row["status"] in ("not tested", "proved safe"):
+        return ""
     if row["check"] != "evasion":
-        remains = row["fix_low"] > row["fix_baseline"] + STILL_LEAKS
-        return " The attack still works." if remains else ""
-    return f" Classes left exposed: {row['unprotected']}." if known(row["unprotected"]) else ""
+        found = f"{_marked(row, 'value')} {MEANINGS.get(row['metric'], '')}".strip()
+        baseline = f", baseline {figure(row['metric'], row['baseline'])}" if row["baseline"] else ""
+        return found + baseline
+    if row["status"] == "not broken":
+        whose = " of caught" if known(row.get("hidden")) else ""
+        return f"{percent(proved_of(row))}{whose} proved"
+    flips = _flips_in(row)
+    return ("hides {}, false alarms {}" if len(flips) == 2 else "flips {}").format(*flips)
 
 
-def promise(row: Row, uneven: bool) -> str:
-    """What the chosen change gains and costs."""
-    text = _figure_after(row) if known(row["fix_value"]) else ""
-    text = (text + caveat(row)).strip()
-    text += f" Accuracy {points(row['cost'])}"
-    text += f"; its mean over the classes {points(row['balanced_cost'])}." if uneven else "."
-    return text if helps(row) else f"It looked best, but did not help on fresh samples. {text}"
+def in_cell(cell: Row) -> str:
+    """For a table of parties. It names every status but `broken`, which has a figure."""
+    if cell["status"] != "broken":
+        return str(cell["status"])
+    if cell["check"] == "evasion":
+        return " / ".join(_flips_in(cell))
+    return "AUC " * (cell["metric"] == "leak_auc") + _marked(cell, "value")
 
 
-def _figure_after(row: Row) -> str:
-    metric = row["metric"]
-    after = ranged(metric, row["fix_value"], row["fix_low"], row["fix_high"])
-    now = figure(metric, row["value"])
-    if row["check"] == "evasion":
-        proved = percent(row["fix_proved"]) if known(row["fix_proved"]) else "none"
-        return (
-            f"Then {after} of all decisions stay right under these attacks, against {now} now, "
-            f"and {proved} are proved safe."
-        )
-    baseline = f" and a baseline of {figure(metric, row['fix_baseline'])}"
-    return f"Then it is {after} at worst, against {now} now{baseline * bool(row['fix_baseline'])}."
+def worth(party: Row) -> str:
+    """For a row of the table `parties`."""
+    if not known(party.get("worth")):
+        return "not measured"
+    text = f"{party['worth']:z.3f}"
+    if known(party["worth_low"]):
+        text += f" ({party['worth_low']:z.3f} to {party['worth_high']:z.3f})"
+    return text.replace("-", "−")
+
+
+def tried_alone(row: Row) -> str:
+    """What a change did, in a record from before plans."""
+    if not known(row["fix_value"]):
+        return "The result is then in doubt, so no figure is promised."
+    after = ranged(row["metric"], row["fix_value"], row["fix_low"], row["fix_high"])
+    text = f"Then: {after} {MEANINGS.get(row['metric'], '')}".strip()
+    text += f". Accuracy changes by {-100 * row['cost']:+z.1f} points."
+    if known(row["unprotected"]):
+        text += f" Classes left exposed: {row['unprotected']}."
+    return text
 
 
 def change(size: float) -> str:

@@ -1,0 +1,110 @@
+"""An audit's one plan in plain words: its steps, its price and what it leaves open."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vfl_repro.analysis.pages.audit_risks import Risk, positive_of, rows_of
+from vfl_repro.analysis.pages.audit_words import Row, known, listed, percent, quoted
+from vfl_repro.records.record import Record
+
+BEFORE_PLANS = "This record is from a release that made none. It tried each change alone."
+
+
+class PlanView:
+    """What the record says of the plan, and of the second audit, which was of the plan's model."""
+
+    def __init__(self, record: Record, risks: Sequence[Risk]) -> None:
+        self.record = record
+        self.risks = risks
+        self.stored = record.details.get("plan") or {"reason": BEFORE_PLANS}
+        self.reason = self.stored["reason"]
+        self.exists = not self.reason
+        self.command = record.metrics.get("plan_command")
+        self.exported = self.stored.get("exported")
+        self._after = {row["id"]: row for row in rows_of(record, "plan_findings")}
+
+    def after(self, risk: Risk) -> Row | None:
+        """The same finding in the second audit. None if too few partners are left for it."""
+        if risk.row["id"] in self._after:
+            return self._after[risk.row["id"]]
+        left = len(self.record.details["untrusted"]) - len(self.stored["dropped"])
+        needed = risk.size or int(risk.check.by_party)
+        return None if left < needed else {**risk.row, "status": "not tested", "note": None}
+
+    @property
+    def steps(self) -> list[str]:
+        dropped = list(map(quoted, self.stored["dropped"]))
+        drops = [f"Do without {listed(dropped, most=len(dropped))}"] if dropped else []
+        return drops + [step["advice"] for step in self.stored["steps"]]
+
+    @property
+    def price(self) -> str:
+        """What the model gives up, with no attack."""
+        before = self.stored["before"]
+        after = self.stored["after"]
+        parts = []
+        for name, title in self._titles.items():
+            if known(before.get(name)) and known(after.get(name)):
+                text = f"{title} goes from {_figure(name, before)} to {_figure(name, after)}"
+                parts.append(text + _change(name, self.stored.get(f"{name}_cost")) + ".")
+        return " ".join(parts)
+
+    @property
+    def _titles(self) -> dict[str, str]:
+        positive = positive_of(self.record)
+        if positive is None:
+            return {"auc": "AUC", "accuracy": "Accuracy"}
+        return {"auc": "AUC", "recall": f"Recall of {quoted(positive)}"}
+
+    @property
+    def alone(self) -> str:
+        """The choice that every plan has to beat."""
+        if not (alone := self.stored.get("alone")):
+            return ""
+        before = self.stored["before"]
+        figures = []
+        for name in self._titles:
+            if known(alone.get(name)):
+                now = "" if self.exists else f" (now {_figure(name, before)})"
+                figures.append(f"{'AUC' if name == 'auc' else name} {_figure(name, alone)}{now}")
+        return f"Dropping all partners would give {listed(figures)}." if figures else ""
+
+    @property
+    def still_open(self) -> str:
+        """Whatever the second audit broke or did not test, also if the first found it safe."""
+        sentences = []
+        for status in ("broken", "not tested"):
+            threats: dict[str, list[Risk]] = {}
+            for risk in self.risks:
+                if (after := self.after(risk)) and after["status"] == status:
+                    threats.setdefault(risk.threat or risk.title, []).append(
+                        replace(risk, row=after)
+                    )
+            # What one party can do, a larger coalition can too.
+            smallest = [min(risks, key=lambda risk: risk.size) for risks in threats.values()]
+            if smallest:
+                sentences.append(f"{status.capitalize()}: {'; '.join(x.phrase for x in smallest)}.")
+        return " ".join(sentences) or "The second audit tested all, and broke nothing."
+
+    def lines(self) -> list[str]:
+        """For a terminal."""
+        if not self.exists:
+            return [f"There is no plan. {self.reason} {self.alone}".strip()]
+        exported = self.exported and f"Its model is in {self.exported}."
+        still_open = f"What stays open. {self.still_open}"
+        details = filter(None, [self.price, self.alone, still_open, exported, self.command])
+        return [f"The plan: {'. '.join(self.steps)}.", *(f"  {line}" for line in details)]
+
+
+def _figure(name: str, figures: Row) -> str:
+    return f"{figures[name]:.3f}" if name == "auc" else percent(figures[name])
+
+
+def _change(name: str, cost: Sequence[float] | None) -> str:
+    """The interval of the change. A cost is a loss, so its sign turns."""
+    if not cost or not all(map(known, cost)):
+        return ""
+    _, least, most = cost
+    if name == "auc":
+        return f" (a change of {-most:+z.3f} to {-least:+z.3f})".replace("-", "−")
+    return f" (a change of {-100 * most:+z.0f} to {-100 * least:+z.0f} points)".replace("-", "−")
