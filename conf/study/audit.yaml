@@ -24,11 +24,13 @@ threat:
   target: null  # plays no part, as for goal
 betas: [0.01, 0.03, 0.3]  # tried beside threat.beta
 checks: [evasion, labels, features, membership, gradients, backdoor]  # those left out are reported as not tested
-fixes: true  # try the defences that fit each finding
+worth: true  # train without each untrusted party, to see how much AUC it is worth
+fixes: true  # search for one plan against the broken findings, and audit that too
+auc_budget: 0.05  # the most AUC that the plan may cost
 require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}
 minutes: null  # a time budget; run the same command again to go on
 precision: 0.05  # sampling stops once a finding's interval is this narrow on either side
 pool: 2000  # the most decisions to attack under one threat
 examples: 3  # real rows, with edits that flip them, in examples.csv; 0 keeps all rows out of the record
 examples_on_page: false  # true also shows them on the page
-export: null  # a folder for the audited model as safetensors; true is the run's own
+export: null  # a folder for the plan's model, or else the audited one, as safetensors; true is the run's own

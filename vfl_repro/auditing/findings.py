@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition, listed
+from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing import examples, gate
 from vfl_repro.auditing.checksum import checksum_of
 from vfl_repro.auditing.examiner import highest
-from vfl_repro.auditing.fixes import Remedy
 from vfl_repro.auditing.judge import Judge
 from vfl_repro.auditing.run import Audit
+from vfl_repro.auditing.skill import skill_of
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
 from vfl_repro.auditing.target import BROKEN, PROVED
 from vfl_repro.data.positives import is_uneven
+from vfl_repro.errors import UserError
 from vfl_repro.evasion import directions, fixed
 from vfl_repro.evasion.rounds import cautions
 from vfl_repro.evasion.study import EVASION
@@ -45,9 +46,7 @@ COLUMNS = {
     "command fix_note note id",
     "exposure": f"who size check threat status {FIGURES} {SHARES} {DIRECTIONS} note",
     "classes": f"id defense name total accuracy samples {SHARES} robust",
-    "fixes": "id fix gain cost chosen note",
 }
-UNPROTECTED = 0.1  # a class of which less stays right under attack
 BALANCED = ("balanced_accuracy", "balanced_robust_accuracy", "balanced_certified_accuracy")
 
 
@@ -108,7 +107,7 @@ def _details(audit: Audit) -> Row:
         "test_samples": len(labels),
         "uneven": is_uneven(labels),
         "decision": audit.subject.decision.described(audit.subject.class_names),
-        "headline": _id(scope.threat),
+        "headline": id_of(scope.threat),
         "resumable": audit.steps.resumable,
         "ranking_gap": None if audit.ranking is not None else _gap(audit, "ranking", "evasion"),
         "warnings": cautions.skill(audit.target.attacker(scope.threat), "a low share of flips"),
@@ -116,7 +115,7 @@ def _details(audit: Audit) -> Row:
     }
 
 
-def _id(threat: Threat) -> str:
+def id_of(threat: Threat) -> str:
     return f"{threat.reach} {threat.corrupt}"
 
 
@@ -181,22 +180,14 @@ class _Tables:
 
     def _evasion_finding(self, threat: Threat) -> Row:
         survey = self.audit.surveys[threat]
-        remedy = self.audit.remedies.get(threat)
         row = self.evasion_cell(threat)
-        row["id"] = _id(threat)
+        row["id"] = id_of(threat)
         row["assumption"] = assumption(vars(threat))
         if survey.status == "broken":
             row["severity"] = survey.severity
             row["party"] = self._most_exposed(survey)
-            row |= self._fix(row["id"], EVASION, remedy)
         if survey.status != "not tested":
             self._add_classes(survey, row["id"], "none")
-        if remedy and (fixed := remedy.survey):
-            row["fix_proved"] = fixed.accuracy(PROVED).value if fixed.provable else np.nan
-            row["fix_note"] = fixed.remarks
-            classes = self._add_classes(fixed, row["id"], row["fix"])
-            if exposed := [own["name"] for own in classes if own["robust"] < UNPROTECTED]:
-                row["unprotected"] = listed(exposed)
         return row
 
     def _most_exposed(self, survey: Survey) -> str | None:
@@ -251,54 +242,7 @@ class _Tables:
                 row["note"] = f"{row['note']} Not every party was measured. {gap}".strip()
             if check.who == Check.who and len(untrusted) == 1:
                 row["who"] = worst.party
-        if row["status"] == "broken":
-            remedy = audit.remedies.get(check.name)
-            row |= self._fix(check.name, check, remedy)
-            if remedy and remedy.finding:
-                row["fix_baseline"] = remedy.finding.baseline
-                row["fix_note"] = _remarks(remedy.finding)
         return row
-
-    def _fix(self, finding: str, check: Check, remedy: Remedy | None) -> Row:
-        if self.audit.defense is not None:
-            return _no_fix("No other change was tried, since this audit has a defence already.")
-        if not check.fixes:
-            return _no_fix("No change was tried, since this check declares none.")
-        if remedy is None:
-            reason = OUT_OF_TIME if self.audit.study.fixes else "The setting fixes is false."
-            return _no_fix(f"No change was tried. {reason}")
-        self.rows["fixes"] += [
-            {
-                "id": finding,
-                "fix": " ".join(tried.fix.overrides),
-                "gain": tried.gain,
-                "cost": tried.cost,
-                "chosen": tried.fix is remedy.chosen,
-                "note": tried.flaw,
-            }
-            for tried in remedy.tried
-        ]
-        if remedy.failure or all(np.isnan(tried.cost) for tried in remedy.tried):
-            flaws = dict.fromkeys(str(tried.flaw) for tried in remedy.tried)
-            return _no_fix(f"No change could be measured. {remedy.failure or ' '.join(flaws)}")
-        if remedy.chosen is None:
-            return _no_fix("None of the changes that were tried helped enough for its cost.")
-        row = {
-            "fix": " ".join(remedy.chosen.overrides),
-            "advice": remedy.chosen.advice,
-            "cost": remedy.cost,
-            "balanced_cost": remedy.balanced_cost,
-            "command": remedy.command,
-        }
-        if remedy.after is not None:
-            row["fix_value"] = remedy.after.value
-            row["fix_low"] = remedy.after.low
-            row["fix_high"] = remedy.after.high
-        return row
-
-
-def _no_fix(reason: str) -> Row:
-    return {"fix_note": reason}
 
 
 def _untested(check: Check, reason: str | None) -> Row:
@@ -373,6 +317,10 @@ class _Metrics:
         self.values["clean_accuracy"] = right.mean()
         self.values["balanced_accuracy"] = balanced_accuracy(right, labels)
         self.values["majority_rate"] = np.bincount(labels).max() / len(labels)
+        try:
+            self.values["auc"] = skill_of(self.audit.target, self.audit.scope).auc
+        except UserError as error:
+            self.gaps["auc"] = str(error)
 
     def _add_ranking(self) -> None:
         ranking = self.audit.ranking

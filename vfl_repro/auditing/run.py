@@ -11,7 +11,6 @@ import pandas as pd
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing.examiner import Examiner, applied, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
-from vfl_repro.auditing.fixes import Fixer, Remedy
 from vfl_repro.auditing.judge import is_open
 from vfl_repro.auditing.ranking import rank
 from vfl_repro.auditing.scope import Scope
@@ -70,7 +69,6 @@ class Audit:
         self.ranking: pd.DataFrame | None = None
         self.examples: list[dict[str, Any]] | None = None
         self.findings: dict[str, list[Finding]] = {}
-        self.remedies: dict[Threat | str, Remedy] = {}
         self.failures: dict[str, str] = {}
         self.finished: set[str] = set()
         self.out_of_time = False
@@ -111,6 +109,9 @@ class Audit:
                     work()
         except OutOfTimeError:
             self.out_of_time = True
+
+    def close(self) -> None:
+        """Once all work on this audit is done, its plan included."""
         if self._can_judge:
             self.steps.forget()
 
@@ -182,9 +183,7 @@ class Audit:
         yield from self._sample(self.main_threats, precision)
         if self.checks_evasion:
             yield "Looking for small edits", partial(self._attempt, "examples", self._find_examples)
-        yield from self._fixes(self.main_threats, [x for x in chosen if not x.is_dear])
         yield from (self._examination(check) for check in others if check.is_dear)
-        yield from self._fixes([], [check for check in chosen if check.is_dear])
         yield from self._sample(self.all_threats, 2 * precision)
 
     def _sample(self, threats: list[Threat], precision: float) -> Iterator[Task]:
@@ -263,25 +262,3 @@ class Audit:
                 failures.append(f"{who}{error}")
         if failures:
             raise UserError(failures[0])
-
-    def _fixes(self, threats: list[Threat], checks: list[Check]) -> Iterator[Task]:
-        if not self.study.fixes or self.study.defense is not None:
-            return
-        fixer = Fixer(self.study, self.subject, self.context, scope=self.scope, steps=self.steps)
-        for threat in sorted(threats, key=lambda threat: threat != self.scope.threat):
-            if self.surveys[threat].status == "broken":
-                search = partial(fixer.for_evasion, self.surveys[threat])
-                description = f"Trying defences against {self.spoken(threat)}"
-                yield description, partial(self._remedy, threat, search)
-        for check in checks:
-            finding = self.worst_finding(check.name)
-            if finding and finding.status == "broken" and check.fixes:
-                search = partial(fixer.for_finding, check, finding)
-                description = f"Trying defences against {check.title.lower()}"
-                yield description, partial(self._remedy, check.name, search)
-
-    def _remedy(self, against: Threat | str, search: Callable[[], Remedy]) -> None:
-        try:
-            self.remedies[against] = search()
-        except (UserError, RuntimeError) as error:
-            self.remedies[against] = Remedy(failure=reason_for(error))

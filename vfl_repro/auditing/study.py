@@ -44,7 +44,9 @@ class AuditStudy(Study):
     positive: Any = None
     threshold: Threshold | None = None
     checks: Any = DEFAULT_CHECKS
+    worth: bool = True
     fixes: bool = True
+    auc_budget: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     betas: Sequence[Positive] = (0.01, 0.03, 0.3)
     minutes: Positive | None = None
     precision: Annotated[float, Field(ge=0, le=0.5)] = 0.05
@@ -96,7 +98,9 @@ class AuditStudy(Study):
             class_named(self.positive, data.class_names)
 
     def run(self, subject: "Subject", context: Context) -> Record:
+        from vfl_repro.auditing.advice import Advice
         from vfl_repro.auditing.findings import record_of
+        from vfl_repro.auditing.recommendation import add_advice
         from vfl_repro.auditing.run import Audit
 
         subject.decide(self.positive, self.threshold)
@@ -104,8 +108,11 @@ class AuditStudy(Study):
         context.tracker.start()
         audit = Audit(self, subject, context)
         audit.run()
+        advice = Advice(audit)
+        advice.run()
+        audit.close()
         record = record_of(audit)
-        audit.export(record)
+        add_advice(record, advice)
         return record
 
     @classmethod
