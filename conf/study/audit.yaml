@@ -25,6 +25,7 @@ threat:
 betas: [0.01, 0.03, 0.3]  # tried beside threat.beta
 checks: [evasion, labels, features, membership, gradients, backdoor]  # those left out are reported as not tested
 worth: true  # train without each untrusted party, to see how much AUC it is worth
+messages: null  # a recording of your own training, on which labels and features are then checked: see docs/recording.md
 fixes: true  # search for one plan against the broken findings, and audit that too
 auc_budget: 0.05  # the most AUC that the plan may cost
 require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}

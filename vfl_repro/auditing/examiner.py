@@ -10,6 +10,7 @@ import numpy as np
 
 from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.steps import Steps
+from vfl_repro.data.recording import Recording
 from vfl_repro.data.types import Split
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.defended import choosing_rows
@@ -133,13 +134,15 @@ class Examiner:
         *,
         steps: Steps,
         seed: int,
+        recording: Recording | None = None,
     ) -> None:
         self.check = check
         self.parties = list(parties) if check.by_party else [min(parties, default=0)]
         self.steps = steps
         defense = (defense or TrainingDefense()).deciding(subject.decision)
-        key = steps.key(self._identity(subject, defense, seed))
-        self.examination = Examination(subject, defense, self.parties, seed, key)
+        # A recording needs no training, so what is found on it is not kept.
+        key = None if recording else steps.key(self._identity(subject, defense, seed))
+        self.examination = Examination(subject, defense, self.parties, seed, key, recording)
 
     def _identity(self, subject: Subject, defense: TrainingDefense, seed: int) -> str | None:
         # No small part of a user's check can be done again.

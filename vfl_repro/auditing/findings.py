@@ -108,6 +108,7 @@ def _details(audit: Audit) -> Row:
         "uneven": is_uneven(labels),
         "decision": audit.subject.decision.described(audit.subject.class_names),
         "headline": id_of(scope.threat),
+        "leak_source": audit.sources.of(audit.findings),
         "resumable": audit.steps.resumable,
         "ranking_gap": None if audit.ranking is not None else _gap(audit, "ranking", "evasion"),
         "warnings": cautions.skill(audit.target.attacker(scope.threat), "a low share of flips"),

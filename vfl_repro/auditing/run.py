@@ -14,6 +14,7 @@ from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.judge import is_open
 from vfl_repro.auditing.ranking import rank
 from vfl_repro.auditing.scope import Scope
+from vfl_repro.auditing.sources import Sources
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import Survey, Surveys
 from vfl_repro.auditing.target import Target
@@ -58,11 +59,12 @@ class Audit:
         self._deliverables = Deliverables(self._export_path(), None)
 
         self.steps.announce("Preparing and checking the model")
+        self.sources = Sources(study.messages, subject, is_defended=study.defense is not None)
         for requirement in study.requirements:
             requirement.check_names(self.scope, subject.class_names)
         victim, model_notes = self._prepared()
         self.steps.behaviour = behaviour_of(victim)
-        self.notes = [*subject.notes, *model_notes, *self.scope.notes]
+        self.notes = [*subject.notes, *model_notes, *self.scope.notes, *self.sources.notes]
         self._deliverables.check(victim)
         self.target = Target(victim, self.steps, study.seed)
         self.surveys = Surveys(self.target, self.scope, study.pool)
@@ -250,7 +252,13 @@ class Audit:
             )
         parties = self.scope.untrusted
         examiner = Examiner(
-            check, self.subject, self.defense, parties, steps=self.steps, seed=self.study.seed
+            check,
+            self.subject,
+            self.defense,
+            parties,
+            steps=self.steps,
+            seed=self.study.seed,
+            recording=self.sources.recording_for(check),
         )
         found = self.findings.setdefault(check.name, [])
         failures = []

@@ -21,7 +21,7 @@ from vfl_repro.leakage.study import GRADIENTS
 from vfl_repro.records.declaration import Check, Context, Study, built_in_checks
 from vfl_repro.records.record import Record
 from vfl_repro.support.files import destination
-from vfl_repro.support.settings import Positive, Seed
+from vfl_repro.support.settings import Name, Positive, Seed
 
 if TYPE_CHECKING:
     from vfl_repro.data.types import VerticalData
@@ -56,6 +56,7 @@ class AuditStudy(Study):
     seed: Seed = 0
     require: Any = None
     export: Any = None
+    messages: Name | Path | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

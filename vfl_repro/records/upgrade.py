@@ -43,7 +43,7 @@ ADDED: dict[str, Config] = {
         "threshold": None,
         "threat.fixed": [],
     },
-    "audit": {"positive": None, "threshold": None, "threat.fixed": []},
+    "audit": {"messages": None, "positive": None, "threshold": None, "threat.fixed": []},
     "inference": {"messages": None, "reference_pairs": 4},
     "simulation": {"protocol": "strict"},
     "leakage": {"protocol": "strict", "batch_statistics": True, "peer": True},

@@ -14,9 +14,9 @@ from safetensors.numpy import load_file, save_file
 from tests.commands import command
 from tests.examples import python_blocks
 from tests.inference.recorded.loops import GUIDE, Loop, documented_writer, noisy, numpy_training
-from vfl_repro import UserError, audit_inference, read_record
+from vfl_repro import UserError, audit_federation, audit_inference, read_record
 from vfl_repro.data.recording import read_recording, write_recording
-from vfl_repro.inference import Decoder, Direction, Inversion, NoGradients
+from vfl_repro.inference import Decoder, Direction, Embeddings, Inversion, NoGradients
 from vfl_repro.inference.trial import Tape
 from vfl_repro.records.doubts import doubts_of
 from vfl_repro.studies.identity import identity_of
@@ -224,3 +224,34 @@ def test_a_tape_keeps_every_message_in_order_under_its_row(more):
     for row, kept in enumerate(tape.rounds.T.tolist()):
         assert list(dict.fromkeys(kept)) == rounds[rows == row].tolist()
     assert tape.values[..., 0].equal(tape.rounds.float())
+
+
+def test_an_audit_says_which_training_it_measured(defended, monkeypatch, tmp_path):
+    loop, path = defended
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    quick = QUICK | {"labels": {"direction": Direction(), "embeddings": Embeddings()}}
+    monkeypatch.setattr("vfl_repro.inference.checks.attacks_on_training", quick.get)
+
+    def audit(**more):
+        record = audit_federation(
+            *loop.model_and_data,
+            training_features=loop.x,
+            training_labels=loop.y,
+            threat={"trusted": ["bank"]},
+            checks=["labels", "features"],
+            fixes=False,
+            worth=False,
+            **more,
+        )
+        notes = record.tables["findings"].set_index("check")["note"]
+        return record, notes["labels"], set(record.details["leak_source"].items())
+
+    recorded, note, sources = audit(messages=path, output_dir=tmp_path)
+    assert sources == {("labels", "recorded"), ("features", "recorded")}
+    assert "your recorded training" in note
+    assert "your recorded training" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert recorded.metrics["leak_auc"] < 0.8
+    under_defense, note, sources = audit(messages=path, defense=NoGradients())
+    assert sources == {("labels", "retrained"), ("features", "retrained")}
+    assert "on a retraining here" in note
+    assert any("without this audit's defence" in text for text in under_defense.notes)
