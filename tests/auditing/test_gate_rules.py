@@ -70,6 +70,12 @@ def test_a_rule_judges_its_own_class():
     assert passes(audited(model, rules, **training)) == [True] * 3 + [False] * 3 + [True]
 
 
+def test_a_rule_judges_each_direction_apart():
+    model, training = one_sided()
+    rule = {"hidden_rate_high": "<0.1", "alarmed_rate": "<0.1", "reach": "all", "party": "shop"}
+    assert passes(audited(model, rule, **training)) == [True, False]
+
+
 def test_a_class_of_few_rows_passes_only_with_its_whole_interval():
     model, training = one_sided(rare=4)
     rules = [{"robust_accuracy": limit, "class": 1} for limit in (">=0.9", ">=0.2")]
