@@ -24,7 +24,6 @@ from vfl_repro.errors import UserError
 from vfl_repro.studies.command import Command, opened
 from vfl_repro.studies.configs import CONF, group_choices, resolve
 from vfl_repro.studies.help import help_text
-from vfl_repro.studies.loader import let_defenses_combine
 from vfl_repro.studies.messages import JobFailedError, NoObjectiveError, UnmetError, explain
 
 WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
@@ -160,7 +159,6 @@ def _obey() -> None:
         sys.argv += _config_dir_in(os.environ.get("COMP_LINE", ""))
     elif arguments.help or not (arguments.info or arguments.hydra_help):
         with opened(arguments) as command:
-            let_defenses_combine(command.hydra)
             if arguments.help:
                 print(help_text(command))
                 return

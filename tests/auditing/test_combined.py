@@ -1,14 +1,15 @@
 """Defences that act together: one model, whatever the order, and no promise that they void."""
 
-import shlex
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from torch import nn
 
 from tests.auditing.federations import linear
@@ -47,6 +48,7 @@ from vfl_repro.inference.trial import TapedTraining
 from vfl_repro.leakage.defenses import ClippedNoise
 from vfl_repro.models.exported import save_model
 from vfl_repro.records.declaration import Fix, overrides_for
+from vfl_repro.records.overrides import spelled
 from vfl_repro.records.record import read_record
 from vfl_repro.studies.configs import compose
 
@@ -174,6 +176,41 @@ def test_nothing_of_a_dropped_party_reaches_the_model():
     assert setup.scope.dropped == ["shop"]
 
 
+class Scoring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(16, 1)
+
+    def forward(self, joined):
+        return self.linear(joined).sigmoid()
+
+
+def test_shared_bottoms_below_a_sigmoid_are_proved_and_exported(tmp_path):
+    def parts():
+        return SimpleNamespace(bottoms=nn.ModuleList([nn.Linear(4, 4)] * 4), top=Scoring())
+
+    torch.manual_seed(0)
+    given = parts()
+    features = list(FEATURES.values())
+    record = audit(
+        list(given.bottoms),
+        given.top,
+        features,
+        LABELS,
+        outputs="probabilities",
+        training_features=list(TRAINING.values()),
+        training_labels=TRAINING_LABELS,
+        threat=Threat(corrupt=1, beta=0.001, queries=30),
+        defense=[AdversarialTraining(learning_rate=0.1), IsotropicNoise()],
+        rounds=1,
+        certify=True,
+        export=tmp_path,
+    )
+    assert record.metrics["certified_accuracy"] > record.metrics["clean_accuracy"] / 2
+    right = load_model(tmp_path, parts()).predict(features) == LABELS
+    assert right.double().mean() == pytest.approx(record.metrics["clean_accuracy"])
+
+
 def test_no_model_trains_on_the_rows_for_choosing():
     subject = subject_of()
     frozen, choosing = subject.for_choosing()
@@ -208,12 +245,16 @@ def test_the_evasion_study_attacks_only_the_parties_that_are_left():
     assert record.details["client_names"] == ["shop", "phone"]
 
 
-@given(st.lists(st.text("a1 ,'\"\\${}[]=é", min_size=1, max_size=6), min_size=6, max_size=6))
-def test_a_command_keeps_names_as_text(names):
-    names += ["null", "true", "2024", "1e3", "${oc.env:HOME}"]
+@given(st.text("a1 ,'\"\\${}[]=é", max_size=8))
+def test_text_stays_text_in_an_override(text):
+    value = OverridesParser.create().parse_override(f"key={spelled([text])}").value()
+    assert OmegaConf.to_container(OmegaConf.create(value), resolve=True) == [text]
+
+
+def test_the_overrides_of_several_fixes_compose():
+    names = ["null", "2024", 'Ann\'s "shop"', "${oc.env:HOME}"]
     fixes = [Fix("drop", "", "", {"parties": names}), Fix("bounded_vote", "", "")]
-    typed = shlex.split(shlex.join(overrides_for(fixes)))
-    config, choices = compose(["study=audit", *typed])
+    config, choices = compose(["study=audit", *overrides_for(fixes)])
     assert config["defense"]["drop"]["parties"] == names
     assert config["model"]["width"] == config["defense"]["bounded_vote"]["embedding"]
     assert choices["defense"] == "bounded_vote+drop"
@@ -230,8 +271,7 @@ def files(tmp_path):
     for name, table in tables.items():
         table.to_csv(tmp_path / f"{name}.csv", index=False)
     settings = ["study=audit", "dataset=parties", "dataset.id=id", "dataset.label=label"]
-    quick = ["betas=[]", "examples=0", "fixes=false", "plots=false", "threat.queries=20"]
-    return tables, [*settings, *quick]
+    return tables, [*settings, "checks=[membership]", "plots=false"]  # too few rows to train for
 
 
 @pytest.mark.parametrize(
@@ -245,7 +285,7 @@ def test_a_command_exports_a_model_that_needs_no_dropped_party(
     every_file = "dataset.files={bank:bank.csv,shop:shop.csv,phone:phone.csv}"
 
     def run(folder, *overrides):
-        command(*settings, "checks=[evasion]", *overrides, f"hydra.run.dir={folder}", cwd=tmp_path)
+        command(*settings, *overrides, f"hydra.run.dir={folder}", cwd=tmp_path)
         return read_record(tmp_path / folder)
 
     defense = [f"defense=[{others},drop]", "defense.drop.parties=[shop]"]
@@ -258,6 +298,6 @@ def test_a_command_exports_a_model_that_needs_no_dropped_party(
 
     export = [f"model={reader}", "model.weights=first"]
     for given_files in (every_file, "dataset.files={bank:bank.csv,phone:phone.csv}"):
-        again = run("again", given_files, *export, "precision=0.5")
+        again = run("again", given_files, *export)
         assert again.details["client_names"] == ["bank", "phone"]
         assert again.metrics["clean_accuracy"] == first.metrics["clean_accuracy"]

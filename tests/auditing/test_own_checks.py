@@ -89,9 +89,9 @@ def test_an_actor_that_would_never_act_is_refused():
     assert Exchange(actors=iter([actor])).actors == [actor]
 
 
-def test_a_list_of_defences_is_refused_by_the_command(run):
-    with pytest.raises(UserError, match="-m defense=max_norm,isotropic_noise"):
-        run("study=inference", "defense=[max_norm,isotropic_noise]")
+def test_a_list_of_options_is_refused_by_the_command(run):
+    with pytest.raises(UserError, match="-m attack=nes,square"):
+        run("attack=[nes,square]")
 
 
 def test_runs_of_different_code_are_told_apart_whatever_their_other_settings():

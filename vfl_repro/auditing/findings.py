@@ -12,6 +12,7 @@ from vfl_repro.auditing.checksum import checksum_of
 from vfl_repro.auditing.examiner import highest
 from vfl_repro.auditing.judge import Judge
 from vfl_repro.auditing.run import Audit
+from vfl_repro.auditing.scope import NOBODY_LEFT
 from vfl_repro.auditing.skill import skill_of
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
@@ -103,14 +104,15 @@ def _details(audit: Audit) -> Row:
         "model_checksum": checksum_of(audit.target.victim),
         "client_names": scope.names,
         "untrusted": [scope.names[party] for party in scope.untrusted],
-        "threat": asdict(scope.threat),
+        "dropped": scope.dropped,
+        "threat": asdict(scope.among(scope.threat, scope.untrusted)),
         "test_samples": len(labels),
         "uneven": is_uneven(labels),
         "decision": audit.subject.decision.described(audit.subject.class_names),
         "headline": id_of(scope.threat),
         "leak_source": audit.sources.of(audit.findings),
         "resumable": audit.steps.resumable,
-        "ranking_gap": None if audit.ranking is not None else _gap(audit, "ranking", "evasion"),
+        "ranking_gap": _ranking_gap(audit),
         "warnings": cautions.skill(audit.target.attacker(scope.threat), "a low share of flips"),
         "declared": Declared(metrics=own_metrics, checks=own_checks).stored(),
     }
@@ -118,6 +120,12 @@ def _details(audit: Audit) -> Row:
 
 def id_of(threat: Threat) -> str:
     return f"{threat.reach} {threat.corrupt}"
+
+
+def _ranking_gap(audit: Audit) -> str | None:
+    if audit.ranking is not None:
+        return None
+    return _gap(audit, "ranking", "evasion") if audit.scope.untrusted else NOBODY_LEFT
 
 
 def _gap(audit: Audit, part: str, check: str) -> str | None:
@@ -157,11 +165,11 @@ class _Tables:
     def evasion_cell(self, threat: Threat) -> Row:
         survey = self.audit.surveys[threat]
         names = self.audit.scope.names
-        attackers = [names[party] for party in threat.corruptible(names)]
+        attackers = [names[party] for party in self.audit.scope.attackers(threat)]
         unseen = "" if survey.looks else OUT_OF_TIME
         row: Row = {
             "who": coalition(attackers, threat.corrupt),
-            "size": 0 if len(attackers) == 1 else threat.corrupt,
+            "size": 0 if len(attackers) <= 1 else threat.corrupt,
             "check": EVASION.name,
             "threat": assumption(vars(threat), short=True),
             "status": survey.status,
@@ -228,6 +236,8 @@ class _Tables:
         audit = self.audit
         gap = _gap(audit, check.name, check.name)
         row = _untested(check, gap)
+        if gap == NOBODY_LEFT:
+            return row | {"status": "proved safe"}
         cells = {found.party: _party_cell(found) for found in audit.findings.get(check.name, [])}
         untrusted = [audit.scope.names[party] for party in audit.scope.untrusted]
         for name in untrusted if check.by_party else ():

@@ -25,6 +25,7 @@ from vfl_repro.support.settings import Positive, checked, whole_number
 ACCURACIES = (
     Metric("clean_accuracy", "Accuracy", worse="lower", compared=True),
     Metric("balanced_accuracy", worse="lower"),
+    Metric("auc", "AUC", worse="lower", compared=True),
     *WITHOUT_ATTACK,
 )
 SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
@@ -88,34 +89,40 @@ class Requirement:
         return [class_named(given, names, "require.class") for given in self.classes]
 
     def attackers(self, scope: Scope) -> list[int]:
-        """The parties that it names, or else all that are not trusted, numbered from 0."""
+        """The parties that it names, or else all that are not trusted, less those dropped."""
         numbers = set()
         for party in self.parties:
             if type(party) is int:
-                number = whole_number("require.party", party, 1, len(scope.names)) - 1
+                number = whole_number("require.party", party, 1, len(scope.numbered)) - 1
+                name = scope.numbered[number]
             else:
-                number = scope.names.index(_among("party", str(party), scope.names))
+                name = _among("party", str(party), scope.numbered)
+            if name in scope.dropped:
+                continue
+            number = scope.names.index(name)
             if number not in scope.untrusted:
                 raise UserError(
                     f"require names the party {scope.names[number]!r}, which is trusted, and so "
                     "is not examined. Name another, or change threat.trusted."
                 )
             numbers.add(number)
-        return sorted(numbers or scope.untrusted)
+        return sorted(numbers if self.parties else scope.untrusted)
 
     def threats(self, scope: Scope) -> list[Threat]:
         """Those under which it must hold. A verdict covers all, unless it names some."""
         if "evasion" not in self.checks:
             return []
         attackers = self.attackers(scope)
-        largest = min(scope.threat.corrupt, len(attackers))
-        if self.corrupt and self.corrupt > largest:
+        largest = min(scope.threat.corrupt, len(attackers) or 1)
+        # A coalition that has lost members to a defence is as large as it can be.
+        is_everyone = bool(scope.dropped) and largest >= len(attackers)
+        if self.corrupt and self.corrupt > largest and not is_everyone:
             remedy = "Raise threat.corrupt" if self.corrupt <= len(attackers) else "Lower it"
             raise UserError(
                 f"require has corrupt={self.corrupt}, but the largest coalition of these parties "
                 f"that the audit tries has {largest}. {remedy}."
             )
-        largest = self.corrupt or largest
+        largest = min(self.corrupt or largest, largest)
         is_verdict = self.metric == VERDICT
         threats = []
         for reach in self.reaches or (REACHES if is_verdict else [scope.threat.reach]):

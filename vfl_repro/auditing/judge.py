@@ -115,10 +115,21 @@ class Judge:
         self.on_classes = on_classes
 
     def verdicts(self) -> list[dict[str, Any]]:
-        return [
-            verdict_on(requirement, list(self._readings(requirement)), self.audit.out_of_time)
-            for requirement in self.audit.study.requirements
-        ]
+        return list(map(self._verdict, self.audit.study.requirements))
+
+    def _verdict(self, requirement: Requirement) -> dict[str, Any]:
+        metric = requirement.metric
+        out_of_time = self.audit.out_of_time
+        is_moot = [self._is_moot(requirement, check) for check in requirement.checks]
+        if metric != VERDICT and any(is_moot) and not out_of_time:
+            text = f"{metric} must be {requirement.condition}, and its parties are all dropped."
+            return {"metric": metric, "passed": True, "text": text}
+        return verdict_on(requirement, list(self._readings(requirement)), out_of_time)
+
+    def _is_moot(self, requirement: Requirement, check: str) -> bool:
+        """Whether it is about what parties learn or plant, all of which are dropped."""
+        is_by_party = check != "evasion" and self.audit.study.known_checks[check].by_party
+        return is_by_party and not requirement.attackers(self.audit.scope)
 
     def _readings(self, requirement: Requirement) -> Iterator[Reading]:
         metric = requirement.metric
@@ -129,7 +140,9 @@ class Judge:
         if not requirement.checks:
             yield from (self._accuracy(requirement, label) for label in labels)
         for check in requirement.checks:
-            if reason := self.audit.left_out(check):
+            if metric == VERDICT and self._is_moot(requirement, check):
+                yield Reading("proved safe", where=f"for the check {check}")
+            elif reason := self.audit.left_out(check):
                 yield Reading(None, reason, f"for the check {check}")
             elif check == "evasion":
                 for threat in requirement.threats(self.audit.scope):

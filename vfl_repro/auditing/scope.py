@@ -20,6 +20,7 @@ THREAT: dict[str, Any] = {
     "corrupt": None,
 }
 MAX_COALITIONS = 1000
+NOBODY_LEFT = "No untrusted party is left."
 
 
 class Scope:
@@ -27,6 +28,13 @@ class Scope:
 
     `threat` is the one that the metrics are under, with the largest coalition. If a defence has
     `dropped` all who were `untrusted`, it says no more than how the server receives honest rows.
+
+    Args:
+        given: The threat, or its keys that differ from the audit's default.
+        names: Of the model's parties.
+        built_in: Whether the model is one of ours.
+        label_holder: The party that is trusted unless the threat says who is.
+        dropped: The parties that an exported model does without.
     """
 
     def __init__(
@@ -35,8 +43,11 @@ class Scope:
         names: Sequence[str],
         built_in: bool,
         label_holder: str | None = None,
+        dropped: Sequence[str] = (),
     ) -> None:
-        self.names = list(names)
+        names = [*names, *dropped]
+        self.names = names
+        self.numbered = names  # as the settings count them, whoever is dropped
         self.notes = list[str]()
         self.dropped = list[str]()
         if len(set(names)) < len(names):
@@ -66,24 +77,32 @@ class Scope:
             )
         threat = replace(threat, goal="untargeted", target=None, corrupt=size)
         self.threat = self.among(threat, self.untrusted)
+        if dropped:
+            self._drop(DroppingSettings(dropped))
 
     def without(self, dropping: DroppingSettings) -> "Scope":
         """Of the parties that stay, which are numbered anew."""
         left = copy.copy(self)
-        left.names = [self.names[party] for party in dropping.kept(self.names)]
-        left.dropped = [name for name in self.names if name not in left.names]
         left.notes = list(self.notes)
-        if threat := dropping.threat_left(self.threat, self.names):
-            left.untrusted = threat.corruptible(left.names)
-            left.threat = threat
-        else:
-            left.untrusted = ()
-            left.threat = replace(self.threat, trusted=[], corrupt=1)
+        left._drop(dropping)
         return left
+
+    def _drop(self, dropping: DroppingSettings) -> None:
+        threat = dropping.threat_left(self.threat, self.names)
+        self.names = [self.names[party] for party in dropping.kept(self.names)]
+        self.dropped = [name for name in self.numbered if name not in self.names]
+        self.untrusted = threat.corruptible(self.names) if threat else ()
+        self.threat = threat or replace(self.threat, trusted=[], corrupt=1)
+
+    def attackers(self, threat: Threat) -> tuple[int, ...]:
+        """Those that may attack under one of this scope's threats. There may be none."""
+        if not self.untrusted or len(threat.trusted) == len(self.names):
+            return ()
+        return threat.corruptible(self.names)
 
     def among(self, threat: Threat, parties: Sequence[int]) -> Threat:
         trusted = [party + 1 for party in range(len(self.names)) if party not in parties]
-        return replace(threat, trusted=trusted, corrupt=min(threat.corrupt, len(parties)))
+        return replace(threat, trusted=trusted, corrupt=min(threat.corrupt, len(parties) or 1))
 
     def assumptions(self, betas: Sequence[float] = ()) -> list[Threat]:
         """From the widest to the narrowest."""

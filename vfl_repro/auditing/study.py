@@ -91,7 +91,9 @@ class AuditStudy(Study):
 
     def check_data(self, data: "VerticalData") -> None:
         names = [client.name for client in data.clients]
-        scope = Scope(self.threat, names, built_in=False, label_holder=data.label_holder)
+        scope = Scope(
+            self.threat, names, built_in=False, label_holder=data.label_holder, dropped=data.dropped
+        )
         for requirement in self.requirements:
             requirement.check_names(scope, data.class_names)
         require_known(scope.threat.fixed, data.clients)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vfl_repro.analysis.statistics import Estimate, exact_share
-from vfl_repro.auditing.scope import Scope
+from vfl_repro.auditing.scope import NOBODY_LEFT, Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.data.positives import is_uneven
 from vfl_repro.errors import UserError
@@ -42,7 +42,7 @@ class Surveys(dict[Threat, "Survey"]):
         self.pool = pool
 
     def __missing__(self, threat: Threat) -> "Survey":
-        parties = threat.corruptible(self.scope.names)
+        parties = self.scope.attackers(threat)
         if threat.corrupt > 1:
             parts = [replace(threat, corrupt=threat.corrupt - 1)]
         elif len(parties) > 1:
@@ -50,6 +50,8 @@ class Surveys(dict[Threat, "Survey"]):
         else:
             parts = []
         self[threat] = Survey(self.target, threat, self.pool, [self[part] for part in parts])
+        if not parties:
+            self[threat].leave_unattacked()
         return self[threat]
 
 
@@ -85,6 +87,13 @@ class Survey:
     @property
     def can_grow(self) -> bool:
         return not self.failure and self.looks < len(self.sizes)
+
+    def leave_unattacked(self) -> None:
+        """For a threat without an attacker, under which every correct decision stands."""
+        self.outcomes[self.correct] = PROVED
+        self.looks = len(self.sizes)
+        self.all_proved = True
+        self.gaps[NOBODY_LEFT] = None
 
     def grow(self) -> None:
         """Take the next look. One that is stopped halfway counts for nothing."""

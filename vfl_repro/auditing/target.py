@@ -93,6 +93,8 @@ class Target:
         """On all the samples, as the server receives them under this threat."""
         clips = is_clipped(self.victim, threat)
         if clips not in self._attackers:
+            if len(threat.trusted) == len(self.victim.clients):  # it then serves only to predict
+                threat = replace(threat, trusted=[])
             settings = RoundSettings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
             self._attackers[clips] = Attacker(
                 self.victim, Server(), Square(), threat=threat, settings=settings

@@ -22,6 +22,7 @@ from vfl_repro.federation.batches import in_order
 from vfl_repro.federation.own.bottoms import OwnBottom
 from vfl_repro.federation.own.top import OwnTop, Smoothed
 from vfl_repro.models.hardened import without_clip
+from vfl_repro.models.recipes import without_logarithm
 from vfl_repro.support.runtime import full_precision
 
 EXAMPLES = 16  # on which the traced layers must agree with the model
@@ -73,6 +74,9 @@ class Certifier:
             plain.unsaturates = False  # which keeps the order of the classes
             model = plain if clip is None else torch.nn.Sequential(clip, plain)
             outputs = "probabilities"
+        elif model is None and isinstance(top.model, torch.nn.Module):
+            model = without_logarithm(top.model)
+            outputs = outputs if model is None else "probabilities"
         with full_precision():
             model = top.model if model is None else model
             self.prover = prover_for(model, examples, outputs, top.decision)

@@ -16,7 +16,7 @@ from vfl_repro.federation.batches import arrays_of, embed_all, in_order, take
 from vfl_repro.federation.decision import HIGHEST, Decision, settle, stored_in
 from vfl_repro.federation.defense import TrainingDefense
 from vfl_repro.federation.exchange import Actor, Exchange, Listener
-from vfl_repro.federation.guarantees import noise_seed
+from vfl_repro.federation.guarantees import claims_guarantee, noise_seed
 from vfl_repro.federation.modules import Federation
 from vfl_repro.federation.own.architecture import OwnArchitecture
 from vfl_repro.federation.own.findings import users_code
@@ -51,8 +51,8 @@ def defenders_seed(seed: int) -> int:
 
 def noise_of(defense: TrainingDefense, model: TrainedModel, data: VerticalData, seed: int) -> int:
     """The seed of a defence's draws. Trainings that share it end in the same weights."""
-    if defense.protects == "decisions":  # its draws are no secret, and belong to the model
-        return model.seed
+    if defense.protects == "decisions" and not claims_guarantee(defense):
+        return model.seed  # its draws are no secret, and belong to the model
     return noise_seed(defense, defenders_seed(seed), data.train)
 
 
@@ -120,6 +120,11 @@ class Subject:
     @property
     def label_holder(self) -> str | None:
         return self.data.label_holder
+
+    @property
+    def dropped(self) -> tuple[str, ...]:
+        """The parties that the dataset has, and that the model does without."""
+        return self.data.dropped
 
     @property
     def checksum(self) -> str:

@@ -286,8 +286,15 @@ class InferenceStudy(Study):
         )
 
     def run(self, subject: "Subject", context: Context) -> Record:
-        measure = self._of_membership if self.secret == "membership" else self._at_the_cut
-        record = measure(subject, context)
+        from vfl_repro.evasion.defenses.dropping import remaining, with_party_left
+
+        if self.secret == "membership":
+            subject, rest = remaining(subject, self.defense)
+            record = replace(self, defense=rest)._of_membership(subject, context)
+        else:
+            party = find_party(self.party, subject.clients)
+            subject, rest, party = with_party_left(subject, self.defense, party)
+            record = replace(self, defense=rest, party=party + 1)._at_the_cut(subject, context)
         context.log_rounds(record.rounds)
         return record
 

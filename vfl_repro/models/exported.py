@@ -154,15 +154,14 @@ def origin_of(subject: Subject) -> Recipe:
     """What an export says of its subject: its layers, its classes, and how its table is read."""
     if isinstance(subject, Remaining):
         whole = origin_of(subject.whole)
-        dropped = [*whole["dropped"], *subject.parties.dropped]
-        return whole | {"dropped": dropped, "kept": subject.parties.left(whole["kept"])}
+        return whole | {"dropped": subject.dropped, "kept": subject.parties.left(whole["kept"])}
     model = getattr(subject, "model", None)
     schema = subject.schema and subject.schema.to_data()
     has_dataset = not isinstance(subject, OwnSubject)  # arrays that are given name no classes
     return {
         "class_names": list(subject.class_names),
         "architecture": _architecture(subject),
-        "dropped": list(subject.data.dropped) if has_dataset else [],
+        "dropped": subject.dropped,
         # Which of the architecture's bottoms the model has.
         "kept": model.kept_bottoms if isinstance(model, OwnModel) else [*range(len(subject.names))],
         "schema": schema,
@@ -214,6 +213,15 @@ def _network(bottoms: Sequence[PlainBottom], top: nn.Module, outputs: str) -> Ne
     return Network([net for net, _ in modules], top, outputs, [key for _, key in modules])
 
 
+def _were_trained_apart(model: Network, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether the model shares a weight among layers that each have their own in the file."""
+    first: dict[int, Tensor] = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if name in tensors and not first.setdefault(id(weight), tensors[name]).equal(tensors[name]):
+            return True
+    return False
+
+
 def _built_in(recipe: Recipe) -> tuple[list[nn.Module], nn.Module]:
     shares = tuple(np.zeros((0, *shape), np.float32) for shape in recipe["shapes"])
     empty = Split(shares, np.zeros(0))
@@ -263,8 +271,6 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
             f"{path} does not fit the network, which has {len(bottoms)} bottoms. Build it as it "
             "was when exported."
         )
-    if recipe.get("separate"):  # each was trained apart, even if these share weights
-        bottoms = [copy.deepcopy(bottom) for bottom in bottoms]
     if "unanimous" in recipe["top"]:
         bottoms = [
             Copies([copy.deepcopy(bottom) for _ in bottoms[1:]], key)
@@ -275,6 +281,8 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
         added = [list(map(rebuild_layer, layers)) for layers in described]
         plain = list(map(PlainBottom, bottoms, recipe["keys"], added))
         model = _network(plain, rebuild_top(recipe["top"], top), recipe["outputs"])
+    if _were_trained_apart(model, tensors):
+        model.bottoms = nn.ModuleList(map(copy.deepcopy, model.bottoms))
     try:
         model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -3,6 +3,7 @@
 A recipe holds numbers and names of our own layers. It never names code to run.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import nn
 from vfl_repro.federation.modules import BottomModel
 from vfl_repro.federation.own.architecture import Cast, Logits
 from vfl_repro.federation.own.bottoms import OwnBottom
+from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.outputs import Key
 from vfl_repro.federation.own.subject import Unpacking
 from vfl_repro.federation.own.top import OwnTop
@@ -95,6 +97,23 @@ def describe_top(top: nn.Module) -> Recipe:
     if type(top) is nn.Sequential and len(top) == 3 and isinstance(top[2], Logits):
         return {"logits_of": top[2].outputs, "then": describe_top(top[0])}
     return {"layers": len(top) if type(top) is nn.Sequential else None}
+
+
+def without_logarithm(top: nn.Module) -> nn.Module | None:
+    """For a bound: the top with the same weights, up to the probabilities of a user's architecture.
+
+    Our training takes their logarithm, which keeps their order. None if it does not end in that.
+    """
+    recipe = describe_top(top)
+    while recipe.keys() & {"clip", "widened", "padded"}:
+        recipe = recipe["then"]
+    if recipe.get("logits_of") != "probabilities" or any(map(is_patched, top.modules())):
+        return None
+    shared = {id(tensor): tensor for tensor in (*top.parameters(), *top.buffers())}
+    plain = copy.deepcopy(top, shared)
+    *_, last = (layer for layer in plain.modules() if isinstance(layer, Logits))
+    last.__class__ = nn.Identity  # type: ignore[assignment]
+    return plain
 
 
 def rebuild_top(recipe: Recipe, top: nn.Module) -> nn.Module:

@@ -166,6 +166,10 @@ class Remaining(Subject):
         return self.whole.schema
 
     @property
+    def dropped(self) -> tuple[str, ...]:
+        return (*self.whole.dropped, *self.parties.dropped)
+
+    @property
     def checksum(self) -> str:
         return self.whole.checksum
 

@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from vfl_repro.errors import UserError
 from vfl_repro.studies.configs import CONF
+from vfl_repro.studies.loader import let_defenses_combine
 from vfl_repro.studies.messages import UNKNOWN_KEY
 from vfl_repro.studies.options import Option, options_of
 from vfl_repro.studies.sweeps import key_of
@@ -107,6 +108,7 @@ def opened(arguments: Namespace) -> Iterator[Command]:
             raise UserError(f"--config-dir {arguments.config_dir} is not a folder.")
         search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
     hydra = Hydra.create_main_hydra2("vfl-repro", search_path)
+    let_defenses_combine(hydra)
     config_name = arguments.config_name or "config"
     overrides = arguments.overrides
     if config_name == "config":

@@ -142,7 +142,8 @@ class JobProbes:
 def _audited_threat(keys: dict[str, Any], subject: Any) -> Any:
     from vfl_repro.auditing.scope import Scope
 
-    return Scope(keys, subject.names, subject.is_built_in, subject.label_holder).threat
+    scope = Scope(keys, subject.names, subject.is_built_in, subject.label_holder, subject.dropped)
+    return scope.threat
 
 
 def _protected_gradients(defense: Any) -> object:

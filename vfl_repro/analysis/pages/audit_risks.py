@@ -81,7 +81,7 @@ class Risk:
     @property
     def phrase(self) -> str:
         """The title within a sentence. A party's name keeps its capitals."""
-        is_named = self.threat and not self.row["who"].startswith("Any ")
+        is_named = self.threat and not self.row["who"].startswith(("Any ", "No party"))
         return self.title if is_named else self.title[0].lower() + self.title[1:]
 
 

@@ -163,6 +163,8 @@ class Summary:
     @property
     def who(self) -> str:
         """The parties that the findings name as the most exposed, each with its threats."""
+        if not self.partners:
+            return "No untrusted party is left."
         if len(self.partners) == 1:
             return f"{quoted(self.partners[0].name)} is the only party that is not trusted."
         leaders = leaders_of(self.risks)

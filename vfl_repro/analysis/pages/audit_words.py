@@ -71,6 +71,8 @@ def listed(names: Sequence[str], most: int = NAMED) -> str:
 
 def coalition(names: Sequence[str], size: int) -> str:
     """`size` of the parties with these names."""
+    if not names:
+        return "No party"
     if size == len(names):
         return f"{listed(names)} together" if size > 1 else names[0]
     return "Any one party" if size == 1 else f"Any {size} parties together"
@@ -99,6 +101,8 @@ def amount(row: Row, check: Check) -> str:
     """How much, for a row of the findings."""
     if row["status"] == "not tested":
         return "Nothing is known."
+    if row["check"] != "evasion" and not known(row["value"]):
+        return "There is no party to examine."
     return _flips(row) if row["check"] == "evasion" else _leak(row, check)
 
 

@@ -91,8 +91,6 @@ def origin_under(subject: Subject, defense: TrainingDefense | None) -> Recipe:
     origin = origin_of(subject)
     if in_training := [part.title for part in parts if not isinstance(part, Hardening)]:
         origin["trained_under"] = ", ".join(in_training)
-    if any(part.overrides("proved") for part in parts):  # its bottoms share no weights
-        origin["separate"] = True
     return origin
 
 

@@ -211,7 +211,7 @@ class BoxTraining(Hardening):
             generator=generator,
         )
         tracking.net.train()
-        return torch.lerp(worst, clean, 1 - grown * (1 - self.clean))
+        return torch.lerp(worst, clean.to(worst), 1 - grown * (1 - self.clean))
 
     def _drawn(self, received: Received, generator: Generator) -> Tensor:
         """(samples, width): whether a value is corrupted."""

@@ -87,6 +87,7 @@ class OwnSubject(Subject):
     has_weights = True
     is_built_in = False
     label_holder = None
+    dropped = ()
     schema = None
 
     @property

@@ -221,12 +221,13 @@ class Membership:
         members, outsiders = self.rows
         test = outsiders if self._has_given_rows else self.data.test
         scores = target.scores(test)
+        decide = self.subject.decision.of_array
         metrics, cautions = utility(scores, test.labels, members.labels)
         record.metrics |= metrics
         record.metrics["balanced_accuracy"] = balanced_accuracy(
-            scores.argmax(1) == test.labels, test.labels
+            decide(scores) == test.labels, test.labels
         )
-        is_right = target.scores(members).argmax(1) == members.labels
+        is_right = decide(target.scores(members)) == members.labels
         record.metrics["training_accuracy"] = is_right.mean()
         record.notes += cautions
         record.details["findings"] = cautions
