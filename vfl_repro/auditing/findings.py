@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from vfl_repro.analysis.pages.audit_risks import most_exposed
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing import examples, gate
 from vfl_repro.auditing.checksum import checksum_of
@@ -200,20 +201,13 @@ class _Tables:
         return row
 
     def _most_exposed(self, survey: Survey) -> str | None:
-        """Of "any one party", those that flip the most. Of equals, those that change least."""
+        """Of "any one party", those that the page names too."""
         if survey.threat.corrupt > 1 or not survey.parts:
             return None
-        scope = self.audit.scope
-        shares = {
-            scope.names[party]: part.share(BROKEN)
-            for party, part in zip(scope.untrusted, survey.parts, strict=True)
-            if part.status == "broken"
-        }
-        most = max(share.value for share in shares.values())
-        leaders = [name for name, share in shares.items() if share.high >= most]
+        cells = [self.evasion_cell(part.threat) for part in survey.parts]
         ranking = self.audit.ranking
-        tied = [] if ranking is None else ranking["party"][ranking["tied"]]
-        return ", ".join([name for name in tied if name in leaders] or leaders)
+        tied = [] if ranking is None else list(ranking["party"][ranking["tied"]])
+        return ", ".join(most_exposed(cells, tied))
 
     def _add_classes(self, survey: Survey, finding: str, defense: str) -> list[Row]:
         right = survey.target.right(survey.threat)

@@ -42,13 +42,18 @@ def estimate_of(survey: Survey, metric: str, label: int | None = None) -> Estima
 
 def is_open(requirement: Requirement, survey: Survey, labels: list[int]) -> bool:
     """Whether more samples could still turn it. `labels` are the classes that it names."""
-    for label in labels or [None]:
+    for label in _each_or_all(labels):
         if requirement.metric == VERDICT:
             if not survey.all_proved and BROKEN not in _outcomes(survey, label):
                 return True
         elif _straddles(requirement, estimate_of(survey, requirement.metric, label)):
             return True
     return False
+
+
+def _each_or_all(labels: list[int]) -> list[int | None]:
+    """None stands for all decisions together."""
+    return [*labels] or [None]
 
 
 def _straddles(requirement: Requirement, estimate: Estimate) -> bool:
@@ -146,7 +151,8 @@ class Judge:
                 yield Reading(None, reason, f"for the check {check}")
             elif check == "evasion":
                 for threat in requirement.threats(self.audit.scope):
-                    yield from (self._attacked(requirement, threat, x) for x in labels or [None])
+                    for label in _each_or_all(labels):
+                        yield self._attacked(requirement, threat, label)
             elif metric == VERDICT:
                 yield from self._statuses(requirement, check)
             else:
