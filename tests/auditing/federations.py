@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 NAMES = ("bank", "shop", "phone", "post")
-QUICK = {"checks": ["evasion"], "betas": [], "examples": 0, "fixes": False}
+QUICK = {"checks": ["evasion"], "betas": [], "examples": 0, "fixes": False, "worth": False}
 
 
 def linear(weights, seed=0, rows=300, units=None):
