@@ -12,9 +12,10 @@ import pytest
 from tests.examples import python_blocks
 from vfl_repro import cli, load_model, read_record
 from vfl_repro.evasion.study import EVASION
+from vfl_repro.inference.study import LABELS
 
 TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
-QUICK = ["checks=[evasion]", "betas=[]", "threat.queries=8", "threat.beta=1e-6"]
+QUICK = ["betas=[]", "threat.queries=8", "pool=60", "examples=1"]
 
 
 @pytest.fixture
@@ -24,7 +25,9 @@ def command(tmp_path, monkeypatch):
     monkeypatch.setattr("hydra.core.utils.configure_log", lambda *_: None)
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 4)
     monkeypatch.setattr("vfl_repro.evasion.worst_case.FEW_LEFT", 0)
-    monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:2])
+    monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[2:3])
+    monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[1:2])
+    monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 1)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
 
     def command(words):
@@ -44,19 +47,20 @@ def test_from_two_files_to_a_passing_gate(command, capsys):
     exec(*python_blocks(TUTORIAL), {})
     script = "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.S))
     lines = [shlex.split(line) for line in script.replace("\\\n", "").splitlines()]
-    assert [command(line) for line in lines] == [0, 0, 0, 0]
+    assert [command(line) for line in lines] == [0, 0]
 
-    before, after, gate = map(read_record, ("before", "after", "gate"))
-    assert before.metrics["most_exposed"] == ["shop"]
-    assert set(before.tables["examples"]["column"]) <= {"orders", "returns"}
-    findings = before.tables["findings"].set_index("id")
-    assert findings["fix"]["any 1"] == "defense=certified_training"
-    assert findings["fix_value"]["any 1"] == pytest.approx(after.metrics["robust_accuracy"])
+    audit, gate = map(read_record, ("audit", "gate"))
+    assert set(audit.tables["examples"]["column"]) <= {"orders", "returns"}
+    (shop,) = audit.tables["parties"].itertuples()
+    plan = audit.details["plan"]
+    assert shop.worth_low > 0.05
+    assert plan["auc_cost"][0] < shop.worth / 2
+    before = audit.tables["findings"].set_index("id")
+    after = audit.tables["plan_findings"].set_index("id")
+    assert (before["status"]["labels"], after["status"]["labels"]) == ("broken", "not broken")
     assert gate.metrics["passed"]
-    assert gate.metrics["certified_accuracy"] == pytest.approx(
-        after.metrics["certified_accuracy"], abs=0.01
-    )
-    assert pd.read_csv("compared/audit_changes.csv").set_index("id")["change"]["any 1"] == "better"
+    assert gate.metrics["auc"] == pytest.approx(plan["after"]["auc"])
+    assert gate.metrics["recall"] == plan["after"]["recall"]
 
     bank = pd.read_csv("bank.csv")
     predicted = load_model("hardened").predict({"bank": bank, "shop": pd.read_csv("shop.csv")})
@@ -70,6 +74,6 @@ def test_from_two_files_to_a_passing_gate(command, capsys):
     bank.to_csv("bank.csv", index=False)
 
     undefended = [word for word in lines[-1] if not word.startswith("model")]
-    assert command([*undefended, "model.epochs=20"]) == 3
-    assert "not met: certified_accuracy must be >= 0.6" in capsys.readouterr().err
+    assert command([*undefended, "model.epochs=15"]) == 3
+    assert "not met: robust_recall must be >= 0.7" in capsys.readouterr().err
     assert read_record("gate").metrics["passed"] is False

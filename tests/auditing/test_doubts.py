@@ -116,6 +116,6 @@ def test_the_label_s_holder_is_trusted_and_rows_stay_off_the_page(on_page, parti
 
 
 def test_a_suggested_command_keeps_an_escaped_name(parties, cli, tmp_path):
-    cli(*parties, "checks=[labels]", "logger=none", "hydra.run.dir=run")
+    cli(*parties, "checks=[labels]", "auc_budget=0.5", "logger=none", "hydra.run.dir=run")
     (command,) = pd.read_csv(tmp_path / "run/findings.csv")["command"].dropna()
     assert r'dataset.label="cost_\${k}"' in shlex.split(command)

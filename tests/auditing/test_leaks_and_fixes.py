@@ -8,7 +8,6 @@ from tests.auditing.federations import QUICK, linear
 from vfl_repro import audit_federation
 from vfl_repro.analysis.pages.audit import Changes
 from vfl_repro.analysis.pages.audit_words import percent
-from vfl_repro.analysis.report import run_report
 from vfl_repro.auditing.fixes import swapped
 from vfl_repro.data import Digits
 from vfl_repro.evasion.study import EVASION
@@ -18,18 +17,28 @@ from vfl_repro.inference.study import LABELS
 from vfl_repro.records.doubts import Doubt
 
 SMALL = ["dataset.clients=3", "dataset.samples=300", "model.epochs=3", "model.batch_size=16"]
+ANY_PLAN = ["threat.trusted=[1]", "worth=false", "auc_budget=0.5"]
+
+
+@pytest.fixture(autouse=True)
+def partners_stay(monkeypatch):
+    """So short a training is worth little, but its figures must repeat all the same."""
+    monkeypatch.setattr("vfl_repro.auditing.fixes.Trials.alone", lambda _: None)
+    monkeypatch.setattr("vfl_repro.auditing.plan.Search.can_go_alone", lambda _: False)
+    monkeypatch.setattr("vfl_repro.auditing.plan.LEAST_GAIN", -1)
+    monkeypatch.setattr("vfl_repro.auditing.plan.KEPT", -1)
 
 
 def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
     monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[:1])
-    record = run("study=audit", *SMALL, "checks=[labels]", "threat.trusted=[1]")
+    record = run("study=audit", *SMALL, "checks=[labels]", *ANY_PLAN)
     alone = run("study=inference", *SMALL, "party=3", "plots=false")
     cells = record.tables["exposure"].query("check == 'labels'")
     assert cells["value"].iloc[1] == alone.metrics["leak_accuracy"]
     assert record.metrics["leak_accuracy"] == cells["value"].max()
     finding = record.tables["findings"].iloc[0]
     assert (finding["check"], finding["status"]) == ("labels", "broken")
-    fixed = run(*shlex.split(finding["command"])[1:])
+    fixed = run(*shlex.split(record.metrics["plan_command"])[1:])
     assert fixed.metrics["leak_accuracy"] == finding["fix_value"] < finding["low"]
     cost = record.metrics["clean_accuracy"] - fixed.metrics["clean_accuracy"]
     assert cost == pytest.approx(finding["cost"])
@@ -50,19 +59,17 @@ def test_a_fix_whose_result_is_doubted_promises_no_figure(run, monkeypatch, empt
 
     monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[:1])
     monkeypatch.setitem(vars(LABELS), "measure", measure)
-    record = run("study=audit", *SMALL, "checks=[labels]", "threat.trusted=[1]")
+    record = run("study=audit", *SMALL, "checks=[labels]", *ANY_PLAN)
     finding = record.tables["findings"].iloc[0]
     assert finding["fix"] == "defense=no_gradients"
     assert finding[["fix_value", "fix_low", "fix_high"]].isna().all()
-    assert "no figure is promised" in run_report(record, False)
+    assert record.tables["plan_findings"].set_index("id")["status"]["labels"] == "not tested"
 
 
 def test_a_vote_keeps_its_promise(run, monkeypatch):
     monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:1])
-    # So short a training is worth little, but its figure must repeat all the same.
-    monkeypatch.setattr("vfl_repro.auditing.fixes.LEAST_WORTH", -1)
     job = ["checks=[evasion]", "betas=[]", "threat.corrupt=1", "threat.queries=8", "examples=0"]
-    record = run("study=audit", *SMALL, *job, "pool=30", "threat.trusted=[1,3]", "threat.beta=1e-6")
+    record = run("study=audit", *SMALL, *job, *ANY_PLAN[1:], "pool=30", "threat.trusted=[1,3]")
     finding = record.tables["findings"].set_index("id").loc["any 1"]
     assert finding["fix"] == "defense=bounded_vote"
     fixed = run(*shlex.split(finding["command"])[1:]).metrics

@@ -77,7 +77,7 @@ class Advice:
             return "No change was tried, since this audit has a defence already."
         if not audit.study.fixes:
             return "No change was tried. The setting fixes is false."
-        if not (trials.parties_do_harm or trials.concerns(())):
+        if not trials.anything_is_broken:
             return "No finding is broken, so no change was tried."
         if failure := trials.failure([]):
             return f"No change could be measured. {failure}"

@@ -100,21 +100,31 @@ class Trials:
         if any(audit.surveys[threat].status == "broken" for threat in audit.main_threats):
             return True
         by_party = [check for check in audit.party_checks if check.by_party]
-        return any(self._broken(check, ()) for check in by_party)
+        return any(map(self._is_broken, by_party))
+
+    @property
+    def anything_is_broken(self) -> bool:
+        return self.parties_do_harm or any(map(self._is_broken, self.audit.party_checks))
+
+    def _is_broken(self, check: Check) -> bool:
+        return any(found.status == "broken" for found in self.audit.findings.get(check.name, []))
 
     def concerns(self, dropped: Sequence[str]) -> list[Concern]:
         """What is broken without these partners: decisions first, and then the worst leak."""
         leaks = []
         for check in self.audit.party_checks:
-            if broken := self._broken(check, dropped):
-                worst = max(broken, key=lambda finding: finding.severity)
+            if found := self._open(check, dropped):
+                worst = max(found, key=lambda finding: finding.severity)
                 leaks.append(Concern(check.name, check, check.fixes, worst))
         leaks.sort(key=lambda concern: -(concern.worst.severity if concern.worst else 0))
         return [*self._of_decisions(dropped), *leaks]
 
-    def _broken(self, check: Check, dropped: Sequence[str]) -> list[Finding]:
+    def _open(self, check: Check, dropped: Sequence[str]) -> list[Finding]:
         findings = self.audit.findings.get(check.name, [])
         staying = [found for found in findings if not check.by_party or found.party not in dropped]
+        # Whatever protected a recorded training is no part of the plan's.
+        if self.audit.sources.recording_for(check):
+            return staying
         return [found for found in staying if found.status == "broken"]
 
     def _of_decisions(self, dropped: Sequence[str]) -> list[Concern]:

@@ -107,7 +107,9 @@ class _Recommendation:
             record.notes.append("The export is the plan's model, and not the audited one.")
 
     def _details(self) -> Row:
-        findings = self.record.tables["findings"].query("status == 'broken'").to_dict("records")
+        table = self.record.tables["findings"]
+        is_met = (table["status"] == "broken") | table["id"].isin(list(self.plan.chosen))
+        findings = table[is_met].to_dict("records")
         steps = [
             {
                 "fix": fix.name,
