@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: run test lint figures benchmarks
 
@@ -31,7 +32,7 @@ benchmarks: .venv/installed
 		"vfl_repro needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv, which takes a few minutes."
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	$(INSTALL) -c constraints.txt -e ".[dev]"
 	@# pip would compile on one core, and thousands of files that are never imported.
 	@$(BIN)/python -m compileall -qq -j 0 -x '/tests/|/transformers/models/' .venv/lib vfl_repro || true
 	touch $@
