@@ -1,4 +1,3 @@
-import copy
 import functools
 import gc
 import importlib
@@ -11,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import examples, processes
+from tests import examples, processes, soak
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -22,7 +21,7 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    max_examples=25,
+    max_examples=soak.size(12, 25),
     database=None,
     suppress_health_check=list(HealthCheck),
 )
@@ -72,11 +71,10 @@ def shared_data():
 
 @pytest.fixture(scope="session")
 def composed():
-    """`compose`, but once for each list of overrides, since it takes a tenth of a second."""
-    from vfl_repro.studies.configs import compose
+    """`compose`, without the tenth of a second that it takes each time."""
+    from tests.composing import compose
 
-    remembered = functools.cache(compose)
-    return lambda overrides: copy.deepcopy(remembered(tuple(overrides)))
+    return compose
 
 
 @pytest.fixture
@@ -90,6 +88,33 @@ def run(composed, tmp_path_factory):
         return run_job(config, folder or tmp_path_factory.mktemp("run"), choices, overrides)
 
     return run
+
+
+@pytest.fixture
+def hasty_student(monkeypatch):
+    """For small tops without gradients, which a student learns from few rows or not at all."""
+    monkeypatch.setattr("vfl_repro.evasion.student.ROWS", 1024)
+    monkeypatch.setattr("vfl_repro.evasion.student.STEPS_PER_VALUE", 3)
+    monkeypatch.setattr("vfl_repro.evasion.student.EFFORTS", [1])
+
+
+@pytest.fixture
+def brief_attacks(request, monkeypatch):
+    """For tiny models, which fall to short searches as to long ones. A soak runs the long ones."""
+    if soak.IS_ON:
+        return
+    request.getfixturevalue("hasty_student")
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.LONGER_SEARCHES", (100, 200, 400))
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.BLIND_CORNERS", 64)
+    monkeypatch.setattr("vfl_repro.inference.features.attacks.PATIENCE", 2)
+
+
+@pytest.fixture
+def hasty_solver(monkeypatch):
+    """For tests that do not ask how well rows come back: each phase of `solve` runs only twice."""
+    for name in ("CYCLES", "DISTORTED_CYCLES", "MATCHING_CYCLES"):
+        monkeypatch.setattr(f"vfl_repro.leakage.rows.solver.{name}", 2)
 
 
 @pytest.fixture

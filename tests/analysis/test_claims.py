@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from tests import soak
 from vfl_repro.analysis.figures.bands import plotted_numbers
 from vfl_repro.analysis.figures.claims import Conditions, judge
 
@@ -105,7 +106,7 @@ def test_runs_that_share_a_seed_are_pairs_and_others_get_welchs_interval():
     assert interval(BEATS, parts[0], made_up("b", second, first_seed=9))[1:] == pytest.approx(welch)
 
 
-@pytest.mark.parametrize("replicates", [3, 10])
+@pytest.mark.parametrize("replicates", [3, *soak.also(10)])
 def test_intervals_cover_a_known_effect_95_times_in_100(replicates):
     rng = np.random.default_rng(1)
     parts = []

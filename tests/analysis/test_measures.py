@@ -63,6 +63,7 @@ def test_nearing_the_best_arm_is_a_time(played, expected):
 
 def test_the_terms_of_epsilon_are_one_note_for_runs_of_any_length(run):
     job = "study=leakage", "images=4", "batch_size=2", "defense=sample_clipping", "plots=false"
+    job += "model.channels=[4,4]", "inversion.steps=1"
     short, long = (caveats(run(*job, f"rounds={rounds}")) for rounds in (2, 4))
     assert any(note.startswith("ε holds") for note in short)
     assert short == long

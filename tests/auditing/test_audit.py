@@ -30,6 +30,7 @@ def model():
     return {"bottoms": bottoms, "top": top, "features": features, "labels": labels}
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_audit_names_the_exposed_client_and_leaves_the_modules_alone(model, tmp_path):
     modules = nn.ModuleList([*model["bottoms"], model["top"]])
     before = copy.deepcopy(modules.state_dict())
@@ -47,6 +48,7 @@ def test_audit_names_the_exposed_client_and_leaves_the_modules_alone(model, tmp_
     assert all(torch.equal(before[name], value) for name, value in modules.state_dict().items())
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_function_gives_the_same_result_as_its_module(model):
     def probabilities(rows):
         return model["top"](torch.from_numpy(rows)).softmax(1).detach().numpy()
@@ -71,6 +73,7 @@ def test_samples_already_at_the_goal_count_only_in_asr_all(model):
     assert result.metrics["queries"] == 0
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_users_text_stays_text(model, tmp_path):
     names = ["=1+1", "<script>alert(1)</script>", "$\\frac$ [/bold]"]
     audit(**model, **QUICK, client_names=names, output_dir=tmp_path)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import soak
 from tests.examples import python_blocks
 from vfl_repro import UserError, audit_leakage, read_record
 from vfl_repro.leakage.defenses import HiddenIndices, Quantization
@@ -136,6 +137,7 @@ def test_hidden_indices_do_not_stop_it():
     assert not record.details["ordered"]
 
 
+@soak.only
 def test_distorted_gradients_are_matched_and_the_score_is_a_lower_bound():
     record = audit([mlp(6, 32, 8)], nn.Linear(8, 2), defense=Quantization(5))
     assert record.metrics["cell_accuracy"] > 0.9

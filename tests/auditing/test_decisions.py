@@ -54,6 +54,7 @@ def test_a_party_that_needs_twice_as_much_is_never_tied(seed, gap):
     assert table["tied"].tolist() == [True, True, False]
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
     bottoms, _, features, labels = linear([1.0, 0.4], rows=120)
     joined = torch.cat(list(features.values()), dim=1)
@@ -75,6 +76,7 @@ def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
     assert "no bound for a top that is not a torch module" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_attacks_that_give_up_are_no_sign_of_safety():
     bottoms, _, features, labels = linear([1.0, 1.0], rows=60)
 

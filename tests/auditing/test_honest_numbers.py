@@ -82,6 +82,7 @@ def test_the_rare_class_shows_in_the_record_the_console_and_the_report(tmp_path,
         ((1.0, 1.0, 0.0), 0.001, 2, "all are tied"),
     ],
 )
+@pytest.mark.usefixtures("brief_attacks")
 def test_ties_are_reported(weights, beta, ties, text):
     record = quick_audit(scored([1.0, -1.0] * 15, weights), threat=lone(beta))
     assert record.metrics["best_ties"] == ties == record.tables["arms"]["tied"].sum() - 1

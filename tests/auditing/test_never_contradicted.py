@@ -111,6 +111,7 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("seed", range(EXAMPLES))
+@pytest.mark.usefixtures("brief_attacks")
 def test_no_passed_gate_and_no_proved_sample_is_contradicted(seed, monkeypatch):
     monkeypatch.setattr("vfl_repro.auditing.ranking.SAMPLES", 0)  # no gate reads the ranking
     case = drawn(seed)

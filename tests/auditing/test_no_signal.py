@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import soak
 from tests.auditing.federations import QUICK, linear
 from vfl_repro import Threat, audit, audit_federation
 from vfl_repro.evasion import Square
@@ -51,7 +52,7 @@ def rounded(layer):
     return Around(layer, lambda layer, joined: (layer(joined) * 0.01).softmax(1).round())
 
 
-@pytest.mark.parametrize("hidden", [hard_labels, rounded])
+@pytest.mark.parametrize("hidden", [hard_labels, *soak.also(rounded)])
 def test_a_top_without_slopes_keeps_as_few_decisions_as_with_them(hidden):
     with seeded(0):
         bottoms = [nn.Linear(32, 32).requires_grad_(False) for _ in range(2)]
@@ -66,6 +67,7 @@ def test_a_top_without_slopes_keeps_as_few_decisions_as_with_them(hidden):
         assert record.metrics["robust_accuracy"] == pytest.approx(truth, abs=0.02)
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_flat_top_that_no_student_can_learn_is_withheld():
     def top(joined):
         return np.eye(2)[np.floor(40 * joined[:, :4]).sum(1).astype(int) % 2]
@@ -84,6 +86,7 @@ def test_without_a_clip_a_tiny_weight_counts():
         assert record.metrics["robust_accuracy"] == 0
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_top_that_fails_on_huge_values_is_withheld():
     bottoms, top, features, labels = linear([1.0, 0.0], rows=40)
     fragile = Around(top, lambda layer, joined: layer(joined) + 0 * joined.pow(4).sum(1, True))

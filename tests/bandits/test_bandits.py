@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import soak
 from vfl_repro import UserError
 from vfl_repro.bandits import (
     Arms,
@@ -93,10 +94,9 @@ def test_ets_is_ts_for_exactly_its_warm_up(posterior):
 @pytest.mark.parametrize(
     ("bandit", "expected"),
     [
-        (ThompsonSampling(), 1308),
         (EmpiricalMaxTS(500), 746),
         (ThompsonSampling("std"), 465),
-        (EmpiricalMaxTS(500, "std"), 320),
+        *soak.also((ThompsonSampling(), 1308), (EmpiricalMaxTS(500, "std"), 320)),
     ],
 )
 def test_regret_is_within_a_tenth_of_an_independent_implementation(bandit, expected):

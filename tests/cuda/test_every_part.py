@@ -76,7 +76,8 @@ def defense_jobs():
         if "_target_" not in settings or option == "robust_leaves":  # trees run on the CPU
             continue
         study = settings["_target_"].split(".")[1]
-        yield f"defense={option}", f"{tiny(study)} {choose('defense', option)}"
+        required = "defense.parties=[1]" if option == "drop" else ""
+        yield f"defense={option}", f"{tiny(study)} {choose('defense', option)} {required}"
 
 
 def jobs():
@@ -118,6 +119,7 @@ def own_cache(folder, monkeypatch):
     monkeypatch.setenv("VFL_REPRO_HOME", str(folder / "home"))
 
 
+@pytest.mark.usefixtures("short_loops")
 @pytest.mark.parametrize("name", JOBS)
 def test_it_runs_on_the_card(name, run, card):
     with card():

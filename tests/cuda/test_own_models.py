@@ -10,7 +10,7 @@ from vfl_repro.inference import Inversion
 from vfl_repro.leakage.solve import Solve
 
 pytestmark = [
-    pytest.mark.usefixtures("empty_home"),
+    pytest.mark.usefixtures("empty_home", "short_loops"),
     pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN"),
 ]
 

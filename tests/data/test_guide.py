@@ -11,6 +11,8 @@ from PIL import Image
 from scipy.io import savemat
 from sklearn.datasets import dump_svmlight_file
 
+from tests import commands
+
 GUIDE = (Path(__file__).parents[2] / "docs/own-data.md").read_text(encoding="utf-8")
 COMMANDS = [
     shlex.split(line)[1:]
@@ -52,12 +54,14 @@ def example_files(loans, tmp_path, monkeypatch):
     ("command", "client"), list(zip(COMMANDS, CLIENTS, strict=True)), ids=CLIENTS
 )
 def test_a_command_ends_with_a_report_that_names_the_clients(command, client, run, tmp_path):
-    run(*command, *SHORT, folder=tmp_path / "run")
+    run(*command, *SHORT, "plots=false", folder=tmp_path / "run")
     assert client in (tmp_path / "run/report.html").read_text(encoding="utf-8")
 
 
-def test_named_columns_pass_through_the_real_command(cli, tmp_path):
-    cli(*COMMANDS[1], *SHORT, "logger=none", "plots=false", "hydra.run.dir=run")
+def test_named_columns_pass_through_the_real_command(tmp_path):
+    commands.command(
+        *COMMANDS[1], *SHORT, "logger=none", "plots=false", "hydra.run.dir=run", cwd=tmp_path
+    )
     summary = json.loads((tmp_path / "run/summary.json").read_text(encoding="utf-8"))
     assert summary["metrics"]["best_clients"] in ([1, 2], [1, 3], [2, 3])
 

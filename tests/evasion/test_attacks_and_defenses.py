@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import soak
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
 from vfl_repro import UserError, evasion
 from vfl_repro.evasion import Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
@@ -33,7 +34,7 @@ def test_an_attack_reaches_the_known_optimum_of_a_linear_model(attack):
     top.weight.copy_(linear.weight[:1])
     margins = top(victim.embeddings).squeeze(1)
     victim = replace(victim, top=Top(top), labels=(margins > 0).long().numpy())
-    runner = attacker(victim, attack, threat=toy_threat(queries=1500))
+    runner = attacker(victim, attack, threat=toy_threat(queries=soak.size(500, 1500)))
     columns = victim.columns(runner.arms.members(1))
     own = victim.embeddings[:, columns]
     reach = 0.1 * (own.amax(1) - own.amin(1)) * top.weight[0, columns].abs().sum()

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests import soak
 from tests.evasion.toy import attack_all, attacker, same, toy_threat, toy_victim
 from vfl_repro import Threat, UserError
 from vfl_repro.evasion import Attack, Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
@@ -23,7 +24,7 @@ class Scripted(Attack):
 
 
 @pytest.mark.parametrize("kind", ATTACKS)
-@settings(max_examples=10)
+@settings(max_examples=soak.size(4, 10))
 @given(
     seed=st.integers(0, 50),
     goal=st.sampled_from(["targeted", "untargeted"]),
@@ -109,7 +110,7 @@ def test_repeated_queries_all_count():
 
 
 @pytest.mark.parametrize("loss", ["margin", "cross_entropy"])
-@settings(max_examples=5)
+@settings(max_examples=soak.size(2, 5))
 @given(seed=st.integers(0, 50))
 def test_nes_estimate_agrees_with_autograd(loss, seed):
     victim = toy_victim(seed, samples=6, classes=2)

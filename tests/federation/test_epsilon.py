@@ -10,6 +10,7 @@ from PIL import Image
 from scipy import optimize, stats
 from torch import nn
 
+from tests import soak
 from vfl_repro import audit_inference
 from vfl_repro.data.types import Client, Split, VerticalData
 from vfl_repro.federation.defense import Guarantee
@@ -65,15 +66,18 @@ def test_copies_of_an_image_count_together_on_tiles(run, tmp_path):
     assert "Up to 3 rows belong together" in " ".join(record.notes)
 
 
-def test_noisy_embeddings_compose_over_a_customers_rows(run, visits):
+def test_noisy_embeddings_compose_over_a_customers_rows(run, visits, monkeypatch):
+    monkeypatch.setattr("vfl_repro.inference.features.attacks.PATIENCE", 1)
+    attack = ("feature_attack=[decoder]", "feature_attack.decoder.steps=0")
     defense = ("defense=embedding_noise", "defense.frozen=true", "defense.sigma=20")
-    metrics = run(*INFERENCE, *visits, "secret=features", *defense).metrics
+    metrics = run(*INFERENCE, *visits, "secret=features", *attack, *defense).metrics
     # Each row is sent three times, each time under noise of its own.
     exact = exact_epsilon(2 * math.sqrt(3 * VISITS) / 20)
     assert exact < metrics["epsilon"] < 1.15 * exact
     assert metrics["delta"] == 1e-5
 
 
+@pytest.mark.usefixtures("hasty_solver")
 def test_clipped_gradients_allow_for_a_customers_rows_in_one_batch(run, visits):
     study = ("study=leakage", "images=40", "batch_size=40", "inversion.steps=1", "peer=false")
     defense = ("defense=sample_clipping", "defense.sigma=40", "batch_statistics=false")
@@ -164,6 +168,7 @@ def test_counting_seeds_does_not_undo_randomised_labels():
         assert (LabelDP(0.1).protect_labels(labels, replay) == sent).mean() < 0.6
 
 
+@soak.only
 def test_rounds_whose_seeds_share_32_bits_get_different_secret_noise():
     def twins(seed):
         """The first two rounds that `manual_seed` cannot tell apart."""

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from tests import soak
 from vfl_repro.data.splits import gather, split_rows
 from vfl_repro.data.types import Client, VerticalData
 from vfl_repro.inference import Decoder, Inversion
+from vfl_repro.inference.features.attacks import PATIENCE
 from vfl_repro.inference.run import Inference, as_defense, default_attacks
 from vfl_repro.models import SmallModel
 
@@ -19,6 +21,12 @@ def made_up(classes=2, rows=1500):
     clients = Client("bank", tuple("abcd")), Client("shop", tuple("efgh"))
     splits = gather(shares, labels, split_rows(labels, 0))
     return VerticalData("made-up", *splits, clients, tuple(map(str, range(classes))), "")
+
+
+@pytest.fixture(autouse=True)
+def impatient_decoders(monkeypatch):
+    """Each run trains one for its baseline, and on these tables it soon has all there is."""
+    monkeypatch.setattr("vfl_repro.inference.features.attacks.PATIENCE", soak.size(2, PATIENCE))
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ def test_label_dp_holds_the_leak_to_its_bound_and_the_model_still_learns(measure
 @pytest.fixture
 def same_noise(monkeypatch):
     """For comparing trainings on different rows, each of which would get noise of its own."""
-    monkeypatch.setattr("vfl_repro.inference.trial.noise_seed", lambda *_: 0)
+    monkeypatch.setattr("vfl_repro.inference.trial.noise_of", lambda *_: 0)
 
 
 @pytest.mark.usefixtures("same_noise")

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import yaml
 
+from tests import soak
 from vfl_repro import UserError, read_record
 from vfl_repro.analysis.comparison import Comparison
 from vfl_repro.analysis.figures.plots import best_trade_offs
@@ -27,7 +28,7 @@ FEATURES = (
 )
 TARGETS = {path.stem: yaml.safe_load(path.read_text()) for path in (CONF / "defense").iterdir()}
 OURS = sorted(name for name, one in TARGETS.items() if ".inference." in one.get("_target_", ""))
-OTHERS = sorted(TARGETS.keys() - {*OURS, "none", "pruning", "quantization"})
+OTHERS = sorted(TARGETS.keys() - {*OURS, "none", "drop", "pruning", "quantization"})
 
 
 @pytest.fixture
@@ -152,6 +153,7 @@ def test_the_figures_are_drawn_from_their_stored_numbers(run, tmp_path):
     assert (tmp_path / "inference_labels/inference_labels.png").exists()
 
 
+@soak.only
 def test_credit_leaks_through_max_norm(run, shared_data):
     (path,) = shared_data.rglob("UCI_Credit_Card.csv.gz")
     data = "dataset=credit", f"dataset.path={path}", "dataset.samples=6000", "model.epochs=10"

@@ -135,7 +135,10 @@ def test_bad_input_gets_a_clear_error(changes, message):
         audit_inference(**given | {"attacks": {"clusters": Clusters()}} | changes)
 
 
-def test_the_command_trains_a_users_network_with_their_attack_and_defence(run, plug_in, tmp_path):
+def test_the_command_trains_a_users_network_with_their_attack_and_defence(
+    run, plug_in, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 200)
     plug_in(
         mine="""
         from torch import nn

@@ -7,6 +7,7 @@ import yaml
 from hydra.utils import get_object
 from torch import nn
 
+from tests import soak
 from vfl_repro.errors import UserError
 from vfl_repro.leakage import settings
 from vfl_repro.leakage.cafe import Cafe
@@ -138,6 +139,7 @@ def test_inverting_gradients_recovers_a_single_image_through_relus(workers, atta
     assert result.metrics["label_accuracy"] == 1
 
 
+@soak.only
 def test_dlg_spends_its_steps_although_relus_stall_the_line_search(workers, attack, photos):
     distances = []
 

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from tests import soak
 from vfl_repro import audit_federation
 from vfl_repro.errors import UserError
 from vfl_repro.leakage.defenses import ClippedNoise
@@ -53,6 +54,7 @@ def test_a_defence_is_scored_by_leakage_and_accuracy(run):
 @pytest.mark.parametrize(
     "model", [("model.channels=[4,4]", "inversion=cafe"), ("model=small", "inversion.steps=1")]
 )
+@pytest.mark.usefixtures("hasty_solver")
 def test_a_trained_model_is_cached_by_all_that_it_depends_on(run, empty_home, model):
     def stored_after(*overrides):
         short = ("study=leakage", "images=4", "rounds=2", "trained_rounds=2", "plots=false")
@@ -64,7 +66,9 @@ def test_a_trained_model_is_cached_by_all_that_it_depends_on(run, empty_home, mo
     assert stored_after("defense=pruning") == 2
 
 
-@pytest.mark.parametrize("obstacle", ["defense=clipped_noise defense.sigma=1", "rounds=2"])
+@pytest.mark.parametrize(
+    "obstacle", ["defense=clipped_noise defense.sigma=1 rounds=30", "rounds=2"]
+)
 def test_where_solve_fails_its_scores_are_withheld(run, obstacle):
     record = run(*SMALL, "inversion.steps=1", *obstacle.split())
     (doubt,) = doubts_of(record)
@@ -81,6 +85,7 @@ def test_a_baseline_keeps_its_low_score(run):
 
 
 @pytest.mark.parametrize("obstacle", ["noise", "no linear layer"])
+@pytest.mark.usefixtures("hasty_solver")
 def test_the_audit_does_not_pass_gradients_on_which_its_attack_failed(monkeypatch, obstacle):
     monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
     monkeypatch.setattr("vfl_repro.leakage.checks.Solve", lambda: Solve(steps=1))
@@ -121,6 +126,7 @@ except Exception as error:
     assert printed.endswith("False\n")
 
 
+@soak.only
 def test_solve_is_exact_on_real_cifar_with_the_papers_network(run, shared_data):
     data = "dataset=cifar10", f"dataset.path={shared_data / 'cifar10' / 'cifar10_subset.npz'}"
     metrics = run("study=leakage", *data, "images=4", "batch_size=2", "plots=false").metrics

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_model
 from torch import nn
 
+from tests import soak
 from tests.leakage.test_resume import Fatal, Killed
 from vfl_repro.analysis.report import run_report
 from vfl_repro.data import Table
@@ -109,6 +110,7 @@ def test_an_own_model_keeps_its_weights_and_so_has_no_epsilon(run, table, plug_i
 
 
 @pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.usefixtures("hasty_solver")
 def test_batch_norm_in_training_mode_has_no_epsilon(run, table, statistics):
     short = ["defense=sample_clipping", "rounds=4", "inversion.steps=1", "accuracy_rounds=2"]
     record = run(*SMALL, *table, *short, f"batch_statistics={statistics}")
@@ -235,6 +237,7 @@ def test_a_deadline_stops_the_search_within_a_step(tmp_path, monkeypatch):
     assert steps == [0, 1, 2]
 
 
+@soak.only
 def test_matching_hands_a_stalled_search_back_to_the_spaces(run, table, monkeypatch):
     monkeypatch.setattr("vfl_repro.leakage.rows.solver.CYCLES", 1)  # the search ends far off
     record = run(*SMALL, *table, "inversion.steps=360")

@@ -15,10 +15,11 @@ from vfl_repro.records.declaration import Dashboard, built_in_studies
 from vfl_repro.records.tracking import Tracker, WandbTracker, run_name, setting_name
 from vfl_repro.studies.runner import run_job
 
+SMALL = ["model.epochs=2", "dataset.clients=4"]
 RUNS = {
-    "evasion": ["rounds=6", "pool=16", "threat.queries=43", "measure_arms=true"],
+    "evasion": ["rounds=6", "pool=16", "threat.queries=43", "measure_arms=true", *SMALL],
     "simulation": ["rounds=6"],
-    "leakage": ["images=8", "batch_size=4", "rounds=6", "inversion=cafe"],
+    "leakage": ["images=8", "batch_size=4", "rounds=6", "inversion=cafe", "model.channels=[4,4]"],
 }
 
 
@@ -47,6 +48,7 @@ def run_record(folder):
 
 
 @pytest.mark.parametrize("study", RUNS)
+@pytest.mark.usefixtures("brief_attacks")
 def test_an_offline_run_agrees_with_the_record_and_feeds_its_dashboard(study, run, tmp_path):
     record = run(f"study={study}", *RUNS[study], "logger=wandb", "plots=false", folder=tmp_path)
     (offline,) = (tmp_path / "wandb").glob("offline-run-*")
@@ -153,6 +155,7 @@ def test_dashboards_are_built_without_an_account(run, tmp_path):
         assert all(title in definition for title in (*board.curves, *board.results, *board.images))
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_later_slurm_task_logs_a_run_that_is_whole_in_its_folder(run, tmp_path, monkeypatch):
     monkeypatch.setattr("pytorch_lightning.utilities.rank_zero_only.rank", 1)
     monkeypatch.setenv("SLURM_PROCID", "1")
@@ -219,11 +222,12 @@ def test_a_run_is_named_by_what_its_sweep_varies():
 
 
 @pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.usefixtures("hasty_solver")
 def test_a_user_s_rows_enter_a_run_only_on_request(asked, run, tmp_path):
     rows = [f"{n % 7},{n % 5},{('Privatown', 'Elsewhere')[n % 2]},{n % 3 % 2}" for n in range(100)]
     (tmp_path / "t.csv").write_text("\n".join(["a,b,town,y", *rows]))
     table = f"dataset.path='{tmp_path / 't.csv'}'", "dataset.label=y", "dataset.clients=2"
-    sizes = "images=8", "batch_size=4", "inversion.steps=2", "peer=false", "plots=false"
+    sizes = "images=8", "batch_size=4", "inversion.steps=2", "peer=false", "plots=false", "rounds=8"
     logger = "logger=wandb", f"logger.private_rows={asked}"
     run("study=leakage", "dataset=table", "model=small", *table, *sizes, *logger, folder=tmp_path)
     files = [path for path in (tmp_path / "wandb").rglob("*") if path.is_file()]

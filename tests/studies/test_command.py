@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import soak
 from tests.commands import command
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -124,7 +125,13 @@ def test_tab_completion(line, completed, tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="needs git")
-@pytest.mark.parametrize("source", [str(ROOT), f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(str(ROOT), id="wheel"),
+        pytest.param(f"git+{ROOT.as_uri()}", id="git", marks=soak.only),
+    ],
+)
 def test_the_installed_command_runs_outside_the_checkout(source, tmp_path):
     def call(*words, **options):
         result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, **options)

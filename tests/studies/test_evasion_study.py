@@ -5,8 +5,11 @@ import re
 import numpy as np
 import pytest
 
+from tests import soak
 from vfl_repro import UserError
 from vfl_repro.federation.trained import TrainedModel
+
+pytestmark = pytest.mark.usefixtures("brief_attacks")
 
 SHORT = ["rounds=6", "pool=48", "threat.queries=45", "plots=false"]
 
@@ -35,7 +38,7 @@ def test_the_default_study_finds_that_the_choice_of_clients_matters(run, tmp_pat
 
 @pytest.mark.parametrize("extra", [[], ["attack=corner"], ["defense=smoothing"]])
 def test_the_same_config_gives_the_same_rounds_whatever_ran_in_between(run, extra):
-    job = [*SHORT, *extra, "threat.goal=targeted"]
+    job = [*SHORT, *extra, "threat.goal=targeted", "measure_arms=false", "rounds=3"]
     first = run(*job)
     other = run(*job, "seed=1")
     assert not other.rounds.equals(first.rounds)
@@ -104,6 +107,7 @@ def test_column_names_stay_text_in_every_file(run, tmp_path):
     assert not any(cell.startswith(("=", "@")) for cell in cells)
 
 
+@soak.only
 def test_both_credit_files_give_identical_results(run, shared_data):
     common = ["dataset=credit", "dataset.samples=2000", "model=paper", "model.epochs=2", *SHORT]
     files = sorted((shared_data / "credit").iterdir())

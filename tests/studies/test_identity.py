@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import save_model
 
+from tests import soak
 from vfl_repro.studies.configs import compose
 from vfl_repro.studies.runner import reasons_to_redo
 from vfl_repro.support.checkpoint import Checkpoint
 
-pytestmark = pytest.mark.usefixtures("empty_home")
+pytestmark = pytest.mark.usefixtures("empty_home", "brief_attacks")
 
 PARTS = '''
 import os
@@ -44,7 +45,7 @@ INPUTS = {"setting": "settings", "cell": "data", "weight": "model", "line": "att
 INPUTS |= {"imported line": "attack", "remark": None, "file date": None, "threads": None}
 
 
-@pytest.mark.parametrize("amount", [1, 6])
+@pytest.mark.parametrize("amount", [1, *soak.also(6)])
 @pytest.mark.parametrize("changed", INPUTS)
 def test_one_change_is_a_miss_and_no_change_that_matters_is_a_hit(
     run, composed, plug_in, tmp_path, monkeypatch, changed, amount

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests import soak
 from vfl_repro.analysis.figures import files, result
 from vfl_repro.analysis.figures.measures import MEASURES
 from vfl_repro.analysis.grouping import flatten
@@ -24,7 +25,7 @@ SCALES = {
 
 
 @pytest.fixture(autouse=True)
-def each_job_composed_once(composed, monkeypatch):
+def composed_quickly(composed, monkeypatch):
     monkeypatch.setattr(figure_plan, "compose", composed)
 
 
@@ -135,7 +136,7 @@ def test_the_rows_of_the_protocol_figure_add_up_to_the_authors_protocol():
     assert changed[-1] == {"model.batch_size", "model.epochs", "model.select_on"}
 
 
-@pytest.mark.parametrize("figure", ["ets_fig6", "ets_fig8", "cafe_table5"])
+@pytest.mark.parametrize("figure", ["cafe_table5", *soak.also("ets_fig6", "ets_fig8")])
 def test_a_tiny_figure_is_made_reused_and_redrawn(figure, run, tmp_path):
     common = ["study=paper", f"figure={figure}", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
     run(*common, folder=tmp_path / "made")
@@ -174,6 +175,7 @@ def test_a_dataset_that_cannot_be_had_is_named_and_the_rest_goes_on(run, tmp_pat
     assert "linnaeus5 could not be had" in figure.missing[0]
 
 
+@soak.only
 def test_a_launcher_runs_a_figures_jobs(run, tmp_path):
     tiny = ["study=paper", "figure=ets_fig8", "scale=tiny", f"jobs={tmp_path / 'jobs'}"]
     run(

@@ -18,7 +18,7 @@ from vfl_repro.support import reads
 from vfl_repro.support.checkpoint import Checkpoint
 from vfl_repro.support.progress import OutOfTimeError
 
-pytestmark = pytest.mark.usefixtures("empty_home")
+pytestmark = pytest.mark.usefixtures("empty_home", "brief_attacks")
 
 PARTS = """
 import os

@@ -14,6 +14,7 @@ from joblib.externals.loky import get_reusable_executor
 from omegaconf import OmegaConf
 from scipy import stats
 
+from tests import soak
 from tests.commands import command
 from tests.processes import COMMAND
 from vfl_repro import UserError, read_record
@@ -105,9 +106,7 @@ def test_a_preset_sweeps_a_key_that_its_options_have_and_the_default_lacks(tmp_p
     assert [set(record.rounds["arm"]) for record in records] == [{3}, {3}]
 
 
-@pytest.mark.skipif(
-    "VFL_REPRO_SOAK" not in os.environ, reason="takes minutes: set VFL_REPRO_SOAK=1"
-)
+@soak.only
 @pytest.mark.parametrize(
     "job",
     [

@@ -3,8 +3,6 @@
 `VFL_REPRO_SOAK=1` tries 200 graphs of each kind.
 """
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -12,13 +10,14 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from torch import nn
 from torch.nn import functional
 
+from tests import soak
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.certificates.branching import Branching
 from vfl_repro.evasion.certificates.layers import Ends
 from vfl_repro.evasion.certificates.tracing import checked_graph
 from vfl_repro.support.runtime import seeded
 
-SEEDS = range(200 if os.environ.get("VFL_REPRO_SOAK") else 3)
+SEEDS = range(soak.size(3, 200))
 WIDTH = 4
 LEAD = torch.tensor([1.0, -1.0], dtype=torch.float64)
 

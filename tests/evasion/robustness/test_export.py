@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from tests import soak
 from tests.evasion.robustness.models import Net, audited, table, trained
 from vfl_repro import UserError, load_model, read_record, replay
 from vfl_repro.analysis.grouping import group_runs
@@ -12,7 +13,7 @@ from vfl_repro.evasion import Corner, Nes, WhiteBox
 from vfl_repro.studies.runner import reasons_to_redo
 
 JOB = [
-    "model.epochs=8",
+    "model.epochs=4",
     "rounds=2",
     "pool=24",
     "threat.corrupt=1",
@@ -20,6 +21,7 @@ JOB = [
     "plots=false",
 ]
 VOTE = [*JOB, "defense=bounded_vote", "defense.width=16", "model.width=8", "threat.reach=any"]
+THREATS = [{"beta": 0.6}, {"reach": "any", "clip": True}, {"reach": "features"}]
 FRESH = """
 import sys, torch
 from vfl_repro import load_model, replay
@@ -35,6 +37,7 @@ def broken(record):
     return record.tables["samples"].query("outcome == 'broken'")
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_fresh_process_and_model_own_get_the_recorded_results(run, forked, tmp_path):
     given = [f"export='{tmp_path}'", f"evidence='{tmp_path}'"]
     record = run(*VOTE, "certify=true", *given)
@@ -49,9 +52,8 @@ def test_a_fresh_process_and_model_own_get_the_recorded_results(run, forked, tmp
         assert own.metrics[name] == record.metrics[name]
 
 
-@pytest.mark.parametrize("attack", [Nes, Corner, WhiteBox])
 @pytest.mark.parametrize(
-    "threat", [{"beta": 0.6}, {"reach": "any", "clip": True}, {"reach": "features"}], ids=str
+    ("threat", "attack"), soak.crossed(THREATS, [Nes, Corner, WhiteBox]), ids=str
 )
 def test_replayed_inputs_flip_the_samples_that_the_record_says(threat, attack, tmp_path):
     record = audited(threat | {"corrupt": 2}, attack=attack(), evidence=tmp_path)
@@ -105,6 +107,7 @@ def test_a_file_that_is_not_ours_is_neither_replaced_nor_loaded(tmp_path):
         audited({}, evidence=tmp_path / "model.safetensors" / "folder")
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_an_export_is_no_setting_but_must_be_there(run, tmp_path):
     plain = run(*JOB)
     kept = run(*JOB, "export=true", folder=tmp_path)

@@ -6,12 +6,14 @@ import torch
 from scipy import sparse
 from torch import nn
 
+from tests import soak
 from tests.evasion.robustness.models import NAMES, audited, table, trained
 from vfl_repro import Threat, UserError, audit, bandits
 from vfl_repro.evasion import Corner, LabelSearch, Nes, SignHunter, Square, WhiteBox
 from vfl_repro.evasion.edits import Editor, read_columns
 
 ATTACKS = [Nes, SignHunter, Square, Corner, LabelSearch, WhiteBox]
+BANDITS = ["EmpiricalMaxTS", "ThompsonSampling", "LinearTS", "Greedy", "Ucb", "RandomArm"]
 THREATS = {
     "any": {"reach": "any", "clip": True},
     "features": {"reach": "features"},
@@ -27,8 +29,7 @@ def rescaled(factor):
     return net
 
 
-@pytest.mark.parametrize("threat", THREATS)
-@pytest.mark.parametrize("kind", ATTACKS)
+@pytest.mark.parametrize(("kind", "threat"), soak.crossed(ATTACKS, THREATS))
 def test_every_attack_works_and_a_client_s_units_change_nothing(kind, threat):
     settings = {"attack": kind(), "bandit": bandits.FixedArm(clients=[1, 2]), "batch_size": 20}
     first, second = (
@@ -125,6 +126,7 @@ def test_scaled_integers_and_missing_categories_stay_as_the_data_has_them():
         assert (rows[:, part] != clean[:, part]).any(1).float().mean() > 0.4
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_code_in_the_middle_of_a_table_is_found():
     bottoms = [nn.Embedding.from_pretrained(9 * torch.eye(7)[:, 3:4]) for _ in range(2)]
     top = nn.Linear(2, 2).requires_grad_(False)
@@ -140,10 +142,7 @@ def test_a_code_in_the_middle_of_a_table_is_found():
         audit(*given, threat=threat, attack=WhiteBox())
 
 
-@pytest.mark.parametrize(
-    "bandit", ["EmpiricalMaxTS", "ThompsonSampling", "LinearTS", "Greedy", "Ucb", "RandomArm"]
-)
-@pytest.mark.parametrize("trusted", [[2], ["shop"]])
+@pytest.mark.parametrize(("bandit", "trusted"), soak.crossed(BANDITS, [[2], ["shop"]]))
 def test_no_bandit_corrupts_a_trusted_client(bandit, trusted):
     threat = {"trusted": trusted, "reach": "any", "queries": 22}
     record = audited(threat, bandit=getattr(bandits, bandit)(), rounds=8, measure_arms=True)

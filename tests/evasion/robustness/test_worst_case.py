@@ -11,7 +11,6 @@ from tests.evasion.robustness.models import QUICK, Net, audited, table, trained
 from tests.evasion.toy import attacker, toy_victim
 from vfl_repro import Threat, UserError, audit, evasion
 from vfl_repro.analysis.report import run_report
-from vfl_repro.evasion import student
 from vfl_repro.evasion.certificates import bounds
 from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.worst_case import GLANCE, UnsoundError, worst_case
@@ -131,13 +130,6 @@ def masked():
     return net
 
 
-@pytest.fixture
-def hasty_student(monkeypatch):
-    monkeypatch.setattr(student, "ROWS", 1024)
-    monkeypatch.setattr(student, "STEPS_PER_VALUE", 3)
-    monkeypatch.setattr(student, "EFFORTS", [1])
-
-
 @pytest.mark.usefixtures("hasty_student")
 def test_masked_gradients_make_a_model_no_safer():
     gradients = {"attack": evasion.WhiteBox(restarts=1), "measure_arms": True}
@@ -198,6 +190,7 @@ def test_a_cross_check_with_nothing_left_to_try_is_still_listed():
     ("as_function", "tried"),
     [(False, ["white_box", "scatter"]), (True, ["scatter", "student", "corner", "square"])],
 )
+@pytest.mark.usefixtures("brief_attacks")
 def test_a_glance_falls_back_on_black_box_attacks_only_without_gradients(as_function, tried):
     victim = toy_victim(samples=8)
     if as_function:

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import soak
 from vfl_repro.leakage.defenses import ClippedNoise, FakeGradients, Pruning, Quantization
 from vfl_repro.leakage.layouts import Horizontal, Vertical
 from vfl_repro.leakage.network import first_linears
@@ -12,6 +13,7 @@ from vfl_repro.leakage.solve.images import ImageSolver
 from vfl_repro.models.cafe import Cafe
 
 NARROW = Cafe((8, 32), (64, 16), (64, 16))
+LAYOUTS = [Vertical(2), Horizontal(2)]
 
 
 def errors(side, *marks):
@@ -30,16 +32,18 @@ def errors(side, *marks):
             yield float(error.detach()), float(known[true > 0].double().mean())
 
 
-@pytest.mark.parametrize("layout", [Vertical(2), Horizontal(2)], ids=["vertical", "horizontal"])
-@pytest.mark.parametrize("defense", [Pruning(0.8), FakeGradients()], ids=["pruning", "fake"])
+@pytest.mark.parametrize(
+    ("layout", "defense"), soak.crossed(LAYOUTS, [Pruning(0.8), FakeGradients()]), ids=type
+)
 def test_censored_gradients_give_exact_features(workers, layout, defense):
     ((error, share),) = errors(workers(layout, count=8, model=NARROW, defense=defense), 60)
     assert error < 5e-3
     assert share > 0.8
 
 
-@pytest.mark.parametrize("layout", [Vertical(2), Horizontal(2)], ids=["vertical", "horizontal"])
-@pytest.mark.parametrize("defense", [Quantization(), ClippedNoise(9, 2e-4)], ids=["4 bit", "noise"])
+@pytest.mark.parametrize(
+    ("layout", "defense"), soak.crossed(LAYOUTS, [Quantization(), ClippedNoise(9, 2e-4)]), ids=type
+)
 def test_unbiased_distortion_averages_away(workers, layout, defense):
     (early, _), (late, _) = errors(workers(layout, count=8, model=NARROW, defense=defense), 30, 110)
     assert late < min(0.7 * early, 0.1)
