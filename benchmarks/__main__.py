@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME ...] [--data-root DIR] [--out DIR]"""
+"""python -m benchmarks [NAME ...] [--data-root DIR] [--out DIR] [--against CHECKOUT]"""
 
 import argparse
 import importlib
@@ -46,11 +46,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(NAMES)}")
     parser.add_argument("--data-root", help="a folder with the datasets; default: download them")
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--against", type=Path, help="another checkout, for `audit` to time too")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(unknown)}. Use: {' '.join(NAMES)}")
     if arguments.data_root:
         os.environ["VFL_REPRO_DATA"] = str(Path(arguments.data_root).resolve())
+    if arguments.against:
+        os.environ["VFL_REPRO_AGAINST"] = str(arguments.against.resolve())
     # One thread and CPU time make ratios repeatable on a busy machine.
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     for name in arguments.names or NAMES:

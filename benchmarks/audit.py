@@ -1,14 +1,20 @@
-"""The time of a full audit with its defaults, from an empty cache. Its records are kept."""
+"""An audit's time, as a command on all cores from an empty cache. The whole ones' records are kept.
 
+With `--against CHECKOUT`, the audit with four checks is also run from that folder, for a ratio.
+"""
+
+import compileall
 import os
+import re
+import subprocess
+import sys
 import tempfile
-from contextlib import chdir
+import time
 from pathlib import Path
-from unittest.mock import patch
 
-from benchmarks.common import Row, timed
-from vfl_repro.studies.configs import compose
-from vfl_repro.studies.runner import run_job
+from benchmarks.common import Row
+from benchmarks.processes import ROOT
+from vfl_repro.errors import UserError
 
 RECORDS = Path("outputs/benchmarks")
 TASKS = {
@@ -16,29 +22,68 @@ TASKS = {
     "dataset.files={guest:breast_hetero_guest.csv,host:breast_hetero_host.csv}",
     "credit": "dataset=credit data_root=.",
 }
+FOUR_CHECKS = "checks=[evasion,labels,features,gradients]"
+FINDING = re.compile(r"\[\d+:\d\d\] (Broken|No flip found|Not broken|Not tested): ")
 
 
 def run() -> list[Row]:
-    return [measure(name) for name in TASKS]
+    other = os.environ.get("VFL_REPRO_AGAINST")
+    if other and not Path(other, "vfl_repro").is_dir():
+        raise UserError(f"{other} has no folder vfl_repro. Give --against the root of a checkout.")
+    rows = []
+    for name, task in TASKS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            four = measure(ROOT, f"{task} {FOUR_CHECKS}", Path(scratch, "ours"))
+            if other:
+                theirs = measure(Path(other), f"{task} {FOUR_CHECKS}", Path(scratch, "theirs"))
+                four["other_seconds"] = theirs["seconds"]
+                four["other_cpu_seconds"] = theirs["cpu_seconds"]
+                four["speedup"] = round(theirs["seconds"] / four["seconds"], 2)
+        rows.append({"task": name, "checks": "four", **four})
+        print(rows[-1], flush=True)  # the next may take many minutes
+        whole = measure(ROOT, task, RECORDS.resolve() / f"audit_{name}")
+        rows.append({"task": name, "checks": "all", **whole})
+        print(rows[-1], flush=True)
+    return rows
 
 
-def measure(name: str) -> Row:
-    overrides = ["study=audit", *TASKS[name].split()]
-    folder = RECORDS.resolve() / f"audit_{name}"
-    config, choices = compose([*overrides, "examples=0", "logger=none"])
-    # From the data's folder, so that the commands on the page name no path of this machine.
+def measure(checkout: Path, job: str, folder: Path) -> Row:
+    """Start-up is included. A checkout that tells no finding early tells its first at the end."""
+    compileall.compile_dir(checkout / "vfl_repro", quiet=1)  # as an installation would
+    command = [sys.executable, "-P", "-m", "vfl_repro", "study=audit", *job.split()]
+    command += ["examples=0", "logger=none", f"hydra.run.dir='{folder}'"]
+    unlimited = {name: value for name, value in os.environ.items() if "NUM_THREADS" not in name}
+    lines = []
+    first_finding = None
+    cpu_before = _cpu_of_children()
+    started = time.monotonic()
     with (
         tempfile.TemporaryDirectory() as home,
-        patch.dict(os.environ, VFL_REPRO_HOME=home),
-        chdir(os.environ.get("VFL_REPRO_DATA", ".")),
+        subprocess.Popen(
+            command,
+            # From the data's folder, so that the commands on the page name no path of this machine.
+            cwd=os.environ.get("VFL_REPRO_DATA", "."),
+            env=unlimited | {"VFL_REPRO_HOME": home, "PYTHONPATH": str(checkout)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process,
     ):
-        record, seconds = timed(lambda: run_job(config, folder, choices, overrides))
-    assert record is not None
-    findings = record.tables["findings"]
+        for line in process.stdout or ():
+            lines.append(line)
+            if first_finding is None and FINDING.match(line):
+                first_finding = time.monotonic() - started
+    seconds = time.monotonic() - started
+    if process.returncode:
+        raise UserError(f"The audit from {checkout} failed:\n{''.join(lines[-20:])}")
     return {
-        "task": name,
-        "parties": len(record.details["client_names"]),
-        "findings": len(findings),
-        "fixes": findings["fix"].count(),
-        "seconds": round(seconds),
+        "cores": os.cpu_count(),
+        "first_finding_seconds": round(first_finding or seconds, 1),
+        "seconds": round(seconds, 1),
+        "cpu_seconds": round(_cpu_of_children() - cpu_before, 1),
     }
+
+
+def _cpu_of_children() -> float:
+    times = os.times()
+    return times.children_user + times.children_system

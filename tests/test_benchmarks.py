@@ -1,7 +1,9 @@
 """Each benchmark at a tiny size on the embedded digits. Nothing here is timed."""
 
+import contextlib
 import dataclasses
 import importlib
+import io
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +13,7 @@ import pytest
 
 from benchmarks import common, leakage_table
 from benchmarks.__main__ import NAMES
-from vfl_repro.records.declaration import built_in_checks
+from vfl_repro.auditing.steps import Steps
 from vfl_repro.studies import configs, sweeps
 
 REFERENCE = Path(__file__).parents[1] / "outputs/reference/benchmarks"
@@ -248,11 +250,30 @@ def test_graphs(tiny):
     assert rows[1]["proved"] == rows[2]["proved"]
 
 
-def test_audit(tiny, tmp_path):
-    job = "dataset.clients=2 model.epochs=1 checks=[gradients] fixes=false minutes=1e-6"
-    (row,) = tiny("audit", TASKS={"digits": job}, RECORDS=tmp_path).run()
-    assert (row["parties"], row["findings"]) == (2, len(built_in_checks()))
-    assert (tmp_path / "audit_digits" / "report.html").exists()
+def test_audit(tiny, tmp_path, monkeypatch):
+    """Two made-up checkouts note how they were run."""
+    steps = Steps(None)
+    with contextlib.redirect_stderr(io.StringIO()) as told:
+        steps.say("Broken: shop, sending anything.")
+    for name in ("ours", "theirs"):
+        package = tmp_path / name / "vfl_repro"
+        package.mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "__main__.py").write_text(
+            "import os, sys\n"
+            "assert not os.listdir(os.environ['VFL_REPRO_HOME'])\n"
+            "assert 'OMP_NUM_THREADS' not in os.environ\n"
+            "print(*sys.argv[1:], file=open(__file__ + '.log', 'a'))\n"
+            "import time; time.sleep(0.1)\n"
+        )
+    monkeypatch.setenv("VFL_REPRO_AGAINST", str(tmp_path / "theirs"))
+    audit = tiny("audit", TASKS={"digits": "seed=1"}, RECORDS=tmp_path, ROOT=tmp_path / "ours")
+    four, whole = audit.run()
+    assert audit.FINDING.match(told.getvalue())
+    assert four["speedup"] == round(four["other_seconds"] / four["seconds"], 2)
+    assert "speedup" not in whole
+    ours, theirs = (log.read_text().splitlines() for log in sorted(tmp_path.rglob("*.log")))
+    assert [audit.FOUR_CHECKS in line for line in [*ours, *theirs]] == [True, False, True]
 
 
 def test_trees(tiny):

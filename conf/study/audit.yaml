@@ -30,6 +30,7 @@ fixes: true  # search for one plan against the broken findings, and audit that t
 auc_budget: 0.05  # the most AUC that the plan may cost
 require: null  # exit with status 3 unless these hold: {robust_accuracy: ">=0.5"}
 minutes: null  # a time budget; run the same command again to go on
+workers: null  # processes that work side by side, with the same results; null is one for each core
 precision: 0.05  # sampling stops once a finding's interval is this narrow on either side
 pool: 2000  # the most decisions to attack under one threat
 examples: 3  # real rows, with edits that flip them, in examples.csv; 0 keeps all rows out of the record

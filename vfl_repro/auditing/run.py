@@ -1,23 +1,27 @@
 """The order of an audit's work: what matters most comes first, in case the time runs out."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from torch import nn
 
 from vfl_repro.analysis.pages.audit_words import STATUSES, assumption, coalition
 from vfl_repro.auditing.examiner import Examiner, applied, behaviour_of, defended, reason_for
 from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.judge import is_open
+from vfl_repro.auditing.news import News
 from vfl_repro.auditing.ranking import rank
 from vfl_repro.auditing.scope import Scope
 from vfl_repro.auditing.sources import Sources
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import Survey, Surveys
 from vfl_repro.auditing.target import Target
+from vfl_repro.auditing.tasks import Task, in_turn, work_through
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.defenses.defended import origin_under, require_exportable
 from vfl_repro.evasion.deliverables import Deliverables
@@ -27,9 +31,10 @@ from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.check import Finding
 from vfl_repro.federation.subject import Subject
+from vfl_repro.federation.trained import SINGLE_THREAD_PARAMETERS
 from vfl_repro.records.declaration import Check, Context
 from vfl_repro.records.record import Record
-from vfl_repro.support import cache
+from vfl_repro.support import cache, processes
 from vfl_repro.support.files import destination
 from vfl_repro.support.fingerprint import holds_users_code
 from vfl_repro.support.keys import identifies_job
@@ -38,9 +43,10 @@ from vfl_repro.support.progress import OutOfTimeError, until
 if TYPE_CHECKING:
     from vfl_repro.auditing.study import AuditStudy
 
-Task = tuple[str, Callable[[], None]]
 FIRST_LOOK_ONLY = 1.0  # as a precision, which any sample meets
 SECONDS_TO_PREPARE = 20  # at the least, whatever the budget: without a model there is no record
+BUSY_WORKERS = 2  # so many have enough to do with whole tasks
+LOADED_BY_CHECKS = ("vfl_repro.inference.checks", "vfl_repro.leakage.checks")
 NOBODY_LEFT = "No untrusted party is left."
 
 
@@ -67,6 +73,10 @@ class Audit:
         self.notes = [*subject.notes, *model_notes, *self.scope.notes, *self.sources.notes]
         self._deliverables.check(victim)
         self.target = Target(victim, self.steps, study.seed)
+        if self._may_fork():
+            self.steps.workers = study.workers or processes.usable_cores()
+            for name in LOADED_BY_CHECKS:  # once, and not in every worker
+                import_module(name)
         self.surveys = Surveys(self.target, self.scope, study.pool)
         self.ranking: pd.DataFrame | None = None
         self.examples: list[dict[str, Any]] | None = None
@@ -97,6 +107,18 @@ class Audit:
                 "was audited. Raise minutes, or run it again to go on from the last epoch."
             ) from None
 
+    def _may_fork(self) -> bool:
+        """Whether copies of this process can work on the model, and gain by it.
+
+        A model without a key may hold a connection or threads, as the libraries of trees do. A
+        large one keeps the cores busy by itself, and its copies would fill the memory.
+        """
+        if not processes.can_fork() or self.subject.has_trees or self.target.key() is None:
+            return False
+        modules = [self.target.victim.top.model, *self.target.source.bottoms]
+        networks = nn.ModuleList(module for module in modules if isinstance(module, nn.Module))
+        return sum(weights.numel() for weights in networks.parameters()) < SINGLE_THREAD_PARAMETERS
+
     def _export_path(self) -> Any:
         path = destination("export", self.study.export, self.context.folder, self.context.in_sweep)
         if path:
@@ -104,11 +126,13 @@ class Audit:
         return path
 
     def run(self) -> None:
+        news = News(self)
+        required = self._required_tasks()
+        self._can_judge = not required
         try:
-            for description, work in self._tasks():
-                self.steps.announce(description)
-                with cache.within(self.steps.subfolder):
-                    work()
+            for task in work_through([*required, *self._tasks()], self.steps):
+                self._can_judge = self._can_judge or task is required[-1]
+                news.tell()
         except OutOfTimeError:
             self.out_of_time = True
 
@@ -165,37 +189,73 @@ class Audit:
         found = self.findings.get(check, [])
         return max(found, key=lambda own: (-STATUSES.index(own.status), own.severity), default=None)
 
+    def _checks(self, required: bool) -> list[Check]:
+        """Those that run, and that a requirement rests on, or that none does."""
+        named = {name for requirement in self.study.requirements for name in requirement.checks}
+        chosen = [check for check in self.party_checks if not self.left_out(check.name)]
+        return [check for check in chosen if (check.name in named) == required]
+
+    def _required_tasks(self) -> list[Task]:
+        requirements = self.study.requirements if self.checks_evasion else ()
+        named = [threat for one in requirements for threat in one.threats(self.scope)]
+        looks = self._sample(named, self.study.precision)
+        return [*looks, *map(self._examination, self._checks(required=True))]
+
     def _tasks(self) -> Iterator[Task]:
         precision = self.study.precision
-        requirements = self.study.requirements
-        required = {check for requirement in requirements for check in requirement.checks}
-        chosen = [check for check in self.party_checks if not self.left_out(check.name)]
-        others = [check for check in chosen if check.name not in required]
+        checks = self._checks(required=False)
+        headline = _assumed(self.scope.threat)
+        main = sorted(self.main_threats, key=lambda threat: _assumed(threat) != headline)
+        ranking = Task("Ranking the parties", partial(self._attempt, "ranking", self._rank))
+        first_looks = self._sample(main, FIRST_LOOK_ONLY)
         if self.checks_evasion:
-            named = [threat for one in requirements for threat in one.threats(self.scope)]
-            yield from self._sample(named, precision)
-        yield from (self._examination(check) for check in chosen if check.name in required)
-        self._can_judge = True
-        if self.checks_evasion:
-            yield from self._sample([self.scope.threat], FIRST_LOOK_ONLY)
-            yield "Ranking the parties", partial(self._attempt, "ranking", self._rank)
-        yield from self._sample(self.main_threats, FIRST_LOOK_ONLY)
-        yield from (self._examination(check) for check in others if not check.is_dear)
+            yield from [first_looks[0], ranking, *first_looks[1:]]
+        yield from (self._examination(check) for check in checks if not check.is_dear)
         yield from self._sample(self.all_threats, FIRST_LOOK_ONLY)
-        yield from self._sample(self.main_threats, precision)
+        yield from self._sample(main, precision, first=2)
         if self.checks_evasion:
-            yield "Looking for small edits", partial(self._attempt, "examples", self._find_examples)
-        yield from (self._examination(check) for check in others if check.is_dear)
-        yield from self._sample(self.all_threats, 2 * precision)
+            editing = [threat for threat in main if threat.reach == "features"]
+            find = partial(self._attempt, "examples", self._find_examples)
+            examples = Task("Looking for small edits", find)
+            chain = [ranking, *self._sample(editing, precision), examples]
+            yield replace(examples, jobs=[partial(in_turn, chain)])
+        yield from (self._examination(check) for check in checks if check.is_dear)
+        yield from self._sample(self.all_threats, 2 * precision, first=2)
 
-    def _sample(self, threats: list[Threat], precision: float) -> Iterator[Task]:
-        """Each look goes to a threat that has had none, or else to the least clear."""
-        surveys = [self.surveys[threat] for threat in threats]
-        while unclear := [survey for survey in surveys if self.is_unclear(survey, precision)]:
-            unseen = [survey for survey in unclear if not survey.looks]
-            survey = unseen[0] if unseen else max(unclear, key=lambda seen: seen.unclarity)
-            size = survey.sizes[survey.looks]
-            yield f"Attacking {size:,} decisions: {self.spoken(survey.threat)}", survey.grow
+    def _sample(self, threats: list[Threat], precision: float, first: int = 1) -> list[Task]:
+        """A task for each look and assumption. Within one, a coalition builds on its members."""
+        groups: dict[Threat, list[Survey]] = {}
+        for threat in threats:
+            groups.setdefault(_assumed(threat), []).append(self.surveys[threat])
+        most = max((len(self.surveys[threat].sizes) for threat in threats), default=0)
+        last = 1 if precision == FIRST_LOOK_ONLY else most
+        looks = range(first, last + 1)
+        return [self._look(group, look, precision) for look in looks for group in groups.values()]
+
+    def _look(self, surveys: list[Survey], look: int, precision: float) -> Task:
+        def lags(survey: Survey) -> bool:
+            return survey.looks < look and self.is_unclear(survey, precision)
+
+        def grow(*some: Survey) -> None:
+            for survey in some:
+                while lags(survey):
+                    survey.grow()
+
+        widest = surveys[-1]
+        work = partial(grow, *surveys)
+        jobs = [work]
+        if look == 1 and self._has_spare_workers:
+            parties = widest.threat.corruptible(self.scope.names)
+            alone = [self.scope.among(widest.threat, [party]) for party in parties]
+            jobs[:0] = [partial(grow, self.surveys[threat]) for threat in alone]
+        size = widest.sizes[min(look, len(widest.sizes)) - 1]
+        description = f"Attacking {size:,} decisions: {self.spoken(widest.threat)}"
+        return Task(description, work, jobs, is_needed=lambda: any(map(lags, surveys)))
+
+    @property
+    def _has_spare_workers(self) -> bool:
+        """Whether tasks are worth dividing by party, though the parts repeat what they share."""
+        return (self.steps.workers or 1) > BUSY_WORKERS
 
     def is_unclear(self, survey: Survey, precision: float) -> bool:
         """Also while a requirement's limit lies within the interval."""
@@ -240,17 +300,26 @@ class Audit:
         )
 
     def _examination(self, check: Check) -> Task:
-        work = partial(self._attempt, check.name, partial(self._examine, check))
-        return f"Training, for the check: {check.title.lower()}", work
+        work = partial(
+            self._attempt, check.name, partial(self._examine, check, self.scope.untrusted)
+        )
+        workers = self.steps.workers or 1
+        shares = workers // 2 if self._has_spare_workers else 1
+        if check.is_dear:  # these come last, when nothing else keeps the workers busy
+            shares = workers
+        jobs = []
+        for share in range(min(shares, len(self.scope.untrusted)) if check.by_party else 0):
+            examine = partial(self._examine, check, self.scope.untrusted[share::shares])
+            jobs.append(partial(self._attempt, check.name, examine))
+        return Task(f"Training, for the check: {check.title.lower()}", work, jobs)
 
-    def _examine(self, check: Check) -> None:
+    def _examine(self, check: Check, parties: Sequence[int]) -> None:
         bounded = replace(self.scope.threat, reach="bounded")
         if not self.subject.has_trees and missing_gradients(self.target.attacker(bounded)):
             raise UserError(
                 "The top model passes back no gradients, so it cannot be trained here, and this "
                 "is measured during a training. Audit a torch top that is trained as yours is."
             )
-        parties = self.scope.untrusted
         examiner = Examiner(
             check,
             self.subject,
@@ -270,3 +339,8 @@ class Audit:
                 failures.append(f"{who}{error}")
         if failures:
             raise UserError(failures[0])
+
+
+def _assumed(threat: Threat) -> Threat:
+    """What the threat lets a party do, whoever that is."""
+    return replace(threat, corrupt=1, trusted=())

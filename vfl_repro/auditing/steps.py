@@ -6,18 +6,25 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from vfl_repro.errors import UserError
 from vfl_repro.records.record import package_versions, plain
 from vfl_repro.support import cache, processes
 from vfl_repro.support.identity import code_identity
-from vfl_repro.support.progress import until
+from vfl_repro.support.progress import OutOfTimeError, until
 
 OUT_OF_TIME = "The time budget ran out."
+# The steps that workers took, by their keys. Each has its `json`, or the text of a `refusal`.
+Done = dict[str, dict[str, str]]
+
+
+class _CannotHandBack(Exception):
+    """A worker has come to a step without a key, which the audit must take itself."""
 
 
 class Steps:
@@ -44,13 +51,20 @@ class Steps:
         self.resumable = True
         self.workers: int | None = None
         self.log: list[str] = []
+        self._done: Done = {}
+        self._is_ahead = False
         # Another release of a library may round differently, and a resumed audit must not.
         self._versions = package_versions(), code_identity([f"{__package__}.run"])
 
     def announce(self, task: str) -> None:
         self.log.append(task)
+        self.say(task)
+
+    def say(self, text: str) -> None:
+        """On one line, after the time so far."""
         minutes, seconds = divmod(round(time.monotonic() - self.started), 60)
-        print(f"[{minutes}:{seconds:02}] {task}", file=sys.stderr, flush=True)
+        line = "".join(letter if letter.isprintable() else " " for letter in text)
+        print(f"[{minutes}:{seconds:02}] {line}", file=sys.stderr, flush=True)
 
     def key(self, identity: str | None, *parts: object) -> str | None:
         if identity is None or self.behaviour is None:
@@ -60,13 +74,46 @@ class Steps:
 
     def kept(self, key: str | None, work: Callable[[], Any]) -> Any:
         """What `work` returns, as JSON has it. Work that the deadline stops leaves nothing."""
+        if key in self._done:
+            step = self._done[key]
+        elif not self._is_ahead:
+            return json.loads(self._stored(key, work))
+        elif key is None:
+            raise _CannotHandBack
+        else:
+            try:
+                step = {"json": self._stored(key, work)}
+            except UserError as error:  # which the audit would take as long again to find
+                step = {"refusal": str(error)}
+            self._done[key] = step
+        if "refusal" in step:
+            raise UserError(step["refusal"])
+        return json.loads(step["json"])
 
+    def _stored(self, key: str | None, work: Callable[[], Any]) -> str:
         def build() -> cache.Arrays:
-            with until(self.deadline):
+            with until(self.deadline), self.alike():
                 return {"json": np.frombuffer(json.dumps(plain(work())).encode(), np.uint8)}
 
         with cache.within(self.subfolder):
-            return json.loads(cache.cached_arrays("audits", key, build)["json"].tobytes())
+            return cache.cached_arrays("audits", key, build)["json"].tobytes().decode()
+
+    def alike(self) -> AbstractContextManager[None]:
+        """Meanwhile, no result depends on whether this process or a worker computes it."""
+        return processes.alike() if self.workers else nullcontext()
+
+    def ahead(self, work: Callable[[], None]) -> Done:
+        """In a worker: the steps that `work` takes, as far as they can be handed back."""
+        if not processes.is_worker():  # the audit is about to do that work anyway
+            return {}
+        known = set(self._done)
+        self._is_ahead = True
+        with suppress(OutOfTimeError, _CannotHandBack):
+            work()
+        return {key: step for key, step in self._done.items() if key not in known}
+
+    def take_over(self, done: Done) -> None:
+        self._done |= done
 
     def side_by_side(self, jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
         """What each job returns, as JSON has it: in the jobs' order, each as soon as it is ready.

@@ -49,6 +49,7 @@ class AuditStudy(Study):
     auc_budget: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     betas: Sequence[Positive] = (0.01, 0.03, 0.3)
     minutes: Positive | None = None
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
     precision: Annotated[float, Field(ge=0, le=0.5)] = 0.05
     pool: Annotated[int, Field(ge=10)] = 2000
     examples: Annotated[int, Field(ge=0, le=20)] = 3

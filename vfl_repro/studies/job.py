@@ -29,6 +29,7 @@ from vfl_repro.support.identity import is_ours
 from vfl_repro.support.keys import Role, role_of
 from vfl_repro.support.settings import from_keys
 from vfl_repro.support.tensor_files import file_in, read_about
+from vfl_repro.support.tuning import load_torch
 
 T = TypeVar("T")
 # The dataset read last, and each one's hash. Jobs that run in a row may share one of these.
@@ -116,6 +117,7 @@ class Job:
         """A `Subject` or an `ImageSubject`, or None for a study without a model."""
         if "model" not in self.config or "dataset" not in self.config:
             return None
+        load_torch()
         from vfl_repro.federation.subject import ImageSubject, Model, Subject
         from vfl_repro.support.runtime import choose_device
 

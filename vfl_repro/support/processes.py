@@ -11,7 +11,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -24,6 +25,7 @@ from vfl_repro.support import reads
 from vfl_repro.support.probes import seeded_globals
 from vfl_repro.support.progress import WORKER, OutOfTimeError
 from vfl_repro.support.runtime import seeded, threads
+from vfl_repro.support.tuning import keep_freed_memory
 
 # It returns what `json.dumps` takes.
 Job = Callable[[], Any]
@@ -45,6 +47,18 @@ def can_fork() -> bool:
     return sys.platform == "linux" and not torch.accelerator.device_count()
 
 
+def is_worker() -> bool:
+    """Of ours or of a user's pool. It may start no process of its own."""
+    return multiprocessing.current_process().daemon
+
+
+@contextmanager
+def alike() -> Iterator[None]:
+    """Meanwhile, this process computes just as any worker does."""
+    with threads(1), threadpool_limits(1), seeded(0), seeded_globals(0):
+        yield
+
+
 def side_by_side(jobs: Sequence[Job], workers: int) -> Generator[Any, None, None]:
     """The jobs' results in the jobs' order, each as soon as it is ready.
 
@@ -52,7 +66,7 @@ def side_by_side(jobs: Sequence[Job], workers: int) -> Generator[Any, None, None
     the number of `workers`. With one worker, or within a job, they run in this process. A job's
     error is raised in its turn. That, or closing the iterator, stops the other jobs.
     """
-    if workers == 1 or len(jobs) == 1 or multiprocessing.current_process().daemon:
+    if workers == 1 or len(jobs) == 1 or is_worker():
         yield from (json.loads(json.dumps(_run_alike(job))) for job in jobs)
         return
     crew = _Crew(jobs, workers)
@@ -69,7 +83,7 @@ def side_by_side(jobs: Sequence[Job], workers: int) -> Generator[Any, None, None
 
 
 def _run_alike(job: Job) -> Any:
-    with threads(1), threadpool_limits(1), seeded(0), seeded_globals(0):
+    with alike():
         return job()
 
 
@@ -135,6 +149,7 @@ def _work(job: Job, pipe: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     gc.freeze()  # a collection would touch, and so copy, every page that is shared with the parent
+    keep_freed_memory()
     torch.set_num_threads(1)  # for good, since the parent's pool of threads was not copied
     reply: Reply = {}
     try:

@@ -7,6 +7,7 @@ from torch import nn
 from tests.evasion.robustness.models import Net, audited, table, trained
 from vfl_repro import UserError, load_model
 from vfl_repro.evasion import AdversarialTraining, BoundedVote, CertifiedTraining, Square
+from vfl_repro.evasion.defenses.training import plain_graph
 from vfl_repro.federation import trained as training
 from vfl_repro.support.cache import load_arrays
 
@@ -110,3 +111,17 @@ def test_a_hardened_model_of_the_user_s_loads_into_their_layers(tmp_path):
 def test_another_study_refuses_these_defences(run, study):
     with pytest.raises(UserError, match="study="):
         run(f"study={study}", "dataset=digits", "defense=bounded_vote")
+
+
+def test_a_plain_top_trains_to_the_same_weights_without_tracing(empty_home, monkeypatch):
+    (path,) = weights_after(empty_home, {"reach": "any"}, kind=CertifiedTraining)
+    direct = load_arrays(path)
+    path.unlink()
+    skipped = []
+    monkeypatch.setattr(
+        "vfl_repro.evasion.defenses.training.plain_graph",
+        lambda *given: skipped.append(plain_graph(*given)),
+    )
+    weights_after(empty_home, {"reach": "any"}, kind=CertifiedTraining)
+    assert skipped[0] is not None
+    assert all((direct[name] == array).all() for name, array in load_arrays(path).items())

@@ -6,7 +6,7 @@ each layer by its lines, until only the leaves are left.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -331,4 +331,22 @@ def dot(weights: Tensor, values: Tensor) -> Tensor:
     """(samples or 1, rows, size) weights times (samples, size) values."""
     if len(weights) == 1:
         return values @ weights[0].T
+    if weights.requires_grad and len(weights) == len(values):
+        return _Dot.apply(weights, values)
     return (weights @ values.unsqueeze(2)).squeeze(2)
+
+
+class _Dot(torch.autograd.Function):
+    """With the same gradients. torch takes the weights' by a matrix product that is far slower."""
+
+    @staticmethod
+    def forward(context: Any, weights: Tensor, values: Tensor) -> Tensor:
+        context.save_for_backward(weights, values)
+        return (weights @ values.unsqueeze(2)).squeeze(2)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        weights, values = context.saved_tensors
+        column = gradient.unsqueeze(2)
+        of_values = (weights.mT @ column).squeeze(2) if values.requires_grad else None
+        return column * values.unsqueeze(1), of_values

@@ -10,7 +10,9 @@ from torch import Generator, Tensor, nn
 from vfl_repro.data.types import VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.evasion.certificates import bounds
-from vfl_repro.evasion.certificates.graph import Graph
+from vfl_repro.evasion.certificates.curves import Relu
+from vfl_repro.evasion.certificates.graph import Graph, Input, Node
+from vfl_repro.evasion.certificates.layers import Dense, Layer
 from vfl_repro.evasion.certificates.tracing import NoBoundError, trace
 from vfl_repro.evasion.defenses.hardening import BoxTraining, Hardening, cross_entropy
 from vfl_repro.evasion.settings import (
@@ -22,6 +24,7 @@ from vfl_repro.evasion.settings import (
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.federation.defense import Plan, Received, Stage, TrainingDefense
 from vfl_repro.federation.modules import Federation
+from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Vote, with_clip
@@ -129,11 +132,31 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
 
 
 def _graph_of(net: nn.Module, rows: Tensor) -> Graph:
+    if graph := plain_graph(net, rows):
+        return graph
     if not isinstance(net, OwnTop) or not net.unsaturates:
         return trace(net, [rows], rows.dtype, "logits")
     plain = copy.copy(net)
     plain.unsaturates = False  # the graph leaves out its last softmax or sigmoid anyway
     return trace(plain, [rows], rows.dtype, "probabilities")
+
+
+def plain_graph(net: nn.Module, rows: Tensor) -> Graph | None:
+    """Of linear layers and ReLUs in a row. Tracing them in each round takes a fifth of the time."""
+    if type(net) is not nn.Sequential or any(map(is_patched, net.modules())):
+        return None
+    nodes = [Node(Input(rows.shape[1]), ())]
+    for place, module in enumerate(net):
+        layer: Layer
+        if type(module) is nn.Linear and module.bias is not None:
+            # Copies, as the tracer takes, so that the gradients add up in the same order.
+            layer = Dense(*(own.to(rows.dtype, copy=True) for own in (module.weight, module.bias)))
+        elif type(module) is nn.ReLU:
+            layer = Relu(nodes[-1].layer.size)
+        else:
+            return None
+        nodes.append(Node(layer, (place,)))
+    return Graph(nodes, len(net))
 
 
 class BoundedVote(BoundedVoteSettings, Hardening):
