@@ -116,6 +116,13 @@ def test_a_doubt_on_the_attacks_withholds_what_they_left_standing():
     assert record.tables["findings"].set_index("id").loc["features 1", "hidden_high"] == 1
 
 
+def test_a_few_attacked_positives_give_no_share():
+    record = audited(["age", "job"], pool=10, require={"hidden_rate": "<=0.9"})
+    assert record.metrics["hidden_rate"] is None
+    assert record.metrics["hidden_rate_high"] > 0.3
+    assert not record.metrics["passed"]
+
+
 def test_a_wrong_column_gets_a_suggestion():
     with pytest.raises(UserError, match="Did you mean 'spent'"):
         audited(["spend"])

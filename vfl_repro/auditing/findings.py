@@ -83,12 +83,9 @@ def _doubts_on_classes(audit: Audit) -> list[Doubt]:
     class_names = audit.subject.class_names
     doubts = doubts_on_classes(labels, class_names, BALANCED)
     right = audit.target.right(audit.scope.threat)
-    positive = audit.subject.positive
-    catches_nobody = audit.surveys[audit.scope.threat].catches_nobody  # which has its own doubt
-    if positive is not None:
-        predictions = audit.target.attacker(audit.scope.threat).predictions
-        doubts += directions.doubts_on_positives(predictions, labels, positive, class_names)
-    if len(np.unique(labels[right])) == 1 < len(class_names) and not catches_nobody:
+    survey = audit.surveys[audit.scope.threat]
+    doubts += survey.doubts_on_positives(class_names)
+    if len(np.unique(labels[right])) == 1 < len(class_names) and not survey.catches_nobody:
         name = class_names[labels[right][0]]
         text = f"The model gets only rows of the class {name!r} right, so their safety says little."
         doubts.append(Doubt(MISSING_CLASS, text))

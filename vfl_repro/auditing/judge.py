@@ -12,7 +12,7 @@ from vfl_repro.auditing.gate import VERDICT, Requirement
 from vfl_repro.auditing.steps import OUT_OF_TIME
 from vfl_repro.auditing.survey import STANDING, Survey
 from vfl_repro.auditing.target import BROKEN, PROVED
-from vfl_repro.evasion.directions import direction_of, doubts_on_positives, why_missing
+from vfl_repro.evasion.directions import direction_of, why_missing
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.records.doubts import MISSING_CLASS, WIDEST_BALANCED, Doubt
 from vfl_repro.records.record import Record
@@ -197,10 +197,7 @@ class Judge:
         if survey.failure or not survey.looks:
             return survey.failure or OUT_OF_TIME
         doubts = [*survey.doubts, *self.on_classes]
-        if survey.positive is not None:  # a threat's clip may change who is caught
-            predictions = survey.target.attacker(survey.threat).predictions
-            names = self.audit.subject.class_names
-            doubts += doubts_on_positives(predictions, survey.labels, survey.positive, names)
+        doubts += survey.doubts_on_positives(self.audit.subject.class_names)
         if reason := why_missing(metric, survey.positive, survey.target.victim.classes):
             return reason
         for doubt in doubts:

@@ -4,6 +4,7 @@ The sample grows only to sizes that are fixed beforehand, and each size gets an 
 5% chance of a miss. So the intervals hold whenever and for whatever reason the sampling stops.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,14 @@ from vfl_repro.auditing.scope import NOBODY_LEFT, Scope
 from vfl_repro.auditing.target import BROKEN, PROVED, UNDECIDED, Target
 from vfl_repro.data.positives import is_uneven
 from vfl_repro.errors import UserError
-from vfl_repro.evasion.directions import without_attack
+from vfl_repro.evasion.directions import (
+    FEWEST_POSITIVES,
+    OF_ATTACKED_POSITIVES,
+    doubts_on_positives,
+    without_attack,
+)
 from vfl_repro.evasion.threat import Threat
-from vfl_repro.records.doubts import Doubt
+from vfl_repro.records.doubts import FEW_SAMPLES, Doubt
 
 FIRST_LOOK = 200  # samples
 GROWTH = 3  # from one look to the next
@@ -219,8 +225,26 @@ class Survey:
 
     @property
     def severity(self) -> float:
-        """The share of the caught positives that is hidden. Without any, that of all that flips."""
-        return self.share(BROKEN, label=None if self.catches_nobody else self.positive).value
+        """The share of the caught positives that is hidden.
+
+        With too few of them to tell, it is at least the share of all decisions that flip.
+        """
+        hidden = self.share(BROKEN, label=self.positive).value
+        if len(self.attacked(self.positive)) >= FEWEST_POSITIVES:
+            return hidden
+        return float(np.fmax(hidden, self.share(BROKEN).value))
+
+    def doubts_on_positives(self, class_names: Sequence[str]) -> list[Doubt]:
+        """Where too few are there, are caught or were attacked."""
+        if self.positive is None:
+            return []
+        predictions = self.target.attacker(self.threat).predictions
+        doubts = doubts_on_positives(predictions, self.labels, self.positive, class_names)
+        count = len(self.attacked(self.positive))
+        if self.looks and count < FEWEST_POSITIVES and not doubts:
+            text = f"Only {count} caught positives were attacked, too few for a share. Raise pool."
+            doubts.append(Doubt(FEW_SAMPLES, text, OF_ATTACKED_POSITIVES))
+        return doubts
 
     @property
     def unclarity(self) -> float:

@@ -78,8 +78,8 @@ class Certifier:
             model = without_logarithm(top.model)
             outputs = outputs if model is None else "probabilities"
         with full_precision():
-            model = top.model if model is None else model
-            self.prover = prover_for(model, examples, outputs, top.decision)
+            deciding = top.model if model is None else model
+            self.prover = prover_for(deciding, examples, outputs, top.decision)
         self.arms = [attacker.arms.members(arm) for arm in range(attacker.arms.count)]
         self.votes = isinstance(self.prover, VoteProver)
         self._regions = {threat: self._region(threat)}

@@ -13,6 +13,7 @@ from vfl_repro.records.declaration import Metric
 from vfl_repro.records.doubts import FEW_SAMPLES, MISSING_CLASS, Doubt
 
 FEWEST_POSITIVES = 10  # for a share of them to be given without its interval
+OF_ATTACKED_POSITIVES = ("hidden_rate", "robust_recall", "certified_recall")
 
 
 def _with_intervals(*metrics: Metric) -> tuple[Metric, ...]:
@@ -73,7 +74,7 @@ def without_attack(
 
 def as_metrics(estimates: Mapping[str, Estimate]) -> dict[str, float | None]:
     """Each with the ends of its interval. A share of no rows is None."""
-    metrics = {}
+    metrics: dict[str, float | None] = {}
     for name, estimate in estimates.items():
         names = (name, f"{name}_low", f"{name}_high")
         known = not np.isnan(estimate.value)
@@ -97,8 +98,7 @@ def doubts_on_positives(
         doubts.append(Doubt(MISSING_CLASS, text, ["hidden_rate"]))
     if 0 < count < FEWEST_POSITIVES:
         text = f"The class {name} has {count} rows, too few for a share of them. Use more rows."
-        shares = ["recall", "hidden_rate", "robust_recall", "certified_recall"]
-        doubts.append(Doubt(FEW_SAMPLES, text, shares))
+        doubts.append(Doubt(FEW_SAMPLES, text, ["recall", *OF_ATTACKED_POSITIVES]))
     elif 0 < caught < FEWEST_POSITIVES:
         text = (
             f"The model catches {caught} rows of the class {name}, too few for a share of them. "

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from vfl_repro.data.names import require_name
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.support.settings import (
     Count,
@@ -87,8 +86,9 @@ class Threat(Settings):
 
     def __post_init__(self) -> None:
         if isinstance(self.fixed, list | tuple):
-            names = [require_name("threat.fixed", name) for name in self.fixed]
-            object.__setattr__(self, "fixed", list(dict.fromkeys(names)))
+            # A command line reads a column called 2024 as a number.
+            names = [str(name) if isinstance(name, int | float) else name for name in self.fixed]
+            object.__setattr__(self, "fixed", names)
         super().__post_init__()
         if not self.shares_a_range and (self.clamp or self.bound_on == "offsets"):
             raise UserError(

@@ -104,6 +104,7 @@ class Decision:
 
     def _is_positive(self, values: Tensor) -> Tensor:
         """For each column."""
+        assert self.positive is not None
         return torch.arange(values.shape[1], device=values.device) == self.positive
 
     def stored(self) -> dict[str, Any]:

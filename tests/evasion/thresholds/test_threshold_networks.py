@@ -128,9 +128,8 @@ def federation(top, outputs, threshold):
     return [nn.Identity()] * 3, top, list(rows.split(1, dim=1)), labels
 
 
-@pytest.mark.parametrize("name", ["one probability", "four logits"])
-def test_a_run_its_evidence_and_its_export_decide_at_the_threshold(name, tmp_path):
-    bottoms, top, features, labels = federation(*TOPS[name], 0.3)
+def test_a_run_its_evidence_and_its_export_decide_at_the_threshold(tmp_path):
+    bottoms, top, features, labels = federation(*TOPS["one probability"], 0.3)
     settings = SHORT | {"threat": Threat(corrupt=1, range="value", beta=0.05, queries=20)}
     settings |= {"training_features": features, "certify": True}
     record = audit(

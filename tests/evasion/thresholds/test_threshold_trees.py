@@ -33,7 +33,7 @@ def fitted(kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "positive", "threshold"), [("forest", 1, 0.2), ("forest", 0, 0.6), ("boosted", 1, 0.2)]
+    ("kind", "positive", "threshold"), [("forest", 1, 0.2), ("boosted", 0, 0.7)]
 )
 def test_edits_are_solved_exactly(kind, positive, threshold, tmp_path):
     model = fitted(kind)

@@ -50,6 +50,7 @@ def spare_logits(decision: Decision, leads: Tensor, classes: Tensor) -> Tensor:
     spare = leads - needed_by_logits(decision, count).to(leads)[classes]
     if decision.threshold is None or count == 2:
         return spare
+    assert decision.positive is not None
     # A positive that leads the others together stays, though one of them may come close.
     is_own = torch.arange(count, device=leads.device) == classes.unsqueeze(1)
     together = -(-leads).masked_fill(is_own, -torch.inf).logsumexp(1, keepdim=True)
