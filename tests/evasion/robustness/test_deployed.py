@@ -171,11 +171,13 @@ def test_the_audit_proposes_a_clip_and_its_command_keeps_the_promise(run, tmp_pa
     net.top.bias.zero_()
     save_model(net, tmp_path / "net.safetensors")
     monkeypatch.setitem(vars(EVASION), "fixes", (EVASION.fixes[0], CLIP))
+    monkeypatch.setattr("vfl_repro.auditing.fixes.Trials.alone", lambda _: None)
+    monkeypatch.setattr("vfl_repro.auditing.plan.Search.can_go_alone", lambda _: False)
     record = run(
         *("study=audit", "dataset.clients=2", "dataset.samples=400", "threat.trusted=[1]"),
         *("model=own", f"model.network._target_={__name__}.Pair", "checks=[evasion]"),
         *(f"model.weights='{tmp_path}/net.safetensors'", "betas=[]", "examples=0"),
-        "threat.queries=8",
+        *("threat.queries=8", "worth=false"),
     )
     finding = record.tables["findings"].set_index("id").loc["any 1"]
     assert (finding["value"], finding["fix"]) == (0, "defense=clip")
