@@ -91,7 +91,10 @@ def large_audit(parties=PARTIES):
     ]
     plan = {
         "reason": None,
-        "steps": [{"fix": "a fix", "advice": advice, "against": []} for advice in STEPS],
+        "steps": [
+            {"fix": "drop", "advice": "Train without them", "against": []},
+            *({"fix": "a fix", "advice": advice, "against": []} for advice in STEPS),
+        ],
         "dropped": list(parties[-2:]),
         "before": {"auc": 0.781, "recall": 0.55, "accuracy": 0.8},
         "after": {"auc": 0.769, "recall": 0.52, "accuracy": 0.79},

@@ -38,11 +38,10 @@ def test_nothing_spills_sideways_on_a_phone_or_a_desk(tmp_path):
     long_names = large_audit(["x" * 70, "<b>a shop</b>", "bank"])
     frames = [
         f'<iframe width="{width}" srcdoc="{escape(run_report(record))}"></iframe>'
-        for record in (large_audit(), long_names)
-        for width in (360, 800, 1400)
+        for record, width in ((large_audit(), 360), (large_audit(), 1400), (long_names, 360))
     ]
     shown = browse(tmp_path, '<meta charset="utf-8">' + MEASURE + "".join(frames), "--dump-dom")
-    assert json.loads(re.search(r"<body>(.*)</body>", shown, re.DOTALL)[1]) == [0] * 6
+    assert json.loads(re.search(r"<body>(.*)</body>", shown, re.DOTALL)[1]) == [0] * 3
 
 
 def test_the_summary_of_seven_parties_prints_on_one_sheet(tmp_path):

@@ -100,6 +100,16 @@ def test_what_the_second_audit_did_not_clear_stays_open():
     assert sheet_and_details(record)[0].count("No longer possible") == 3
 
 
+def test_a_plan_without_partners_leaves_only_the_risks_to_people():
+    summary = Summary(large_audit(PARTIES[:2]))
+    assert "Train without them" not in summary.plan.steps
+    assert summary.plan.after(summary.risks[0])["status"] == "broken"  # a break is never hidden
+
+    record = large_audit(PARTIES[:2])
+    record.tables["plan_findings"]["status"] = "not tested"
+    assert Summary(record).counts.endswith("With the plan: 1 not tested, 10 no longer possible.")
+
+
 def test_without_a_plan_the_sheet_says_so_and_why():
     record = large_audit()
     record.details["plan"] |= {"reason": "Each change gives up the rare class.", "after": None}

@@ -41,9 +41,12 @@ def print_comparison(records: Sequence[Record], metrics: Sequence[str] = ()) -> 
 
 
 def print_result(record: Record, folder: Path) -> None:
-    print_table(headline(record))
-    if record.study == "audit":
+    table = headline(record)
+    if record.study == "audit":  # whose summary says what was not tested
+        print_table(table[table["Value"] != show(None)])
         print(*audit.spoken(record), sep="\n", end="\n\n")
+    else:
+        print_table(table)
     if record.study == "evasion" and "classes" in record.tables:
         classes = by_class(record, PRINTED_CLASSES).table
         assert classes is not None

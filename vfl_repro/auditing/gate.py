@@ -23,10 +23,11 @@ from vfl_repro.support.settings import Positive, checked, whole_number
 
 # What every audit measures, whatever its checks.
 ACCURACIES = (
-    Metric("clean_accuracy", "Accuracy", worse="lower", compared=True),
-    Metric("balanced_accuracy", worse="lower"),
     Metric("auc", "AUC", worse="lower", compared=True),
     *WITHOUT_ATTACK,
+    Metric("balanced_accuracy", worse="lower"),
+    # It comes last, since tables show the accuracies under attack as its parts.
+    Metric("clean_accuracy", "Accuracy", worse="lower", compared=True),
 )
 SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 CONDITION = re.compile(r"\s*(>=|<=|>|<)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*")

@@ -25,17 +25,21 @@ class PlanView:
 
     def after(self, risk: Risk) -> Row | None:
         """The same finding in the second audit. None if too few partners are left for it."""
-        if risk.row["id"] in self._after:
-            return self._after[risk.row["id"]]
+        # A check that did not run has one row, under its own name, which says why.
+        row = self._after.get(risk.row["id"]) or self._after.get(risk.check.name, {})
         left = len(self.record.details["untrusted"]) - len(self.stored["dropped"])
         needed = risk.size or int(risk.check.by_party)
-        return None if left < needed else {**risk.row, "status": "not tested", "note": None}
+        if left < needed and row.get("status") != "broken":
+            return None
+        if row.get("id") == risk.row["id"]:
+            return row
+        return {**risk.row, "status": "not tested", "note": row.get("note")}
 
     @property
     def steps(self) -> list[str]:
         dropped = list(map(quoted, self.stored["dropped"]))
         drops = [f"Do without {listed(dropped, most=len(dropped))}"] if dropped else []
-        return drops + [step["advice"] for step in self.stored["steps"]]
+        return drops + [step["advice"] for step in self.stored["steps"] if step["fix"] != "drop"]
 
     @property
     def price(self) -> str:
@@ -59,7 +63,9 @@ class PlanView:
     @property
     def alone(self) -> str:
         """The choice that every plan has to beat."""
-        if not (alone := self.stored.get("alone")):
+        alone = self.stored.get("alone")
+        is_the_plan = set(self.stored.get("dropped", ())) == set(self.record.details["untrusted"])
+        if not alone or (self.exists and is_the_plan):
             return ""
         before = self.stored["before"]
         figures = []
@@ -84,7 +90,7 @@ class PlanView:
             smallest = [min(risks, key=lambda risk: risk.size) for risks in threats.values()]
             if smallest:
                 sentences.append(f"{status.capitalize()}: {'; '.join(x.phrase for x in smallest)}.")
-        return " ".join(sentences) or "The second audit tested all, and broke nothing."
+        return " ".join(sentences) or "Nothing that this audit covers."
 
     def lines(self) -> list[str]:
         """For a terminal."""

@@ -70,8 +70,10 @@ class Summary:
         text = f"Of {len(self.risks)} threats: {counted(risk.row for risk in self.risks)}."
         if not self.plan.exists:
             return text
-        after = counted(filter(None, map(self.plan.after, self.risks)))
-        return f"{text} With the plan: {after or 'none is left'}."
+        after = [self.plan.after(risk) for risk in self.risks]
+        gone = f"{after.count(None)} no longer possible" if None in after else ""
+        parts = filter(None, [counted(filter(None, after)), gone])
+        return f"{text} With the plan: {', '.join(parts)}."
 
     @property
     def stamp(self) -> dict[str, str]:
