@@ -14,7 +14,7 @@ from torch import nn
 
 from tests.auditing.federations import linear
 from tests.commands import command
-from vfl_repro import audit, audit_inference, load_model
+from vfl_repro import audit, audit_federation, audit_inference, load_model
 from vfl_repro.auditing.examiner import applied, defended
 from vfl_repro.auditing.scope import Scope
 from vfl_repro.backdoor import OutlierFilter, SeparateVote, Vflip
@@ -201,7 +201,7 @@ def test_shared_bottoms_below_a_sigmoid_are_proved_and_exported(tmp_path):
         training_features=list(TRAINING.values()),
         training_labels=TRAINING_LABELS,
         threat=Threat(corrupt=1, beta=0.001, queries=30),
-        defense=[AdversarialTraining(learning_rate=0.1), IsotropicNoise()],
+        defense=[CertifiedTraining(learning_rate=0.1), IsotropicNoise()],
         rounds=1,
         certify=True,
         export=tmp_path,
@@ -258,6 +258,34 @@ def test_the_overrides_of_several_fixes_compose():
     assert config["defense"]["drop"]["parties"] == names
     assert config["model"]["width"] == config["defense"]["bounded_vote"]["embedding"]
     assert choices["defense"] == "bounded_vote+drop"
+
+
+def test_an_audit_with_no_untrusted_party_left_says_so(tmp_path):
+    bottoms, top, *_ = linear(WEIGHTS)
+    record = audit_federation(
+        bottoms,
+        top,
+        FEATURES,
+        LABELS,
+        training_features=TRAINING,
+        training_labels=TRAINING_LABELS,
+        threat={"trusted": ["bank"]},
+        defense=[CertifiedTraining(), NoGradients(), Dropping(["shop", "phone", "post"])],
+        checks=["evasion", "labels", "membership"],
+        output_dir=tmp_path,
+        worth=False,
+        require=[{"leak_auc": "<=0.6"}, {"robust_accuracy": ">=0.1", "party": "shop"}],
+    )
+    findings = record.tables["findings"].set_index("check")
+    assert record.details["untrusted"] == []
+    assert findings.loc["labels", "status"] == "proved safe"
+    assert "No untrusted party is left" in findings.loc["labels", "note"]
+    assert "held-out rows" in findings.loc["membership", "note"]
+    assert findings.loc["features", "status"] == "not tested"
+    assert record.metrics["robust_accuracy"] == record.metrics["clean_accuracy"]
+    assert record.metrics["passed"]
+    assert any("CertifiedTraining is left out" in note for note in record.notes)
+    assert "No untrusted party is left" in (tmp_path / "report.html").read_text()
 
 
 @pytest.fixture

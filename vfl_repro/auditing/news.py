@@ -5,6 +5,7 @@ A line says what was seen. Only the record says "proved safe", since that rests 
 
 from typing import TYPE_CHECKING
 
+from vfl_repro.auditing.scope import NOBODY_LEFT
 from vfl_repro.auditing.survey import Survey
 from vfl_repro.auditing.target import BROKEN
 from vfl_repro.records.declaration import Check
@@ -33,6 +34,8 @@ class News:
                 audit.steps.say(self._of_check(check))
 
     def _of_survey(self, survey: Survey) -> str:
+        if not self.audit.scope.untrusted:
+            return NOBODY_LEFT
         threat = self.audit.spoken(survey.threat)
         if survey.status == "not tested":
             return f"Not tested: {threat}. {survey.remarks}"

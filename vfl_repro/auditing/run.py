@@ -16,7 +16,7 @@ from vfl_repro.auditing.examples import find_examples
 from vfl_repro.auditing.judge import is_open
 from vfl_repro.auditing.news import News
 from vfl_repro.auditing.ranking import rank
-from vfl_repro.auditing.scope import Scope
+from vfl_repro.auditing.scope import NOBODY_LEFT, Scope
 from vfl_repro.auditing.sources import Sources
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.auditing.survey import Survey, Surveys
@@ -47,7 +47,6 @@ FIRST_LOOK_ONLY = 1.0  # as a precision, which any sample meets
 SECONDS_TO_PREPARE = 20  # at the least, whatever the budget: without a model there is no record
 BUSY_WORKERS = 2  # so many have enough to do with whole tasks
 LOADED_BY_CHECKS = ("vfl_repro.inference.checks", "vfl_repro.leakage.checks")
-NOBODY_LEFT = "No untrusted party is left."
 
 
 class Audit:
@@ -59,7 +58,9 @@ class Audit:
     def __init__(self, study: "AuditStudy", subject: Subject, context: Context) -> None:
         self.study = study
         self.context = context
-        scope = Scope(study.threat, subject.names, subject.is_built_in, subject.label_holder)
+        scope = Scope(
+            study.threat, subject.names, subject.is_built_in, subject.label_holder, subject.dropped
+        )
         self.subject, self.scope, self.defense = applied(subject, scope, study.defense)
         self.steps = Steps(study.minutes, context.started, self._gate_folder())
         self._deliverables = Deliverables(self._export_path(), None)
@@ -149,8 +150,9 @@ class Audit:
         """Why a check does not run, if it does not."""
         if check not in self.study.chosen:
             return "The setting checks leaves it out."
-        if not self.scope.untrusted and self.study.known_checks[check].by_party:
-            return NOBODY_LEFT
+        if not self.scope.untrusted:  # every decision then stands, and no party learns anything
+            is_by_party = check != "evasion" and self.study.known_checks[check].by_party
+            return NOBODY_LEFT if is_by_party else None
         if check == "evasion" and self.defense and self.defense.filters:
             return (
                 "These attacks are not adapted to a filter, and would overrate it. Those of the "
@@ -174,11 +176,15 @@ class Audit:
         if not self.checks_evasion:
             return []
         scope = self.scope
+        if not scope.untrusted:
+            return [scope.threat]
         return [threat for reach in scope.assumptions() for threat in scope.coalitions(reach)]
 
     @property
     def all_threats(self) -> list[Threat]:
         """With each party alone, and the other sizes of a nudge."""
+        if not self.scope.untrusted:
+            return []
         threats: list[Threat] = []
         for reach in self.scope.assumptions(self.study.betas) if self.checks_evasion else ():
             threats += [self.scope.among(reach, [party]) for party in self.scope.untrusted]
@@ -208,12 +214,13 @@ class Audit:
         main = sorted(self.main_threats, key=lambda threat: _assumed(threat) != headline)
         ranking = Task("Ranking the parties", partial(self._attempt, "ranking", self._rank))
         first_looks = self._sample(main, FIRST_LOOK_ONLY)
-        if self.checks_evasion:
+        has_attacks = self.checks_evasion and bool(self.scope.untrusted)
+        if has_attacks:
             yield from [first_looks[0], ranking, *first_looks[1:]]
         yield from (self._examination(check) for check in checks if not check.is_dear)
         yield from self._sample(self.all_threats, FIRST_LOOK_ONLY)
         yield from self._sample(main, precision, first=2)
-        if self.checks_evasion:
+        if has_attacks:
             editing = [threat for threat in main if threat.reach == "features"]
             find = partial(self._attempt, "examples", self._find_examples)
             examples = Task("Looking for small edits", find)
@@ -245,7 +252,7 @@ class Audit:
         work = partial(grow, *surveys)
         jobs = [work]
         if look == 1 and self._has_spare_workers:
-            parties = widest.threat.corruptible(self.scope.names)
+            parties = self.scope.attackers(widest.threat)
             alone = [self.scope.among(widest.threat, [party]) for party in parties]
             jobs[:0] = [partial(grow, self.surveys[threat]) for threat in alone]
         size = widest.sizes[min(look, len(widest.sizes)) - 1]
@@ -269,7 +276,7 @@ class Audit:
         return survey.unclarity > precision
 
     def spoken(self, threat: Threat) -> str:
-        names = [self.scope.names[party] for party in threat.corruptible(self.scope.names)]
+        names = [self.scope.names[party] for party in self.scope.attackers(threat)]
         return f"{coalition(names, threat.corrupt)}, {assumption(vars(threat), short=True)}"
 
     def _attempt(self, part: str, work: Callable[[], None]) -> None:

@@ -217,7 +217,7 @@ def _logits(top: nn.Module, embeddings: Tensor) -> Tensor:
 def export(subject: Subject, defense: object, federation: Federation, path: Path) -> None:
     """Write a federation that was trained under one of these defences, for `load_model`."""
     require_exportable(defense)
-    about = {**origin_of(subject), "clients": subject.names, "separate": True}
+    about = {**origin_of(subject), "clients": subject.names}
     nets = _nets(federation)
     if isinstance(defense, Unanimity):
         copies = [list(map(_unadapted, net.get_submodule("copies").children())) for net in nets]

@@ -28,6 +28,7 @@ from vfl_repro.federation.own.copies import is_patched
 from vfl_repro.federation.own.top import OwnTop
 from vfl_repro.federation.trained import TrainedModel
 from vfl_repro.models.hardened import Vote, with_clip
+from vfl_repro.models.recipes import without_logarithm
 
 
 class Clipping(ClippingSettings, Hardening):
@@ -134,6 +135,8 @@ class CertifiedTraining(CertifiedTrainingSettings, BoxTraining):
 def _graph_of(net: nn.Module, rows: Tensor) -> Graph:
     if graph := plain_graph(net, rows):
         return graph
+    if (probabilities := without_logarithm(net)) is not None:
+        return trace(probabilities, [rows], rows.dtype, "probabilities")
     if not isinstance(net, OwnTop) or not net.unsaturates:
         return trace(net, [rows], rows.dtype, "logits")
     plain = copy.copy(net)
