@@ -105,8 +105,8 @@ class Advice:
     def _audit_again(self, plan: Plan) -> str | None:
         audit = self.audit
         audit.steps.announce(f"Auditing the plan: {spelt(plan.fixes)}")
-        changes = {"fixes": False, "worth": False, "require": None, "examples": 0}
-        study = replace(audit.study, defense=defense_of(plan.fixes), **changes)
+        defense = defense_of(plan.fixes)
+        study = replace(audit.study, defense=defense, fixes=False, require=None, examples=0)
         subject = self.trials.subject_for(plan.fixes, audit.subject)
         second = Audit(study, subject, audit.context)
         second.run()

@@ -46,15 +46,19 @@ class Skill:
         if len(present) < 2 or positive not in (None, *present):
             raise UserError("An AUC needs rows of each class, and one has none. Use more rows.")
         ranked = present if positive is None else [positive]
-        aucs, influences = zip(
-            *(_auc(scores[:, one], labels == one) for one in ranked), strict=True
-        )
+        each = [_auc(scores[:, label], labels == label) for label in ranked]
+        aucs, influences = zip(*each, strict=True)
         return cls(labels, right, float(np.mean(aucs)), np.mean(influences, axis=0), positive)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        arrays = {name: np.array(stored[name]) for name in ("labels", "right", "influence")}
-        return cls(**stored | arrays)
+        return cls(
+            labels=np.array(stored["labels"]),
+            right=np.array(stored["right"]),
+            auc=stored["auc"],
+            influence=np.array(stored["influence"]),
+            positive=stored["positive"],
+        )
 
     @property
     def recall(self) -> float | None:
