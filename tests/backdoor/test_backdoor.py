@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from tests.backdoor.made_up import BUDGET, backdoor, measured, small_subject
 from vfl_repro.backdoor import BackdoorAttack, Swap, Trigger
 from vfl_repro.backdoor.limits import ValidFeatures
+from vfl_repro.backdoor.run import ENOUGH_ROWS, _doubts_on_attacks
 from vfl_repro.data.types import Client, Coding, Split, VerticalData
 from vfl_repro.errors import UserError
 from vfl_repro.federation.own.architecture import OwnArchitecture
@@ -86,6 +88,16 @@ def test_an_attack_that_misses_the_class_is_a_doubt_and_not_safety():
     assert record.metrics["backdoor_success"] is None
     assert record.tables["classes"]["backdoor_success"].isna().all()
     assert "other classes" in doubts_of(record)[0].text
+
+
+def test_too_few_attacked_rows_are_counted_and_the_advice_suffices():
+    def doubts(rows, turned):
+        outcome = SimpleNamespace(attacked=range(rows), success=turned / rows, has_gradients=True)
+        return _doubts_on_attacks(outcome)
+
+    (doubt,) = doubts(66, 37)
+    assert "the 66 test rows" in doubt.text
+    assert not any(doubts(ENOUGH_ROWS, turned) for turned in range(ENOUGH_ROWS + 1))
 
 
 def test_without_gradients_it_needs_to_be_told_the_class():

@@ -32,6 +32,7 @@ from vfl_repro.support.randomness import torch_stream
 from vfl_repro.support.runtime import full_precision, without_cudnn
 
 LEAST_PRECISION = 0.8
+ENOUGH_ROWS = 110  # attacked rows, with which no interval reaches WIDEST above its estimate
 OF_POISONING = ("backdoor_success", "trigger_success", "poisoning_gain")
 OF_ALL_ATTACKS = (*OF_POISONING, "control_success")
 # What a defence is aimed at: the first of these that it suits.
@@ -311,8 +312,9 @@ def _doubts_on_attacks(*outcomes: Outcome) -> list[Doubt]:
         rows = len(outcome.attacked)
         if not rows or exact_share(outcome.success * rows, rows).high > outcome.success + WIDEST:
             text = (
-                "The model gets too few test rows of the other classes right to tell. Use more "
-                "rows, or another target."
+                f"Success is measured on the {rows} test rows of other classes that the model "
+                f"gets right, so it could be over {WIDEST:g} higher than found. Use more rows "
+                f"({ENOUGH_ROWS} such always suffice), or another target."
             )
             return [Doubt(FEW_SAMPLES, text, OF_ALL_ATTACKS)]
         if not outcome.has_gradients and outcome.proved is None:

@@ -171,5 +171,5 @@ def note_on(defense: Hardening, goes_on: bool) -> str:
     clients = (
         "1 corrupted client" if defense.corrupt == 1 else f"{defense.corrupt} corrupted clients"
     )
-    start = "A copy of your model was trained further," if goes_on else "The model was trained"
+    start = "A copy of the model was trained further," if goes_on else "The model was trained"
     return f"{start} against {clients}{defense.threat_in_words()}."
