@@ -8,13 +8,16 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from benchmarks import common, leakage_table
 from benchmarks.__main__ import NAMES
+from tests import soak
 from vfl_repro.auditing.steps import Steps
 from vfl_repro.studies import configs, sweeps
+from vfl_repro.studies.job import Job
 
 REFERENCE = Path(__file__).parents[1] / "outputs/reference/benchmarks"
 REPLACED = ("dataset=", "dataset.samples", "dataset.encoder", "model=", "model.top")
@@ -23,7 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="they read POSIX
 
 
 @pytest.fixture
-def tiny(monkeypatch):
+def tiny(monkeypatch, composed, brief_attacks):
     """A function that imports a benchmark and replaces some of its constants."""
 
     def on_digits(text):
@@ -37,9 +40,12 @@ def tiny(monkeypatch):
             monkeypatch.setattr(module, key, value)
         if hasattr(module, "overrides"):
             monkeypatch.setattr(module, "overrides", on_digits)
+        if hasattr(module, "compose"):
+            monkeypatch.setattr(module, "compose", composed)
         return module
 
     monkeypatch.setattr(common, "overrides", on_digits)
+    monkeypatch.setattr(common, "compose", composed)
     return tiny
 
 
@@ -95,6 +101,7 @@ def test_attacks(tiny, tmp_path):
     assert (tmp_path / "attacks.png").read_bytes().startswith(b"\x89PNG")
 
 
+@soak.only
 def test_wide_attacks(tiny):
     tiny("attacks", BUDGETS=(25,))
     full = tiny("wide_attacks")
@@ -136,6 +143,7 @@ def test_speed(tiny):
     assert row["round_speedup"] == 1
 
 
+@soak.only
 def test_resume(tiny, processes):
     module = tiny("resume", SWEEP="-m study=simulation rounds=5 logger=none plots=false")
     module = tiny("resume", PLUG_INS={"bandit": module.PLUG_INS["bandit"]})
@@ -162,6 +170,7 @@ def test_sweep(tiny):
     assert configs.compose(jobs[-1])[0]["pool"] == module.POOL
 
 
+@soak.only
 def test_memory(tiny, processes):
     (row,) = tiny("memory", CASES=[(4, 2, 4)]).run()
     assert (row["B"], row["n"], row["Q"]) == (4, 2, 4)
@@ -178,6 +187,7 @@ def test_scaling(tiny, processes, tmp_path):
     assert [(row["time_ratio"], row["memory_ratio"]) for row in rows] == [(1, 1), (9.5, 2)]
 
 
+@soak.only
 def test_readers(tiny):
     module = tiny("readers", ROWS=60, WORKBOOK_ROWS=60)
     rows = module.run()
@@ -193,6 +203,7 @@ def test_leakage(tiny, tmp_path):
     assert (tmp_path / "leakage.png").read_bytes().startswith(b"\x89PNG")
 
 
+@soak.only
 def test_fourier(tiny, processes):
     job = "study=leakage images=4 batch_size=4 inversion=cafe rounds=1 plots=false"
     (row,) = tiny("fourier", JOBS=[job]).run()
@@ -208,6 +219,7 @@ def test_leakage_table():
     assert "psnr" not in leakage_table.row(record)
 
 
+@soak.only
 def test_inference(tiny, processes):
     (row,) = tiny("inference", CASES=[(2, "labels")]).run()
     assert row["training_rows"] == 2 * 1078
@@ -281,6 +293,17 @@ def test_trees(tiny):
     for row in tiny("trees", COALITIONS=[["bills", "payments"]], **sizes).run():
         assert row["replayed"] == row["flipped"] >= row["flipped_by_square"]
         assert row["undecided"] == row["proofs_broken"] == 0
+
+
+def test_tree_fixes(tiny, composed, tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["bank", "shop"])
+    table.assign(y=table.sum(axis=1) > 0).to_csv(tmp_path / "table.csv", index=False)
+    data = ["dataset=table", f"dataset.path='{tmp_path / 'table.csv'}'", "dataset.label=y"]
+    config, choices = composed([*data, "dataset.clients=2", "model=trees", "model.trees=3"])
+    subject = Job(config, tmp_path, choices).subject()
+    plain, fixed = tiny("tree_fixes", TASKS={"shop": ("", [1])}, credit=lambda _: subject).run()
+    assert plain["robust"] < fixed["robust"] <= fixed["accuracy"]
+    assert set(plain | fixed) == set(pd.read_csv(REFERENCE / "tree_fixes.csv"))
 
 
 def test_ranking(tiny, monkeypatch):

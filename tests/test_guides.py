@@ -60,6 +60,7 @@ def test_extending(run_guide, tmp_path):
 def test_the_audit_example(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("vfl_repro.evasion.worst_case.WHITE_BOX_STEPS", 3)
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
     exec(*python_blocks(DOCS / "audit.md"), {})
     assert capsys.readouterr().out == "broken False\n"
     assert read_record("my_audit").metrics["passed"] is False

@@ -45,6 +45,7 @@ def test_from_a_new_bandit_to_the_figure_and_the_table_on_the_page(tmp_path):
     assert end["difference_high"]["Ours"] < 0 < end["difference_low"]["TS"]
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_the_new_bandit_attacks_a_federation(tmp_path):
     command(*(SMALLER.get(word, word) for word in ATTACKS), *QUIET, *BRIEF, cwd=tmp_path)
     command(*ATTACKS_REPORT, cwd=tmp_path)

@@ -37,6 +37,7 @@ def audit(bottoms, top, features=(ROWS,), **more):
     return audit_leakage(bottoms, top, list(features), LABELS, **settings)
 
 
+@soak.only
 def test_the_guide_s_model_gives_up_its_inputs():
     names = {}
     exec(python_blocks(GUIDE)[0], names)

@@ -23,6 +23,7 @@ def gate(bottoms, top, **options):
         threat={"trusted": [1], "queries": 20, **options.pop("threat", {})},
         checks=["evasion"],
         fixes=False,
+        worth=False,
         betas=[],
         examples=0,
         require={"certified_accuracy": ">=0.99"},

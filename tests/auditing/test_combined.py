@@ -299,7 +299,8 @@ def files(tmp_path):
     for name, table in tables.items():
         table.to_csv(tmp_path / f"{name}.csv", index=False)
     settings = ["study=audit", "dataset=parties", "dataset.id=id", "dataset.label=label"]
-    return tables, [*settings, "checks=[membership]", "plots=false"]  # too few rows to train for
+    settings += ["worth=false", "plots=false", "logger=none"]
+    return tables, [*settings, "checks=[membership]"]  # too few rows to train for
 
 
 @pytest.mark.parametrize(

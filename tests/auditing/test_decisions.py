@@ -54,8 +54,9 @@ def test_a_party_that_needs_twice_as_much_is_never_tied(seed, gap):
     assert table["tied"].tolist() == [True, True, False]
 
 
-@pytest.mark.usefixtures("brief_attacks")
-def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
+def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path, monkeypatch):
+    monkeypatch.setattr("vfl_repro.evasion.student.ROWS", 2048)
+    monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 2)
     bottoms, _, features, labels = linear([1.0, 0.4], rows=120)
     joined = torch.cat(list(features.values()), dim=1)
     trees = HistGradientBoostingClassifier(max_iter=5, min_samples_leaf=5).fit(joined, labels)
@@ -64,6 +65,7 @@ def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
         **{"training_features": features, "training_labels": labels, "output_dir": tmp_path},
         threat={"queries": 16, "trusted": ["bank"]},
         betas=[1e-6],
+        examples=0,
         require={"certified_accuracy": ">=0", "leak_auc": "<=1", "robust_accuracy": ">=0"},
     )
     assert record.metrics["robust_accuracy"] < record.metrics["clean_accuracy"]
@@ -77,7 +79,8 @@ def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path):
 
 
 @pytest.mark.usefixtures("brief_attacks")
-def test_attacks_that_give_up_are_no_sign_of_safety():
+def test_attacks_that_give_up_are_no_sign_of_safety(monkeypatch):
+    monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 2)
     bottoms, _, features, labels = linear([1.0, 1.0], rows=60)
 
     def top(joined):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import commands
 from tests.auditing.federations import QUICK, linear
 from vfl_repro import audit_federation, audit_inference
 from vfl_repro.federation import Finding
@@ -115,7 +116,8 @@ def test_the_label_s_holder_is_trusted_and_rows_stay_off_the_page(on_page, parti
     assert ("Privatown" in (tmp_path / "run/report.html").read_text()) == on_page
 
 
-def test_a_suggested_command_keeps_an_escaped_name(parties, cli, tmp_path):
-    cli(*parties, "checks=[labels]", "auc_budget=0.5", "logger=none", "hydra.run.dir=run")
+def test_a_suggested_command_keeps_an_escaped_name(parties, tmp_path):
+    settings = "checks=[labels]", "auc_budget=0.5", "worth=false", "logger=none", "plots=false"
+    commands.command(*parties, *settings, "hydra.run.dir=run", cwd=tmp_path)
     (command,) = pd.read_csv(tmp_path / "run/findings.csv")["command"].dropna()
     assert r'dataset.label="cost_\${k}"' in shlex.split(command)

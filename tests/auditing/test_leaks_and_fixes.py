@@ -21,7 +21,7 @@ ANY_PLAN = ["threat.trusted=[1]", "worth=false", "auc_budget=0.5"]
 
 
 @pytest.fixture(autouse=True)
-def partners_stay(monkeypatch):
+def partners_stay(monkeypatch, brief_attacks):
     """So short a training is worth little, but its figures must repeat all the same."""
     monkeypatch.setattr("vfl_repro.auditing.fixes.Trials.alone", lambda _: None)
     monkeypatch.setattr("vfl_repro.auditing.plan.Search.can_go_alone", lambda _: False)
@@ -31,6 +31,7 @@ def partners_stay(monkeypatch):
 
 def test_a_leak_is_its_studys_and_its_fix_keeps_its_promise(run, monkeypatch):
     monkeypatch.setitem(vars(LABELS), "fixes", LABELS.fixes[:1])
+    monkeypatch.setattr("vfl_repro.inference.labels.attacks.HEAD_STEPS", 10)
     record = run("study=audit", *SMALL, "checks=[labels]", *ANY_PLAN)
     alone = run("study=inference", *SMALL, "party=3", "plots=false")
     cells = record.tables["exposure"].query("check == 'labels'")

@@ -96,7 +96,7 @@ ARCHITECTURE = ["model=architecture", "model.network._target_=parts.Net", "model
 LEAKAGE = ["study=leakage", "images=8", "batch_size=4", "inversion=cafe", "rounds=2"]
 LEAKAGE += ["model.channels=[4,4]", "federation=horizontal", "accuracy_rounds=20"]
 AUDIT = ["study=audit", *TABLE, "checks=[evasion]", "fixes=false", "betas=[]", "pool=10"]
-AUDIT += ["threat.queries=20", "examples=0", "threat.trusted=[1]"]
+AUDIT += ["threat.queries=20", "examples=0", "threat.trusted=[1]", "worth=false"]
 # Each job, and the part of it that reads the hidden value.
 JOBS = {
     "bandit": (["study=simulation", "rounds=5", "bandit=random"], "bandit", "Stubborn"),
@@ -231,6 +231,7 @@ def audited(bottoms, top, rows, labels, threat=(), **settings):
         training_labels=labels[100:],
         threat={"trusted": ["bank"], **dict(threat)},
         fixes=False,
+        worth=False,
         **settings,
     ).metrics
 

@@ -160,6 +160,7 @@ class Pair(nn.Module):
         self.top = nn.Linear(20, 10)
 
 
+@pytest.mark.usefixtures("brief_attacks")
 def test_the_audit_proposes_a_clip_and_its_command_keeps_the_promise(run, tmp_path, monkeypatch):
     train = Digits(clients=2, samples=400).load().train
     rows = torch.from_numpy(train.features[0]).flatten(1)
@@ -196,6 +197,7 @@ class CodesAndNumbers(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["AdversarialTraining", "CertifiedTraining", "BoundedVote"])
+@pytest.mark.usefixtures("brief_attacks")
 def test_every_defence_trains_bottoms_with_tables_and_several_inputs(kind):
     def shares(rows, seed):
         (first, second, third), labels = table(rows, seed)
