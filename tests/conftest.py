@@ -15,7 +15,7 @@ from tests import examples, processes, soak
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 # Tests run in parallel, and their models are too small to gain from threads.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+THREADS = os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -54,6 +54,15 @@ def session_home(tmp_path_factory):
         for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
             patch.setenv(name, str(home / "wandb"))
         yield home
+
+
+@pytest.fixture(autouse=True)
+def threads_as_before():
+    """A job's `threads` outlasts it, and spare threads would slow every later test severalfold."""
+    yield
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = THREADS
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(int(THREADS))
 
 
 @pytest.fixture

@@ -303,7 +303,7 @@ def test_tree_fixes(tiny, composed, tmp_path):
     subject = Job(config, tmp_path, choices).subject()
     plain, fixed = tiny("tree_fixes", TASKS={"shop": ("", [1])}, credit=lambda _: subject).run()
     assert plain["robust"] < fixed["robust"] <= fixed["accuracy"]
-    assert set(plain | fixed) == set(pd.read_csv(REFERENCE / "tree_fixes.csv"))
+    assert plain["low"] <= plain["leak_auc"] <= plain["high"]
 
 
 def test_ranking(tiny, monkeypatch):

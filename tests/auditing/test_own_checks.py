@@ -37,6 +37,7 @@ def gate(metrics, measure, require):
         training_labels=labels,
         checks=[Own],
         fixes=False,
+        worth=False,
         require=require,
     )
     return record.metrics["passed"]
