@@ -9,13 +9,19 @@ from torch import nn
 from tests.auditing.federations import QUICK, linear
 from tests.reference.cases import TABLE, table
 from vfl_repro import audit_federation
-from vfl_repro.auditing.target import Target
+from vfl_repro.auditing.target import UNDECIDED, Target
 from vfl_repro.support.processes import can_fork
 from vfl_repro.support.progress import OutOfTimeError
 
 pytestmark = pytest.mark.skipif(not can_fork(), reason="this machine cannot fork safely")
 CONNECTION = threading.Lock()
 THREAT = {"queries": 8, "trusted": ["bank"], "clip": True}
+
+
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    monkeypatch.setattr("vfl_repro.evasion.certificates.branching.MAX_SPLITS", 1)
+    monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 1)
 
 
 def audited(model, workers, **settings):
@@ -40,7 +46,7 @@ def test_any_number_of_workers_gives_the_same_record(run, monkeypatch, tmp_path)
     monkeypatch.chdir(tmp_path)
     table().head(200).to_csv("table.csv", index=False)
     job = f"{TABLE} study=audit model.epochs=2 threat.queries=4 threat.corrupt=1 betas=[] pool=10"
-    job += " checks=[evasion,labels] examples=1 fixes=false plots=false"
+    job += " checks=[evasion,labels] examples=1 worth=false fixes=false plots=false"
     records = []
     for workers in (1, 4):
         monkeypatch.setenv("VFL_REPRO_HOME", str(tmp_path / str(workers)))
@@ -93,3 +99,17 @@ def test_what_was_finished_beyond_a_stopped_task_is_reported(empty_home, monkeyp
     assert record.metrics["out_of_time"]
     assert record.metrics["passed"] is False
     assert (record.tables["findings"]["status"] == "broken").sum() == 2
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_flip_that_was_refuted_under_one_threat_is_a_doubt_under_the_next(
+    empty_home, monkeypatch, workers
+):
+    def undecided(self, threat, rows):
+        found = {"doubts": [], "gaps": [], "provable": False}
+        refuted = rows[:1] if threat.reach == "any" else []
+        return found | {"outcomes": [UNDECIDED] * len(rows), "refuted": refuted}
+
+    monkeypatch.setattr(Target, "_outcomes", undecided)
+    findings = audited(linear([1.0, 0.4], rows=40), workers).tables["findings"]
+    assert set(findings["status"]) == {"not tested"}

@@ -1,7 +1,7 @@
 """One model under attack. Every model gets the same attacks and proofs, defended or not."""
 
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from vfl_repro.evasion.rounds.attacker import Attacker
 from vfl_repro.evasion.rounds.cautions import missing_gradients
 from vfl_repro.evasion.server import Server
 from vfl_repro.evasion.settings import RoundSettings
+from vfl_repro.evasion.student import Student
 from vfl_repro.evasion.threat import Threat
 from vfl_repro.evasion.victim import Victim, make_victim
-from vfl_repro.evasion.worst_case import AUDIT, GLANCE, Prove, worst_case
-from vfl_repro.records.doubts import Doubt
+from vfl_repro.evasion.worst_case import AUDIT, DECIDES_OTHERWISE, GLANCE, Prove, worst_case
+from vfl_repro.records.doubts import CONTRADICTED, Doubt
 from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.randomness import numpy_stream
 from vfl_repro.support.runtime import full_precision
@@ -58,6 +59,7 @@ class Target:
         self.choosing = choosing
         self.order = numpy_stream(seed, "audited samples").permutation(len(victim.labels))
         self.unsound: list[Doubt] = []
+        self._refuted: set[int] = set()  # with a flip that the user's own top did not confirm
         self._attackers: dict[bool, Attacker] = {}
 
     @cached_property
@@ -96,10 +98,14 @@ class Target:
             if len(threat.trusted) == len(self.victim.clients):  # it then serves only to predict
                 threat = replace(threat, trusted=[])
             settings = RoundSettings(batch_size=BATCH_SIZE, attack_seed=self.seed, store=False)
-            self._attackers[clips] = Attacker(
-                self.victim, Server(), Square(), threat=threat, settings=settings
-            )
+            attacker = Attacker(self.victim, Server(), Square(), threat=threat, settings=settings)
+            attacker.student = lru_cache(partial(self._student, attacker.victim, clips))
+            self._attackers[clips] = attacker
         return self._attackers[clips]
+
+    def _student(self, victim: Victim, clips: bool) -> Student:
+        """One serves all the workers."""
+        return Student(victim, self.seed, self.key("student", clips))
 
     def right(self, threat: Threat) -> np.ndarray:
         """For each sample, whether the model gets it right."""
@@ -111,7 +117,9 @@ class Target:
 
     def on(self, rows: np.ndarray, threat: Threat, betas: Tensor | None = None) -> Attacker:
         """An attacker whose pool is these samples. With `betas`, each has a bound of its own."""
-        return self.attacker(threat).on(rows, threat, betas)
+        attacker = self.attacker(threat).on(rows, threat, betas)
+        attacker.refuted = set()  # so that a step does not depend on what its process did before
+        return attacker
 
     def outcomes(self, threat: Threat, rows: np.ndarray) -> dict[str, Any]:
         """The `outcomes` of correct samples, and the `doubts` on them.
@@ -119,7 +127,11 @@ class Target:
         Also whether the model is `provable`, and the `gaps`: notes on what could not be run.
         """
         found = self.steps.kept(self.key(threat, rows), lambda: self._outcomes(threat, rows))
-        return found | {"doubts": self._read(found["doubts"])}
+        doubts = self._read(found["doubts"])
+        self._refuted.update(found["refuted"])
+        if self._refuted.intersection(rows[np.equal(found["outcomes"], UNDECIDED)].tolist()):
+            doubts.append(Doubt(CONTRADICTED, DECIDES_OTHERWISE, ROBUST))
+        return found | {"doubts": doubts}
 
     def proves_all(self, threat: Threat, rows: np.ndarray) -> bool:
         """Whether the bounds alone, without branching, prove each of these correct samples."""
@@ -162,7 +174,13 @@ class Target:
         outcomes = np.select([standing.fallen, standing.certified], [BROKEN, PROVED], UNDECIDED)
         own = [*standing.doubts, *standing.doubts_on_trees()]
         doubts = _stored([*doubts_on_threat(attacker), *own])
-        return {"outcomes": outcomes, "doubts": doubts, "gaps": gaps, "provable": bool(certifier)}
+        return {
+            "outcomes": outcomes,
+            "doubts": doubts,
+            "gaps": gaps,
+            "provable": bool(certifier),
+            "refuted": np.array(sorted(attacker.refuted), int),
+        }
 
 
 def _stored(doubts: list[Doubt]) -> list[dict[str, Any]]:

@@ -4,6 +4,9 @@ Hard labels, trees and rounding hide which way a decision lies. They do not move
 who trains such a student (Papernot et al. 2017) is hardly hindered.
 """
 
+from functools import partial
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,8 @@ from vfl_repro.evasion.top import Top
 from vfl_repro.evasion.victim import Victim
 from vfl_repro.federation.batches import EVALUATION_BATCH
 from vfl_repro.federation.own.top import steered
+from vfl_repro.support import cache
+from vfl_repro.support.checkpoint import as_arrays, as_tensors
 from vfl_repro.support.progress import check_time
 from vfl_repro.support.runtime import full_precision, seeded
 
@@ -30,11 +35,13 @@ LEARNING_RATE = 0.02
 class Student(nn.Module):
     """Is trained when made. It then gives its own scores wherever the top decides alike.
 
+    With a `key`, which stands for the victim and the seed, its weights are kept in the cache.
+
     Attributes:
         agreement: How often it decides as the top does on new rows, as a mean over the classes.
     """
 
-    def __init__(self, victim: Victim, seed: int) -> None:
+    def __init__(self, victim: Victim, seed: int, key: str | None = None) -> None:
         super().__init__()
         self.teacher = victim.top
         embeddings = victim.embeddings.nan_to_num()
@@ -53,13 +60,20 @@ class Student(nn.Module):
                 nn.Linear(2 * size, victim.classes),
             )
             self.to(embeddings.device)
-            for effort in EFFORTS:
-                self.requires_grad_(True)
-                self._fit(*_near_the_borders(victim), steps=effort * STEPS_PER_VALUE * size)
-                self.requires_grad_(False)
-                self.agreement = self._agreement_with(victim)
-                if self.agreement >= FAITHFUL:
-                    break
+            learnt = cache.cached_arrays("students", key, partial(self._learn, victim, size))
+        self.agreement = float(learnt.pop("agreement"))
+        self.load_state_dict(as_tensors(learnt))
+        self.requires_grad_(False)
+
+    def _learn(self, victim: Victim, size: int) -> cache.Arrays:
+        for effort in EFFORTS:
+            self.requires_grad_(True)
+            self._fit(*_near_the_borders(victim), steps=effort * STEPS_PER_VALUE * size)
+            self.requires_grad_(False)
+            agreement = self._agreement_with(victim)
+            if agreement >= FAITHFUL:
+                break
+        return as_arrays(self.state_dict()) | {"agreement": np.array(agreement)}
 
     def _agreement_with(self, victim: Victim) -> float:
         rows = _mixtures(victim)

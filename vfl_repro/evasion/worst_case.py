@@ -70,6 +70,10 @@ BROKEN_SHARE = 0.02
 CONTROL_SHARE = 0.9
 CONTROL_SAMPLES = 50
 CONTROL_BETA = 100.0
+DECIDES_OTHERWISE = (
+    "Your top, called as you gave it, decides some inputs otherwise than it did under attack. "
+    "Look for code that depends on the batch's size or on earlier calls."
+)
 
 
 @dataclass(frozen=True)
@@ -408,11 +412,7 @@ class Standing:
         refuted = np.isin(self.attacker.pool, list(self.attacker.refuted))
         flips = controls.flips_when_deployed(self.attacker, self.open)
         if (self.open & refuted).any() or flips.any():
-            text = (
-                "Your top, called as you gave it, decides some inputs otherwise than it did under "
-                "attack. Look for code that depends on the batch's size or on earlier calls."
-            )
-            self.doubts.append(Doubt(CONTRADICTED, text, ROBUST))
+            self.doubts.append(Doubt(CONTRADICTED, DECIDES_OTHERWISE, ROBUST))
         if not self.open.any():
             self.doubts.clear()
 

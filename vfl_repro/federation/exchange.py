@@ -199,7 +199,7 @@ class Exchange:
             loss = federation.training_step((batch.features, batch.labels))
             return self._message(batch, SERVER, _gradients(loss, parameters)), loss.detach()
         self._check_parties(len(batch.features))
-        noise = torch_stream(self.seed, "noise", batch.round)
+        noise = self._stream("noise", batch.round)
         computed = None
         if self._gradients_of:
             differentiate = self._gradients_of.differentiate
@@ -211,6 +211,10 @@ class Exchange:
             copies = {name: value.clone() for name, value in gradients.items()}
             listener.on_parameter_gradients(self._message(batch, SERVER, copies))
         return self._message(batch, SERVER, gradients), loss.detach()
+
+    def _stream(self, purpose: str, *steps: int) -> Generator:
+        """Only defences draw from it, and seeding it takes time."""
+        return torch_stream(self.seed, purpose, *steps) if self.defenses else Generator()
 
     def _check_parties(self, clients: int) -> None:
         for listener in self.listeners:
@@ -224,7 +228,7 @@ class Exchange:
     @contextmanager
     def predicting(self, federation: Federation, occasion: str) -> Iterator[None]:
         """Meanwhile the bottoms send defended embeddings. Each `occasion` has its own noise."""
-        generator = torch_stream(self.seed, f"predicting {occasion}")
+        generator = self._stream(f"predicting {occasion}")
         with _at_the_cut(federation, partial(self._protected, generator)):
             yield
 
@@ -241,7 +245,7 @@ class Exchange:
             for client, share in enumerate(batch.features)
         ]
         batch = batch._replace(features=features)
-        now = _Round(batch, torch_stream(self.seed, "cut", batch.round))
+        now = _Round(batch, self._stream("cut", batch.round))
         with _at_the_cut(federation, partial(self._send_up, now)):
             if self._loss_of is None:
                 loss = federation.training_step((features, batch.labels))

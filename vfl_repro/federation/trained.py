@@ -28,6 +28,7 @@ from vfl_repro.support.runtime import seeded, set_seed, threads
 
 # Below this size more threads gain nothing, and one thread gives every launcher the same weights.
 SINGLE_THREAD_PARAMETERS = 500_000
+SMALL_ROUNDS_TOGETHER = 8  # a step of Lightning's costs a tenth of such a model's round
 MIN_EPOCHS = 10
 MIN_STEPS = 600
 SECONDS_BETWEEN_SAVES = 1.0  # saving after every short epoch would take a fifth of the time
@@ -184,12 +185,13 @@ class _Epochs:
             for number, listener in enumerate(self.training.exchange.listeners):
                 listener.restore(as_tensors(under(f"heard{number}/", saved)))
         size = sum(parameter.numel() for parameter in self.training.federation.parameters())
+        is_small = size < SINGLE_THREAD_PARAMETERS
         with (
             seeded(self.batches.seed),
-            threads(1 if size < SINGLE_THREAD_PARAMETERS else torch.get_num_threads()),
+            threads(1 if is_small else torch.get_num_threads()),
         ):
             rounds = range(self.done * len(self.batches), epochs * len(self.batches))
-            fit(self._play, rounds)
+            fit(self._play, rounds, together=SMALL_ROUNDS_TOGETHER if is_small else 1)
         return under("best/", self.state)
 
     def _play(self, number: int) -> None:

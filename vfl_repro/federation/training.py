@@ -64,15 +64,13 @@ def under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
 
 class _Loop(LightningModule):
     # The federation is no submodule: Lightning would link it to the trainer, and so to the data.
-    def __init__(self, step: Callable[[Any], bool | None], advance: Callable[[], None]) -> None:
+    def __init__(self, step: Callable[[int], bool]) -> None:
         super().__init__()
         self.step = step
-        self.advance = advance
         self.automatic_optimization = False
 
     def training_step(self, batch: Any) -> None:
-        self.trainer.should_stop = bool(self.step(batch))
-        self.advance()
+        self.trainer.should_stop = self.step(batch)
 
     def transfer_batch_to_device(self, batch: Any, *_: Any) -> Any:
         return batch
@@ -81,7 +79,24 @@ class _Loop(LightningModule):
         return None
 
 
-def fit(step: Callable[[int], bool | None], rounds: range, description: str = "Training") -> None:
-    """Call `step` on the number of each round, until it returns True."""
+def fit(
+    step: Callable[[int], bool | None],
+    rounds: range,
+    description: str = "Training",
+    together: int = 1,
+) -> None:
+    """Call `step` on the number of each round, until it returns True.
+
+    Lightning takes one step, and looks for signals, for each run of `together` rounds.
+    """
     with progress(description, len(rounds)) as advance, quiet_trainer(max_epochs=1) as trainer:
-        trainer.fit(_Loop(step, advance), rounds)
+
+        def play(first: int) -> bool:
+            for number in range(first, min(first + together, rounds.stop)):
+                is_over = step(number)
+                advance()
+                if is_over:
+                    return True
+            return False
+
+        trainer.fit(_Loop(play), rounds[::together])
