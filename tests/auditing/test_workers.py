@@ -22,6 +22,9 @@ THREAT = {"queries": 8, "trusted": ["bank"], "clip": True}
 def short_searches(monkeypatch):
     monkeypatch.setattr("vfl_repro.evasion.certificates.branching.MAX_SPLITS", 1)
     monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 1)
+    monkeypatch.setattr("vfl_repro.evasion.student.STEPS_PER_VALUE", 1)
+    monkeypatch.setattr("vfl_repro.evasion.student.ROWS", 256)
+    monkeypatch.setattr("vfl_repro.evasion.worst_case.LONGER_SEARCHES", (10,))
 
 
 def audited(model, workers, **settings):
