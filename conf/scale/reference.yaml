@@ -1,4 +1,4 @@
-# The figures in outputs/reference: every replicate that a claim needs, within hours on two cores.
+# The figures in outputs/reference: every replicate that a claim needs, within about one CPU hour in all.
 defaults:
   - paper
   - _self_
@@ -11,5 +11,7 @@ studies:
 datasets:
   evasion:
     fashion_mnist: model=small model.batch_size=128
-    cifar10: model=small model.batch_size=128
-    imdb: dataset.samples=4000
+    cifar10: model=small model.batch_size=512 model.epochs=3
+    credit: model.batch_size=512
+    real_sim: model.batch_size=128
+    imdb: dataset.samples=1000 model.batch_size=128
