@@ -76,6 +76,9 @@ def test_a_name_keeps_its_arguments_in_order_with_their_defaults(name):
         for parameter in inspect.signature(found).parameters.values()
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
+    # An argument that was required may have got a default.
+    required = {argument for argument in released if "=" not in argument}
+    now = [bare if (bare := new.partition("=")[0]) in required else new for new in now]
     positional = list(takewhile(lambda argument: not argument.startswith("*"), released))
     named = {argument for argument in released if not argument.startswith("*")}
     assert now[: len(positional)] == positional
@@ -120,7 +123,8 @@ def test_a_config_reruns_to_the_same_numbers(name, tmp_path, beside_the_data):
     assert compared
     for metric in compared:
         assert now.metrics[metric] == pytest.approx(before.metrics[metric], rel=0.02, abs=0.02)
-    assert len(now.rounds) == len(before.rounds)
+    new_tasks = 1 if now.study == "audit" else 0  # it now measures the partners' worth too
+    assert len(now.rounds) == len(before.rounds) + new_tasks
     assert len(group_runs([before, now])) == 1
 
 

@@ -41,9 +41,9 @@ BAND_OPACITY = 0.22
 # A series has one of these colours in every figure and report. Any other takes one that is free.
 NAMED_SERIES = (
     ("E-TS", "CAFE", "All terms", "No defence", "t0=2N"),
-    ("TS", "DLG", "Labels given", "Targeted", "ξ=0"),
-    ("Random", "Inverting gradients", "Labels not given", "Untargeted", "β=0"),
-    ("Fixed arm", "CAFE, cosine", "Credit", "γ=0"),
+    ("TS", "DLG", "Labels given", "Targeted", "ξ=0", "Smoothing"),
+    ("Random", "Inverting gradients", "Labels not given", "Untargeted", "β=0", "Dropout"),
+    ("Fixed arm", "CAFE, cosine", "Credit", "γ=0", "Manifold projection"),
     ("Real-sim, standard", "UCB"),
     ("Real-sim, deep",),
     ("Real-sim, dropout",),
