@@ -110,6 +110,7 @@ def test_wide_attacks(tiny):
     assert {row["model"] for row in rows} == {full.FEW.name, full.MANY.name}
 
 
+@soak.only
 def test_defenses(tiny):
     some = {name: tiny("defenses").DEFENSES[name] for name in ("none", "reply_noise")}
     sizes = {"BUDGET": 44, "POOL": 6, "TUNING_POOL": 4, "REPEATS": (1, 2), "SEEDS": range(2)}
@@ -118,6 +119,7 @@ def test_defenses(tiny):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")  # two queries may flip nothing
+@soak.only
 def test_bandits(tiny):
     policies = {name: (kind, some[:1]) for name, (kind, some) in tiny("bandits").POLICIES.items()}
     sizes = {"POOL": 8, "BATCH": 8, "ROUNDS": 8, "HALF_ROUNDS": 4, "LATE": slice(2, 4), "BUDGET": 2}
@@ -177,6 +179,7 @@ def test_memory(tiny, processes):
     assert 100 < row["peak_mb"] < 5000  # torch alone takes over 100 MB
 
 
+@soak.only
 def test_scaling(tiny, processes, tmp_path):
     module = tiny("scaling", SHORT_RUN=(*tiny("scaling").SHORT_RUN, "plots=false"))
     for kind, write in (("table", module.write_table), ("libsvm", module.write_libsvm)):
@@ -195,6 +198,7 @@ def test_readers(tiny):
     assert all(row["seconds_at_ten_times"] > 0 for row in rows)
 
 
+@soak.only
 def test_leakage(tiny, tmp_path):
     module = tiny("leakage", IMAGES=4, BATCH_SIZE=2, CAFE_EPOCHS=1)
     table = pd.DataFrame(module.run())
@@ -239,6 +243,7 @@ def test_votes(tiny):
     assert set(row) == set(pd.read_csv(REFERENCE / "votes.csv"))
 
 
+@soak.only
 def test_backdoor(tiny):
     small = "dataset.clients=2 model.batch_size=500 rate=0.05 steps=1"
     tasks = {"fashion_mnist": small, "credit": small}
@@ -312,6 +317,7 @@ def test_ranking(tiny, monkeypatch):
     assert (row["planted_first"], row["trusted_named"]) == (1, 0)
 
 
+@soak.only
 def test_cuda(tiny):
     jobs = {"digits": ("rounds=1 pool=4 threat.queries=22", "clean_accuracy")}
     rows = tiny("cuda", JOBS=jobs).run()

@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from tests import soak
 from tests.commands import command
 from tests.examples import commands
 from vfl_repro import read_record
@@ -46,6 +47,7 @@ def test_from_a_new_bandit_to_the_figure_and_the_table_on_the_page(tmp_path):
 
 
 @pytest.mark.usefixtures("brief_attacks")
+@soak.only
 def test_the_new_bandit_attacks_a_federation(tmp_path):
     command(*(SMALLER.get(word, word) for word in ATTACKS), *QUIET, *BRIEF, cwd=tmp_path)
     command(*ATTACKS_REPORT, cwd=tmp_path)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.ensemble import HistGradientBoostingClassifier
 
+from tests import soak
 from tests.auditing.federations import NAMES, QUICK, linear
 from vfl_repro import audit_federation, read_record
 from vfl_repro.analysis.statistics import auc_interval, exact_share
@@ -54,6 +55,7 @@ def test_a_party_that_needs_twice_as_much_is_never_tied(seed, gap):
     assert table["tied"].tolist() == [True, True, False]
 
 
+@soak.only
 def test_a_top_that_hides_its_trees_gets_a_partial_audit(tmp_path, monkeypatch):
     monkeypatch.setattr("vfl_repro.evasion.student.ROWS", 2048)
     monkeypatch.setattr("vfl_repro.auditing.ranking.HALVINGS", 2)

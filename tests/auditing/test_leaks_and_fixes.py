@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from torch import nn
 
+from tests import soak
 from tests.auditing.federations import QUICK, linear
 from vfl_repro import audit_federation
 from vfl_repro.analysis.pages.audit import Changes
@@ -67,6 +68,7 @@ def test_a_fix_whose_result_is_doubted_promises_no_figure(run, monkeypatch, empt
     assert record.tables["plan_findings"].set_index("id")["status"]["labels"] == "not tested"
 
 
+@soak.only
 def test_a_vote_keeps_its_promise(run, monkeypatch):
     monkeypatch.setitem(vars(EVASION), "fixes", EVASION.fixes[:1])
     job = ["checks=[evasion]", "betas=[]", "threat.corrupt=1", "threat.queries=8", "examples=0"]

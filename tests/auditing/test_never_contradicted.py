@@ -12,10 +12,11 @@ import pytest
 import torch
 from torch import nn
 
+from tests import soak
 from vfl_repro import Threat, audit, audit_federation
 from vfl_repro.evasion import Square
 
-EXAMPLES = int(os.environ.get("VFL_REPRO_EXAMPLES", 12))
+EXAMPLES = int(os.environ.get("VFL_REPRO_EXAMPLES", soak.size(7, 12)))
 ROWS = 24
 PRECISIONS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 OUTPUTS = ("logits", "probabilities", "labels")

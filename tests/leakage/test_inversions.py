@@ -99,7 +99,7 @@ def test_solve_names_an_ill_conditioned_batch(workers, attack):
     assert "ill-conditioned: its gradient has rank 2, not 4" in result.findings
 
 
-@BOTH
+@pytest.mark.parametrize("layout", [Vertical(2), *soak.also(Horizontal(2))], ids=type)
 def test_cafe_recovers_images_and_labels(workers, attack, layout):
     result = attack(workers(layout, count=8), Cafe(), rounds=80)
     assert result.metrics["psnr"] > 25

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests import soak
 from vfl_repro.leakage.cafe import Cafe
 from vfl_repro.leakage.defenses import Pruning, Quantization
 from vfl_repro.leakage.layouts import Horizontal
@@ -52,7 +53,8 @@ def test_a_killed_run_ends_as_an_unbroken_one(workers, tmp_path, make, pieces):
 
 
 @pytest.mark.parametrize(
-    ("defense", "pieces"), [(Pruning(0.5), 23), (Quantization(), 23), (None, 20), (None, 33)]
+    ("defense", "pieces"),
+    [(Pruning(0.5), 23), (None, 33), *soak.also((Quantization(), 23), (None, 20))],
 )
 def test_a_solve_that_watches_for_long_resumes_too(workers, tmp_path, defense, pieces):
     def trial(checkpoint=None):

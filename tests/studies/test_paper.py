@@ -157,6 +157,7 @@ def test_a_tiny_figure_is_made_reused_and_redrawn(figure, run, tmp_path):
         assert (tmp_path / other / figure / name).read_bytes() == (made / name).read_bytes()
 
 
+@soak.only
 def test_a_subfolder_is_redrawn_as_another_run(run, tmp_path):
     stored = ROOT / "outputs/reference"
     run("study=paper", "figure=cafe_table6", f"redraw={stored}", folder=tmp_path)

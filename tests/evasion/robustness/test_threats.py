@@ -45,6 +45,7 @@ def test_every_attack_works_and_a_client_s_units_change_nothing(kind, threat):
 @pytest.mark.parametrize(
     "threat", [*THREATS.values(), {"corrupt": 2, "beta": 0.05}], ids=[*THREATS, "shared"]
 )
+@pytest.mark.usefixtures("brief_attacks")
 def test_units_change_no_certificate_except_under_the_paper_s_bound(threat):
     first, second = (audited(threat, rescaled(factor), certify=True) for factor in (1, 100))
     assert first.tables["samples"].equals(second.tables["samples"]) == ("corrupt" not in threat)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests import soak
 from tests.evasion.robustness.models import Net, audited, table, trained
 from vfl_repro import UserError, load_model
 from vfl_repro.evasion import AdversarialTraining, BoundedVote, CertifiedTraining, Square
@@ -14,8 +15,12 @@ from vfl_repro.support.cache import load_arrays
 SHORT = {"length": 0.15, "learning_rate": 0.03, "batch_size": 128}
 
 
-@pytest.mark.parametrize("kind", [AdversarialTraining, CertifiedTraining])
-@pytest.mark.parametrize("threat", [{"beta": 0.6}, {"reach": "any", "clip": True}], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "threat"),
+    soak.crossed(
+        [AdversarialTraining, CertifiedTraining], [{"beta": 0.6}, {"reach": "any", "clip": True}]
+    ),
+)
 def test_training_against_a_threat_raises_what_is_proved(kind, threat):
     before = copy.deepcopy(trained().state_dict())
     plain, hardened = (audited(threat, defense=x, certify=True) for x in (None, kind(**SHORT)))
