@@ -173,8 +173,8 @@ def audit_federation(
         positive, threshold: As for `audit`. Attacks, proofs, fixes and the export decide by them.
         outputs, client_names, output_dir, export, device, join: As for `audit`.
         training_groups: For each training row, whom it is about. Such rows stay in one split.
-        settings: The config keys checks, fixes, betas, minutes, precision, pool, examples,
-            examples_on_page, messages, workers, seed and require.
+        settings: The config keys checks, worth, fixes, auc_budget, betas, minutes, precision, pool,
+            examples, examples_on_page, messages, workers, seed and require.
     """
     context = _context(output_dir)
     _require_known(settings, [key.name for key in fields(AuditStudy)])

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.analysis.audits import COMMAND, PARTIES, STEPS, large_audit
@@ -98,6 +99,24 @@ def test_what_the_second_audit_did_not_clear_stays_open():
     still_open = "Broken: rebuilding a party's data. Not tested: reading the labels."
     assert Summary(record).plan.still_open == still_open
     assert sheet_and_details(record)[0].count("No longer possible") == 3
+
+
+def test_a_drop_does_not_pass_for_a_fix_against_the_partners_that_stay():
+    record = large_audit()
+    tried = {"id": "any 2", "fix": ["weak", "strong"], "gain": [0.1, 0.7], "cost": 0.1}
+    notes = ["It gains too little.", "It costs too much."]
+    record.tables["fixes"] = pd.DataFrame(tried | {"chosen": False, "note": notes})
+    change(record, "findings", "any 1", advice="Train without them")
+    sheet, details = sheet_and_details(record)
+    assert "No fix for flipped decisions fits, not even strong. It costs too much." in sheet
+    assert details.count("No step holds back the partners that stay.") == 1
+    assert "The step against it: Train without them" not in details
+
+    record.tables["fixes"].loc[0, "chosen"] = True
+    change(record, "plan_findings", "any 1", status="not broken")
+    sheet, details = sheet_and_details(record)
+    assert "No fix for flipped" not in sheet
+    assert "The step against it: Train without them" in details
 
 
 def test_a_plan_without_partners_leaves_only_the_risks_to_people():

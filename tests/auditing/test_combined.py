@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from torch import nn
 
-from tests.auditing.federations import linear
+from tests.auditing.federations import QUICK, linear
 from tests.commands import command
 from vfl_repro import audit, audit_federation, audit_inference, load_model
 from vfl_repro.auditing.examiner import applied, defended
@@ -209,6 +209,35 @@ def test_shared_bottoms_below_a_sigmoid_are_proved_and_exported(tmp_path):
     assert record.metrics["certified_accuracy"] > record.metrics["clean_accuracy"] / 2
     right = load_model(tmp_path, parts()).predict(features) == LABELS
     assert right.double().mean() == pytest.approx(record.metrics["clean_accuracy"])
+
+
+def test_an_export_in_float64_with_added_layers_is_loaded_by_names_and_audited_again(tmp_path):
+    def parts():
+        bottoms, top, *_ = linear(WEIGHTS)
+        return SimpleNamespace(bottoms=nn.ModuleDict(bottoms).double(), top=top.double())
+
+    def audited(bottoms, top, **settings):
+        return audit_federation(
+            bottoms,
+            top,
+            {name: FEATURES[name].double() for name in bottoms},
+            LABELS,
+            training_features={name: TRAINING[name].double() for name in bottoms},
+            training_labels=TRAINING_LABELS,
+            threat={"reach": "bounded", "corrupt": 1, "queries": 10, "trusted": ["bank", "phone"]},
+            **QUICK,
+            **settings,
+        ).metrics
+
+    given = parts()
+    defense = [Dropping(["post"]), NarrowEmbedding(), NoGradients(), CertifiedTraining()]
+    first = audited(given.bottoms, given.top, defense=defense, export=tmp_path)
+    model = load_model(tmp_path, parts())
+    again = audited(dict(zip(FEATURES, model.bottoms, strict=False)), model.top)
+    for metric in ("auc", "clean_accuracy", "robust_accuracy", "certified_accuracy"):
+        assert again[metric] == pytest.approx(first[metric])
+    with pytest.raises(UserError, match="does without 'post'"):
+        model.predict(list(FEATURES.values()))
 
 
 def test_no_model_trains_on_the_rows_for_choosing():

@@ -78,6 +78,15 @@ def test_a_search_without_an_objective_is_refused(search, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_only_a_cost_is_minimised_unasked(search, tmp_path):
+    trial = *SEARCH, "seed=0,1", "rounds=20", "objective=final_mean", "hydra.sweeper.n_trials=1"
+    result, _ = search(*trial, check=False)
+    assert "Add hydra.sweeper.direction=maximize" in result.stderr
+    assert not list(tmp_path.iterdir())
+    _, best = search(*trial, "hydra.sweeper.direction=minimize")
+    assert best["best_value"] > 0
+
+
 def test_a_misspelt_metric_is_refused_before_any_work(run, tmp_path):
     result = command("-m", "seed=0,1", "objective=regrte", cwd=tmp_path, check=False)
     assert "is not a metric of study=evasion. Did you mean 'regret'?" in result.stderr

@@ -104,18 +104,20 @@ class Network(nn.Module):
         if is_list and all(map(_is_prepared, features)):
             return self._classes(features)
         lists_tables = is_list and all(isinstance(table, TABLE) for table in features)
+        left_out = f" The model does without {listing(self.dropped)}." if self.dropped else ""
         if not lists_tables and not isinstance(features, Mapping | TABLE):
             raise UserError(
                 f"predict cannot read this {type(features).__name__}. Give a pandas frame or a "
                 "file with all columns, a dict with one for each party, a list with one for each "
                 f"of the {len(self.bottoms)} parties in order, or such a list of prepared tensors."
+                f"{left_out}"
             )
         if isinstance(self.top, TreeLayer) and self.top.trees.layout:
             return np.array(self.class_names, dtype=object)[self.top.classes_of(features)]
         if self.schema is None:
             raise UserError(
                 "This export was not made from a table's file, so it knows no columns. Give a list "
-                "with a tensor for each client, prepared as in training."
+                f"with a tensor for each client, prepared as in training.{left_out}"
             )
         parties = [party for party in self.schema.parties if party not in self.dropped]
         if lists_tables:
@@ -243,8 +245,9 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
 
     Args:
         path: That folder, or the file in it.
-        network: If the layers are your own, a module with such `bottoms` and `top`. They are used,
-            so their weights are replaced.
+        network: If the layers are your own, a module with such `bottoms`, as a list or dict in the
+            top's order, and `top`. They are used, so their weights are replaced. Build it as it
+            was audited, also with the parties that the export does without.
     """
     tensors, stored = load_tensors(path, "export")
     recipe = upgrade_export(stored)
@@ -252,7 +255,7 @@ def load_model(path: str | Path, network: nn.Module | None = None) -> Network:
     if trees and trees["holds_columns"]:
         bottoms: list[nn.Module] = [nn.Flatten() for _ in recipe["keys"]]
     elif network is not None:
-        bottoms, top = parts_of(network)
+        bottoms, top = parts_of(network, or_by_name=True)
     elif recipe["architecture"] is None:
         raise UserError(
             f"{path} holds weights for layers of your own. Pass a module with those `bottoms` and "
@@ -371,14 +374,17 @@ class OwnModel(OwnModelSettings):
         return notes
 
 
-def parts_of(network: nn.Module) -> tuple[list[nn.Module], nn.Module]:
+def parts_of(network: nn.Module, or_by_name: bool = False) -> tuple[list[nn.Module], nn.Module]:
+    """With `or_by_name`, the bottoms may also be a dict, in the top's order."""
     bottoms = getattr(network, "bottoms", None)
+    if or_by_name and isinstance(bottoms, Mapping | nn.ModuleDict):
+        bottoms = nn.ModuleList(bottoms.values())
     top = getattr(network, "top", None)
     top = nn.Identity() if top is None else top
     if not isinstance(bottoms, nn.ModuleList) or not isinstance(top, nn.Module):
         raise UserError(
-            "model.network._target_ must build a torch module with `bottoms`, an nn.ModuleList "
-            "of one module per client, and `top`, a module."
+            "`network` in Python, or what model.network._target_ builds, must be a torch module "
+            "with `bottoms`, an nn.ModuleList of one module per client, and `top`, a module."
         )
     return list(bottoms), top
 

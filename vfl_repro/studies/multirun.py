@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from enum import Enum
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -21,7 +22,7 @@ from vfl_repro.records.declaration import Declared
 from vfl_repro.records.record import SUMMARY, Record, read_record
 from vfl_repro.studies.command import Command
 from vfl_repro.studies.messages import JobFailedError
-from vfl_repro.studies.objective import check_objective, doubt_on, objectives
+from vfl_repro.studies.objective import check_objective, doubt_on, objectives, require_cost
 from vfl_repro.studies.sweeps import LeftOut, with_preset, without
 
 SEARCH_RESULT = "optimization_results.yaml"  # what Hydra's optimising sweepers write
@@ -133,6 +134,9 @@ def _checked_objectives(config: DictConfig) -> Sequence[str]:
                 "A search needs one metric for each hydra.sweeper.direction. Add objective=METRIC, "
                 "or for several 'objective=[A,B]' 'hydra.sweeper.direction=[minimize,maximize]'."
             )
+        # The sweeper's default is an enum, and a direction that a user gave is text.
+        if isinstance(direction, Enum):
+            require_cost(*objectives(plain))
     return objectives(plain)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from vfl_repro.analysis.methods_table import ATTACKERS_COSTS
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.record import Record
@@ -34,6 +35,15 @@ def check_objective(config: dict[str, Any]) -> None:
                 f"objective={name} is not a metric of study={study.name}."
                 f"{did_you_mean(name, declared)} Use one of: {', '.join(declared)}."
             )
+
+
+def require_cost(name: str) -> None:
+    """For a search without a direction. It minimises, and might name its worst trial the best."""
+    if name not in ATTACKERS_COSTS:
+        raise UserError(
+            f"objective={name} needs a direction. Add hydra.sweeper.direction=maximize, or "
+            "hydra.sweeper.direction=minimize."
+        )
 
 
 def objective_of(record: Record, config: dict[str, Any]) -> float | list[float] | None:

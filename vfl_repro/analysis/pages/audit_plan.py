@@ -90,7 +90,32 @@ class PlanView:
             smallest = [min(risks, key=lambda risk: risk.size) for risks in threats.values()]
             if smallest:
                 sentences.append(f"{status.capitalize()}: {'; '.join(x.phrase for x in smallest)}.")
+        if sentences and (reason := self._why_undefended()):
+            sentences.append(reason)
         return " ".join(sentences) or "Nothing that this audit covers."
+
+    def _why_undefended(self) -> str | None:
+        """Why the plan took none of the fixes against the main threat."""
+        headline = self.record.details["headline"]
+        tried = [row for row in rows_of(self.record, "fixes") if row["id"] == headline]
+        measured = [row for row in tried if known(row["gain"])]
+        keeps_partners = len(self.stored["dropped"]) < len(self.record.details["untrusted"])
+        if not (measured and keeps_partners) or any(row["chosen"] for row in tried):
+            return None
+        strongest = max(measured, key=lambda row: row["gain"])
+        flaw = strongest["note"] if known(strongest["note"]) else ""
+        return f"No fix for flipped decisions fits, not even {strongest['fix']}. {flaw}".strip()
+
+    def step_against(self, risk: Risk) -> str | None:
+        """A drop is no answer to a finding that the partners who stay can still break."""
+        advice = risk.row.get("advice")
+        if not known(advice):
+            return None
+        drops = [step["advice"] for step in self.stored["steps"] if step["fix"] == "drop"]
+        after = self.after(risk)
+        if advice in drops and after and after["status"] == "broken":
+            return "No step holds back the partners that stay."
+        return f"The step against it: {advice}."
 
     def lines(self) -> list[str]:
         """For a terminal."""

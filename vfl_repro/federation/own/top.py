@@ -218,9 +218,11 @@ def _ways_to_call(
         forms = [model.join]
         model = model.net
     for copy in copies(model, WHAT, device, to_train=smooth):
+        # The precision may lie in a closure or a plain attribute, where it cannot be seen. And a
+        # top in float64 may begin with layers in float32, such as those that a defence has added.
+        other = torch.float32 if copy.dtype == torch.float64 else torch.float64
         for numpy in (False,) if isinstance(model, nn.Module) else (True, False):
-            # The precision may lie in a closure or a plain attribute, where it cannot be seen.
-            for dtype in dict.fromkeys([copy.dtype, torch.float64]):
+            for dtype in (copy.dtype, other):
                 name = str(dtype).removeprefix("torch.")
                 yield from (
                     OwnTop(copy.model, shapes, form=form, dtype=name, numpy=numpy) for form in forms
