@@ -183,7 +183,9 @@ def test_the_audit_proposes_a_clip_and_its_command_keeps_the_promise(run, tmp_pa
     finding = record.tables["findings"].set_index("id").loc["any 1"]
     assert (finding["value"], finding["fix"]) == (0, "defense=clip")
     fixed = run(*shlex.split(finding["command"])[1:]).metrics
-    assert fixed["certified_accuracy"] == finding["fix_proved"] > 0.5
+    proved = fixed["certified_accuracy"] / fixed["clean_accuracy"]  # of the correct decisions
+    assert finding["fix_proved"] == pytest.approx(proved)
+    assert fixed["certified_accuracy"] > 0.5
 
 
 class CodesAndNumbers(nn.Module):
