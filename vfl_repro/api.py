@@ -65,8 +65,6 @@ def audit(
     attack: Attack | None = None,
     bandit: Bandit | None = None,
     defense: Server | Defenses | None = None,
-    positive: Any = None,
-    threshold: float | None = None,
     outputs: str | None = None,
     client_names: Sequence[str] | None = None,
     training_features: ByClient | None = None,
@@ -76,6 +74,8 @@ def audit(
     export: str | Path | None = None,
     evidence: str | Path | None = None,
     join: str = "concat",
+    positive: Any = None,
+    threshold: float | None = None,
     **settings: Any,
 ) -> Record:
     """Find which clients are the most exposed, how often an attack succeeds, and at what cost.
