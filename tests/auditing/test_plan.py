@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from vfl_repro.auditing.fixes import Concern, Model, Trial
+from tests.auditing.federations import QUICK, linear
+from vfl_repro import audit_federation
+from vfl_repro.auditing.fixes import Concern, Model, Trial, Trials
 from vfl_repro.auditing.plan import Plan, Search
 from vfl_repro.auditing.skill import Skill
 from vfl_repro.evasion.study import EVASION
@@ -152,3 +154,23 @@ def test_the_intervals_of_a_loss_hold_their_level():
     found = np.array([losses(300) for _ in range(300)])
     covered = ((found[..., 1] <= truth) & (truth <= found[..., 2])).mean(0)
     assert covered == pytest.approx([0.95, 0.95], abs=0.035)
+
+
+def test_a_plan_that_weakens_the_decisions_is_refused(monkeypatch):
+    """The shop counts for nothing in the given weights, but does in any fresh training."""
+    monkeypatch.setattr("vfl_repro.federation.trained.MIN_STEPS", 1)
+    afresh = Plan(chosen={"labels": LABELS.fixes[1]})
+    monkeypatch.setattr(Search, "plan", lambda *_, **__: afresh)
+    monkeypatch.setattr(Search, "veto", lambda *_: None)
+    monkeypatch.setattr(Trials, "anything_is_broken", True)
+    bottoms, top, features, labels = linear([1.0, 0.0], rows=60)
+    record = audit_federation(
+        *(bottoms, top, features, labels),
+        training_features=features,
+        training_labels=labels,
+        threat={"trusted": ["bank"], "queries": 8, "clip": True},
+        **QUICK | {"fixes": True},
+    )
+    assert record.metrics["robust_accuracy"] == 1
+    assert record.metrics["plan_command"] is None
+    assert "flips more decisions" in record.details["plan"]["reason"]

@@ -10,11 +10,17 @@ from vfl_repro.auditing.fixes import AFRESH, Trials, defense_of, dropping, spelt
 from vfl_repro.auditing.plan import WHOLE, Plan, Search
 from vfl_repro.auditing.run import Audit
 from vfl_repro.auditing.steps import OUT_OF_TIME
+from vfl_repro.auditing.survey import STANDING
 from vfl_repro.errors import UserError
 from vfl_repro.support import cache
 from vfl_repro.support.progress import OutOfTimeError
 
 NOTHING_HELPS = "None of the changes that were tried helped enough for its cost."
+WEAKER = (
+    "The best combination on the validation rows ({}) is not recommended: in its own audit, the "
+    "main threat flips more decisions than it does now."
+)
+NOTABLY_WEAKER = 0.1  # in robust recall, or without a positive class in robust accuracy
 
 
 class Advice:
@@ -106,12 +112,30 @@ class Advice:
         audit = self.audit
         audit.steps.announce(f"Auditing the plan: {spelt(plan.fixes)}")
         defense = defense_of(plan.fixes)
-        study = replace(audit.study, defense=defense, fixes=False, require=None, examples=0)
+        # Other sizes of a nudge, and examples, only illustrate the findings.
+        study = replace(audit.study, defense=defense, require=None, betas=(), examples=0)
         subject = self.trials.subject_for(plan.fixes, audit.subject)
         second = Audit(study, subject, audit.context)
         second.run()
         if second.out_of_time:
             raise OutOfTimeError
+        if _is_weaker(second, than=audit):
+            return WEAKER.format(spelt(plan.fixes))
         self.plan = plan
         self.second = second
         return None
+
+
+def _is_weaker(second: Audit, than: Audit) -> bool:
+    """A plan against a leak trains afresh, and may so lose what made the model robust."""
+    if not (second.checks_evasion and than.checks_evasion):
+        return False
+    before = than.surveys[than.scope.threat]
+    after = second.surveys[second.scope.threat]
+    if before.status == "not tested" or after.status != "broken":
+        return False
+    if before.status != "broken":
+        return True
+    was = before.accuracy(*STANDING, label=than.subject.positive)
+    now = after.accuracy(*STANDING, label=than.subject.positive)
+    return now.high < was.low and was.value - now.value > NOTABLY_WEAKER

@@ -96,11 +96,13 @@ class Trials:
     @property
     def parties_do_harm(self) -> bool:
         """Whether dropping partners could close any finding."""
+        by_party = [check for check in self.audit.party_checks if check.by_party]
+        return self._flips_decisions or any(map(self._is_broken, by_party))
+
+    @property
+    def _flips_decisions(self) -> bool:
         audit = self.audit
-        if any(audit.surveys[threat].status == "broken" for threat in audit.main_threats):
-            return True
-        by_party = [check for check in audit.party_checks if check.by_party]
-        return any(map(self._is_broken, by_party))
+        return any(audit.surveys[threat].status == "broken" for threat in audit.main_threats)
 
     @property
     def anything_is_broken(self) -> bool:
@@ -117,7 +119,12 @@ class Trials:
                 worst = max(found, key=lambda finding: finding.severity)
                 leaks.append(Concern(check.name, check, check.fixes, worst))
         leaks.sort(key=lambda concern: -(concern.worst.severity if concern.worst else 0))
-        return [*self._of_decisions(dropped), *leaks]
+        concerns = [*self._of_decisions(dropped), *leaks]
+        # A threat that can be avoided for free is not worth accuracy, unless it is the only one.
+        others = [check for check in self.audit.party_checks if not check.aside]
+        if self._flips_decisions or any(map(self._is_broken, others)):
+            return [concern for concern in concerns if not concern.check.aside]
+        return concerns
 
     def _open(self, check: Check, dropped: Sequence[str]) -> list[Finding]:
         findings = self.audit.findings.get(check.name, [])

@@ -67,6 +67,13 @@ class Skill:
         return float(self.right[self.labels == self.positive].mean())
 
     @property
+    def false_alarms(self) -> float | None:
+        """Only of two classes, where every other wrong decision is one."""
+        if self.positive is None or len(np.unique(self.labels)) > 2:
+            return None
+        return float(1 - self.right[self.labels != self.positive].mean())
+
+    @property
     def balanced_accuracy(self) -> float:
         return balanced_accuracy(self.right, self.labels)
 
@@ -77,7 +84,12 @@ class Skill:
 
     @property
     def summary(self) -> dict[str, float | None]:
-        return {"auc": self.auc, "recall": self.recall, "accuracy": float(self.right.mean())}
+        return {
+            "auc": self.auc,
+            "recall": self.recall,
+            "false_alarms": self.false_alarms,
+            "accuracy": float(self.right.mean()),
+        }
 
     def auc_lost_by(self, other: "Skill") -> Estimate:
         """With the paired interval of DeLong et al. (1988)."""

@@ -58,7 +58,8 @@ class PlanView:
         positive = positive_of(self.record)
         if positive is None:
             return {"auc": "AUC", "accuracy": "Accuracy"}
-        return {"auc": "AUC", "recall": f"Recall of {quoted(positive)}"}
+        recall = f"Recall of {quoted(positive)}"
+        return {"auc": "AUC", "recall": recall, "false_alarms": "The rate of false alarms"}
 
     @property
     def alone(self) -> str:
@@ -72,7 +73,8 @@ class PlanView:
         for name in self._titles:
             if known(alone.get(name)):
                 now = "" if self.exists else f" (now {_figure(name, before)})"
-                figures.append(f"{'AUC' if name == 'auc' else name} {_figure(name, alone)}{now}")
+                title = "AUC" if name == "auc" else name.replace("_", " ")
+                figures.append(f"{title} {_figure(name, alone)}{now}")
         return f"Dropping all partners would give {listed(figures)}." if figures else ""
 
     @property
