@@ -109,6 +109,7 @@ def test_a_drop_does_not_pass_for_a_fix_against_the_partners_that_stay():
     change(record, "findings", "any 1", advice="Train without them")
     sheet, details = sheet_and_details(record)
     assert "No fix for flipped decisions fits, not even strong. It costs too much." in sheet
+    assert "No plan was found that stops this" in sheet
     assert details.count("No step holds back the partners that stay.") == 1
     assert "The step against it: Train without them" not in details
 
@@ -116,6 +117,7 @@ def test_a_drop_does_not_pass_for_a_fix_against_the_partners_that_stay():
     change(record, "plan_findings", "any 1", status="not broken")
     sheet, details = sheet_and_details(record)
     assert "No fix for flipped" not in sheet
+    assert "No plan was found" not in sheet
     assert "The step against it: Train without them" in details
 
 

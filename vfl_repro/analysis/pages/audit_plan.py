@@ -92,16 +92,19 @@ class PlanView:
             smallest = [min(risks, key=lambda risk: risk.size) for risks in threats.values()]
             if smallest:
                 sentences.append(f"{status.capitalize()}: {'; '.join(x.phrase for x in smallest)}.")
-        if sentences and (reason := self._why_undefended()):
+        if sentences and (reason := self.why_undefended()):
             sentences.append(reason)
         return " ".join(sentences) or "Nothing that this audit covers."
 
-    def _why_undefended(self) -> str | None:
+    def why_undefended(self) -> str | None:
         """Why the plan took none of the fixes against the main threat."""
         headline = self.record.details["headline"]
         tried = [row for row in rows_of(self.record, "fixes") if row["id"] == headline]
         measured = [row for row in tried if known(row["gain"])]
-        keeps_partners = len(self.stored["dropped"]) < len(self.record.details["untrusted"])
+        dropped = self.stored.get("dropped", ())
+        keeps_partners = len(dropped) < len(self.record.details["untrusted"])
+        if self.stored["reason"] == BEFORE_PLANS:
+            return None
         if not (measured and keeps_partners) or any(row["chosen"] for row in tried):
             return None
         strongest = max(measured, key=lambda row: row["gain"])

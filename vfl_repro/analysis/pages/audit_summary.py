@@ -35,6 +35,7 @@ VERDICTS = {
 }
 SHOWN_PARTNERS = 7
 SHOWN_MISSES = 2
+NO_PLAN_STOPS_IT = "No plan was found that stops this at a cost that could be accepted."
 SHOWN_DIGITS = 12  # of a hash
 
 
@@ -92,7 +93,8 @@ class Summary:
         main = next((x for x in self.risks if x.row["id"] == self.record.details["headline"]), None)
         if main is None or main.status == "not tested":
             return f"{self._skill} What the main threat does to its decisions was not tested."
-        return f"{self._skill} With {main.phrase}, {self._damage(main.row)} {self._proof}"
+        text = f"{self._skill} With {main.phrase}, {self._damage(main.row)} {self._proof}"
+        return f"{text} {NO_PLAN_STOPS_IT}" if self.plan.why_undefended() else text
 
     @property
     def _rarest(self) -> Row | None:
