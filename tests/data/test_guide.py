@@ -54,7 +54,7 @@ def example_files(loans, tmp_path, monkeypatch):
     ("command", "client"), list(zip(COMMANDS, CLIENTS, strict=True)), ids=CLIENTS
 )
 def test_a_command_ends_with_a_report_that_names_the_clients(command, client, run, tmp_path):
-    run(*command, *SHORT, "plots=false", folder=tmp_path / "run")
+    run(*command, *SHORT, folder=tmp_path / "run")
     assert client in (tmp_path / "run/report.html").read_text(encoding="utf-8")
 
 

@@ -70,7 +70,7 @@ def test_every_figure_composes_and_measures_what_it_plots_and_claims(
     spec, composed_alike, monkeypatch
 ):
     monkeypatch.setattr(figure_plan, "compose", composed_alike)
-    for name in ("quick", "paper"):
+    for name in ("paper", *soak.also("quick")):
         jobs = figure_plan.plan(spec, SCALES[name], {})
         last_of_each_sweep = {job.sweep["run"] + job.sweep["series"]: job for job in jobs}.values()
         measured = set()
