@@ -261,7 +261,7 @@ def audit_inference(
     if messages is not None and all(part is None for part in (bottoms, top, features, labels)):
         rows = Recorded(path=messages).load()
         return _run(study, Subject(SmallModel(), rows, choose_device(device)), context)
-    if bottoms is None or features is None or labels is None:
+    if (bottoms is None and top is None) or features is None or labels is None:
         raise UserError("Give the bottoms, the top, the features and the labels, or only messages.")
     training = {
         "epochs": epochs,
