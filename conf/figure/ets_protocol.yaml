@@ -11,7 +11,7 @@ base: >-
   threat.queries=2000 rounds=750 pool=256 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: seed=range(3) threat.queries=2000
-reference: pool=64 measure_arms=false
+reference: rounds=300 pool=32 threat.queries=500 measure_arms=false model.epochs=10 model.select_on=test
 every_sweep: {panel: E-TS, measures: [final_asr, late_share_of_favourite]}
 sweeps:
   - {run: protocol=strict, series: strict}
@@ -30,7 +30,7 @@ sweeps:
   - {run: protocol=authors, series: training, only_at: paper}
   - run: protocol=authors bandit=random rounds=21 measure_arms=false threat.range=pool,batch
     quick: rounds=21 pool=256 model.batch_size=128 model.epochs=null model.select_on=validation
-    reference: batch_size=64
+    reference: rounds=21 pool=128 batch_size=32
     series: "{threat.range}"
     measures: [asr]
 columns: 4

@@ -9,7 +9,7 @@ reference: pool=null
 every_sweep: {panel: Clean accuracy, measures: [clean_accuracy]}
 sweeps:
   - {run: "dataset=credit,fashion_mnist,cifar10,caltech7,imdb seed=0", series: "{dataset}"}
-  - {run: "dataset=real_sim model.top=standard,deep,dropout model.seed=range(10) seed=0", quick: model.seed=range(3), series: "Real-sim, {model.top}"}
+  - {run: "dataset=real_sim model.top=standard,deep,dropout model.seed=range(10) seed=0", quick: model.seed=range(3), reference: dataset.clients=7, series: "Real-sim, {model.top}"}
 plots:
   - {measure: clean_accuracy, kind: bars, xlabel: "{panel}"}
 table: Task

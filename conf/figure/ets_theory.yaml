@@ -5,6 +5,7 @@ about: >-
   adds as much regret in the last half as in the quarter before, and we allow 20% more.
 base: study=simulation seed=range(20)
 quick: seed=range(5)
+reference: seed=range(10)
 every_sweep: {measures: [regret_by_round, regret, regret_growth]}
 sweeps:
   - {run: bandit=ets bandit.scale=0.3 bandit.warmup=150 rounds=5000, panel: Tuned widths, series: E-TS}
