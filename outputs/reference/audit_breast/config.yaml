@@ -3,6 +3,7 @@ device: auto
 threads: null
 plots: true
 data_root: null
+objective: null
 config_version: 2
 dataset:
   _target_: vfl_repro.data.Parties
@@ -38,12 +39,15 @@ model:
   select_on: validation
 defense: {}
 study: audit
+positive: null
+threshold: null
 threat:
   reach: any
   corrupt: null
   trusted: null
   clip: null
   share: 1.0
+  fixed: []
   beta: 0.1
   range: value
   queries: 300
@@ -58,10 +62,16 @@ checks:
 - evasion
 - labels
 - features
+- membership
 - gradients
+- backdoor
+worth: true
+messages: null
 fixes: true
+auc_budget: 0.05
 require: null
 minutes: null
+workers: null
 precision: 0.05
 pool: 2000
 examples: 0

@@ -3,6 +3,7 @@ device: auto
 threads: null
 plots: true
 data_root: .
+objective: null
 config_version: 2
 dataset:
   _target_: vfl_repro.data.Credit
@@ -22,16 +23,20 @@ model:
   epochs: null
   batch_size: 128
   learning_rate: 0.001
+  weight_decay: null
   seed: 0
   select_on: validation
 defense: {}
 study: audit
+positive: null
+threshold: null
 threat:
   reach: any
   corrupt: null
   trusted: null
   clip: null
   share: 1.0
+  fixed: []
   beta: 0.1
   range: value
   queries: 300
@@ -46,10 +51,16 @@ checks:
 - evasion
 - labels
 - features
+- membership
 - gradients
+- backdoor
+worth: true
+messages: null
 fixes: true
+auc_budget: 0.05
 require: null
 minutes: null
+workers: null
 precision: 0.05
 pool: 2000
 examples: 0
