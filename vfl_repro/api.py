@@ -4,7 +4,6 @@ import copy
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vfl_repro.auditing.scope import changed_keys, read_threat
+from vfl_repro.auditing.scope import read_threat
 from vfl_repro.auditing.study import AuditStudy
 from vfl_repro.bandits import Bandit, EmpiricalMaxTS
 from vfl_repro.data.datasets.recorded import Recorded
@@ -180,7 +179,7 @@ def audit_federation(
     _require_known(settings, [key.name for key in fields(AuditStudy)])
     settings |= {"positive": positive, "threshold": threshold}
     study = AuditStudy(threat=threat, defense=combination(defense), export=export, **settings)
-    context.command_for = partial(_call_for, changed_keys(threat))
+    context.command_for = _call_for
     subject = own_subject(
         bottoms,
         top,
@@ -442,11 +441,10 @@ def _is_simple(value: object) -> bool:
     return all(isinstance(item, bool | int | float | str | None) for item in items)
 
 
-def _call_for(threat: Mapping[str, Any], fixes: Sequence[Fix], changes: Mapping[str, Any]) -> str:
+def _call_for(fixes: Sequence[Fix]) -> str:
     calls = ", ".join(map(_constructor, fixes))
     defense = calls if len(fixes) == 1 else f"[{calls}]"
-    changed_threat = f", threat={ {**threat, **changes}!r}" if changes else ""
-    return f"audit_federation(..., defense={defense}{changed_threat})"
+    return f"audit_federation(..., defense={defense})"
 
 
 def _constructor(fix: Fix) -> str:

@@ -84,7 +84,7 @@ class _Recommendation:
         self.plan = plan
         self.second = second
         self.after = record_of(second)
-        self.command = self.audit.context.command_for(plan.fixes, {})
+        self.command = self.audit.context.command_for(plan.fixes)
         self.skill_before = skill_of(self.audit.target, self.audit.scope)
         self.skill_after = skill_of(second.target, second.scope)
 

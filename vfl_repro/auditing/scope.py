@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from math import comb
 from typing import Any, Literal
 
@@ -136,10 +136,3 @@ def read_threat(given: Threat | Mapping[str, Any] | None) -> tuple[Threat, int |
             "threat.success, or use study=evasion."
         )
     return threat, threat.corrupt if is_sized else None
-
-
-def changed_keys(given: Threat | Mapping[str, Any] | None) -> dict[str, Any]:
-    """Where a threat differs from the audit's default."""
-    usual = asdict(read_threat(None)[0])
-    threat = asdict(read_threat(given)[0])
-    return {key: value for key, value in threat.items() if value != usual[key]}

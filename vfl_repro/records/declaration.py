@@ -172,7 +172,7 @@ class Context:
         in_sweep: Whether it is a job of a sweep.
         plots: Whether its report has plots.
         public_data: Whether its rows may go to wandb.
-        command_for: The command that audits again under some fixes, and with changes to the threat.
+        command_for: The command that audits again under some fixes.
         model_for: The model that this command would build, or None if it is the subject's.
     """
 
@@ -187,7 +187,7 @@ class Context:
     in_sweep: bool = False
     plots: bool = True
     public_data: bool = False
-    command_for: Callable[[Sequence[Fix], Mapping[str, Any]], str] = lambda fixes, threat: ""
+    command_for: Callable[[Sequence[Fix]], str] = lambda fixes: ""
     model_for: Callable[[Sequence[Fix]], Any] = lambda fixes: None
 
     def log_rounds(self, rounds: "pd.DataFrame") -> None:

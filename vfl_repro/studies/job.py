@@ -18,7 +18,7 @@ from vfl_repro.data.kept import KeptParties
 from vfl_repro.data.types import Dataset, ImageDataset, ImageSet, VerticalData
 from vfl_repro.errors import UserError, did_you_mean
 from vfl_repro.records.declaration import Context, Fix, Study, built_in_studies, overrides_for
-from vfl_repro.records.overrides import COMBINED, spelled
+from vfl_repro.records.overrides import COMBINED
 from vfl_repro.records.tracking import Tracker
 from vfl_repro.records.upgrade import upgrade_export
 from vfl_repro.studies.configs import compose
@@ -258,21 +258,17 @@ class Job:
             self.loaded.update(key=key, content=load())
         return self.loaded["content"]
 
-    def _overrides_for(
-        self, fixes: Sequence[Fix], threat: Mapping[str, Any]
-    ) -> tuple[list[str], list[str]]:
+    def _overrides_for(self, fixes: Sequence[Fix]) -> tuple[list[str], list[str]]:
         """This job's overrides that a run with `fixes` keeps, and those that it adds."""
-        changed = {f"threat.{key}": value for key, value in threat.items()}
         kept = []
         for item in self.overrides:
             key = item.lstrip("+~").partition("=")[0]
-            if key.partition(".")[0] not in RESTATED and key not in changed:
+            if key.partition(".")[0] not in RESTATED:
                 kept.append(item)
-        restated = [f"{key}={spelled(value)}" for key, value in changed.items()]
-        return kept, [*overrides_for(fixes), *restated]
+        return kept, overrides_for(fixes)
 
-    def _command_for(self, fixes: Sequence[Fix], threat: Mapping[str, Any]) -> str:
-        kept, added = self._overrides_for(fixes, threat)
+    def _command_for(self, fixes: Sequence[Fix]) -> str:
+        kept, added = self._overrides_for(fixes)
         if "model" not in self.choices:  # a stored config.yaml, which has no groups to choose
             return f"Add to the command that made this config: {shlex.join(added)}"
         sources = HydraConfig.get().runtime.config_sources if HydraConfig.initialized() else []
@@ -284,7 +280,7 @@ class Job:
         """A defence's YAML file can change the model's, as bounded_vote widens model=small."""
         if "model" not in self.choices or not self.overrides:
             return None
-        kept, added = self._overrides_for(fixes, {})
+        kept, added = self._overrides_for(fixes)
         config = compose([*kept, *added])[0]
         return (
             None if config["model"] == self.config["model"] else replace(self, config=config)._model
