@@ -15,6 +15,7 @@ from vfl_repro.federation import trained as training
 from vfl_repro.federation.batches import accuracy, take
 from vfl_repro.models import OwnModel, PaperModel, SmallModel
 from vfl_repro.models.winograd import SmallMapConv
+from vfl_repro.support.fingerprint import identify
 from vfl_repro.support.runtime import seeded
 
 CPU = torch.device("cpu")
@@ -70,6 +71,7 @@ def test_each_paper_model_has_its_layers_and_takes_gradients(task, top, data, li
     assert logits.shape == (4, len(data.class_names))
     nn.functional.cross_entropy(logits, torch.tensor([0, 1, 0, 1])).backward()
     assert all(parameter.grad is not None for parameter in federation.parameters())
+    assert identify(federation.top) is not None  # or none of its outcomes could be stored
 
 
 def test_the_fashion_mnist_top_has_the_published_widths():

@@ -82,7 +82,7 @@ class Space:
         columns = self.victim.columns(members)
         own = self.victim.embeddings[rows][:, columns]
         if threat.shares_a_range:
-            return threat.allowance(own, None if company is None else company[:, columns])
+            return threat.allowance(own, None if company is None else company[..., columns])
         if threat.reach == "features":
             return self._edits(own, members, rows, gradients)
         low, high = (end[columns] for end in self.ranges)

@@ -135,7 +135,8 @@ class Threat(Settings):
     def allowance(self, own: Tensor, company: Tensor | None = None) -> Box:
         """What the paper's bound lets clients send, given their (samples, columns) clean values.
 
-        `company` has those of the whole batch or pool, if `own` is only a part of it.
+        `company` has those of the whole batch or pool, if `own` is only a part of it. With a
+        leading axis, it has one batch for each sample.
         """
         if self.range == "sample":
             company = None
@@ -213,7 +214,7 @@ class Box:
     def __init__(self, own: Tensor, beta: float, company: Tensor | None = None) -> None:
         self.low, self.high = ends_of(own, dim=1)
         if company is not None:
-            low, high = ends_of(company.flatten(), dim=0)
+            low, high = ends_of(company.flatten(-2), dim=-1)
             self.low = low.clamp(max=0).expand(len(own))
             self.high = high.clamp(min=0).expand(len(own))
         self.epsilon = beta * (self.high - self.low)

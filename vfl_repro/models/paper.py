@@ -68,6 +68,13 @@ def _linear_relu_bn(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Linear(inputs, outputs), nn.ReLU(), nn.BatchNorm1d(outputs)]
 
 
+def _weight_normed(inputs: int, outputs: int) -> nn.Module:
+    layer = weight_norm(nn.Linear(inputs, outputs))
+    # torch adds a hook for its old checkpoints, and no outcome of a model with hooks is stored.
+    layer._load_state_dict_pre_hooks.clear()
+    return layer
+
+
 def _he_initialised(layers: list[nn.Module]) -> list[nn.Module]:
     # With torch's default, the signal dies out in a deep stack that has no batch norm.
     for layer in layers:
@@ -81,7 +88,7 @@ def _credit(data: VerticalData) -> Parts:
     hidden = [*_linear_relu_bn(16 * len(bottoms), 64), *_linear_relu_bn(64, 32)]
     if len(data.class_names) != 2:
         raise UserError("The paper's Credit model has two classes. Use model=small for this data.")
-    return bottoms, [*hidden, weight_norm(nn.Linear(32, 1)), SigmoidLogits()]
+    return bottoms, [*hidden, _weight_normed(32, 1), SigmoidLogits()]
 
 
 def _real_sim(data: VerticalData, extra_layers: int = 0, second_dropout: bool = False) -> Parts:

@@ -35,10 +35,12 @@ class Nes(NesSettings, Attack):
     def run(self, oracle: Oracle, generator: torch.Generator) -> Tensor:
         points = torch.zeros_like(oracle.embeddings)
         velocity = torch.zeros_like(points)
+        all_signs = _own_signs(oracle.keys, points.shape[1]) if self.noise == "own" else None
 
         def step(samples: Tensor) -> None:
             current = points[samples]
-            direction = self.estimate(oracle, samples, current, generator)
+            signs = None if all_signs is None else all_signs[samples]
+            direction = self.estimate(oracle, samples, current, generator, signs)
             if self.momentum:
                 direction.add_(velocity[samples], alpha=self.momentum)
                 velocity[samples] = direction
@@ -62,11 +64,18 @@ class Nes(NesSettings, Attack):
         return points
 
     def estimate(
-        self, oracle: Oracle, samples: Tensor, points: Tensor, generator: torch.Generator
+        self,
+        oracle: Oracle,
+        samples: Tensor,
+        points: Tensor,
+        generator: torch.Generator,
+        signs: Tensor | None = None,
     ) -> Tensor:
-        """The loss's gradient at `points`, from `population` queries for each sample."""
+        """The loss's gradient at `points`, from `population` queries for each sample.
+
+        `signs`, shaped like `points`, flip the shared noise into each sample's own.
+        """
         gradient = torch.zeros_like(points)
-        signs = _own_signs(oracle.keys[samples], points.shape[1]) if self.noise == "own" else None
         for done in range(0, self.population // 2, PAIRS_PER_CALL):
             pairs = min(PAIRS_PER_CALL, self.population // 2 - done)
             noise = torch.randn(pairs, points.shape[1], generator=generator)

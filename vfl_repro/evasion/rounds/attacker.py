@@ -1,7 +1,7 @@
 """Runs an attack on any samples of a pool with any arm, through the oracle and the store."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -193,6 +193,29 @@ class Attacker:
             known.success[part] = found.success
             known.queries[part] = found.queries
         return Outcomes(known.success[samples], known.queries[samples])
+
+    @property
+    def rounds_at_once(self) -> int:
+        """How many rounds `outcomes_of_rounds` takes at little more than the cost of one."""
+        attack_repeats = self.independent and not self.attack.has_memory
+        server_repeats = self._server_key is not None
+        # These would keep the successes of rounds that the bandit gives to another arm.
+        keeps_successes = self.witnesses is not None or self.deployed is not None
+        if self.range != "batch" or not attack_repeats or not server_repeats or keeps_successes:
+            return 1
+        return max(1, self.chunk // PROBES_PER_SAMPLE // self.settings.batch_size)
+
+    def outcomes_of_rounds(self, arm: int, batches: Sequence[np.ndarray]) -> list[Outcomes]:
+        """For each batch, those of its attackable samples, under the range of that batch."""
+        stacked = np.stack(batches)
+        attackable = self.attackable[stacked]
+        samples = stacked[attackable]
+        if len(batches) == 1 or not len(samples):
+            return [self.outcomes(arm, batch[self.attackable[batch]], batch) for batch in batches]
+        rounds = attackable.nonzero()[0]
+        found = self._attack(arm, samples, stacked[rounds])
+        parts = [rounds == number for number in range(len(batches))]
+        return [Outcomes(found.success[part], found.queries[part]) for part in parts]
 
     def _no_outcomes(self, arm: int) -> Outcomes:
         return Outcomes(np.zeros(len(self.pool), bool), np.full(len(self.pool), UNKNOWN))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice, tee
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from vfl_repro.bandits.base import Bandit, checked_choice
 from vfl_repro.evasion.rounds.attacker import Attacker
+from vfl_repro.evasion.rounds.lookahead import Lookahead
 from vfl_repro.evasion.rounds.metrics import Tally, client_numbers
 from vfl_repro.support.progress import Advance, progress
 from vfl_repro.support.runtime import quiet_trainer
@@ -22,13 +24,14 @@ class AttackRound(Callback):
 
     def __init__(
         self,
-        attacker: Attacker,
+        lookahead: Lookahead,
         bandit: Bandit,
         tally: Tally,
         true_asr: np.ndarray | None,
         advance: Advance,
     ) -> None:
-        self.attacker = attacker
+        self.lookahead = lookahead
+        self.attacker = lookahead.attacker
         self.bandit = bandit
         self.tally = tally
         self.true_asr = true_asr
@@ -48,7 +51,7 @@ class AttackRound(Callback):
         arm = checked_choice(self.bandit)
         status = self.bandit.status()
         samples = batch[self.attacker.attackable[batch]]
-        outcomes = self.attacker.outcomes(arm, samples, batch)
+        outcomes = self.lookahead.next_round(arm)
         self.tally.add_round(arm, samples, outcomes)
         successes = int(outcomes.success.sum())
         if len(samples):
@@ -103,14 +106,16 @@ def play_rounds(
 ) -> list[dict[str, Any]]:
     """A row for each round. `rng` draws the batches, and `logger` is Lightning's, or False."""
     settings = attacker.settings
+    endless = arrivals(len(attacker.pool), settings.batch_size, rng, settings.resample)
+    batches, coming = tee(islice(endless, settings.rounds))
+    lookahead = Lookahead(attacker, coming)
     with progress("Rounds", settings.rounds) as advance:
-        callback = AttackRound(attacker, bandit, tally, true_asr=true_asr, advance=advance)
+        callback = AttackRound(lookahead, bandit, tally, true_asr=true_asr, advance=advance)
         with quiet_trainer(
             callbacks=[callback],
             logger=logger,
             limit_test_batches=settings.rounds,
             inference_mode=False,  # the white-box attack needs autograd
         ) as trainer:
-            batches = arrivals(len(attacker.pool), settings.batch_size, rng, settings.resample)
             trainer.test(_Arrivals(), batches, verbose=False)
     return callback.rows
