@@ -7,14 +7,14 @@ base: >-
   study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
   federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false seed=range(5)
 quick: seed=0 images=24 batch_size=8 rounds=180
-reference: dataset=cifar10 federation=vertical images=8 batch_size=4 rounds=120 model.channels=[16,32]
+reference: dataset=cifar10 federation=vertical
 every_sweep: {panel: "{dataset}, {federation}", measures: [psnr_by_image]}
 sweeps:
   - {run: "", series: CAFE}
   - {run: inversion.distance=cosine, series: "CAFE, cosine"}
   # Their papers' steps: 4,800, and 300 L-BFGS iterations of up to 20 evaluations.
-  - {run: inversion=inverting_gradients images=40 rounds=1 inversion.steps=4800, quick: images=8 rounds=1, reference: images=4 rounds=1 inversion.steps=1000, series: Inverting gradients}
-  - {run: inversion=dlg images=40 rounds=1 inversion.steps=6000, quick: images=8 rounds=1 inversion.restarts=0, reference: images=4 rounds=1 inversion.steps=1000 inversion.restarts=0, series: DLG}
+  - {run: inversion=inverting_gradients images=40 rounds=1 inversion.steps=4800, quick: images=8 rounds=1, reference: images=8 rounds=1 inversion.steps=500, series: Inverting gradients}
+  - {run: inversion=dlg images=40 rounds=1 inversion.steps=6000, quick: images=8 rounds=1 inversion.restarts=0, reference: images=8 rounds=1 inversion.steps=500 inversion.restarts=0, series: DLG}
 columns: 2
 plots:
   - {measure: psnr_by_image, kind: bars, xlabel: PSNR (dB)}
