@@ -11,8 +11,8 @@ redraws: [model.seed, pool_seed, attack_seed]
 every_sweep: {series: "{bandit}", measures: [asr_by_epoch, asr, round_near_best]}
 sweeps:
   - {run: "dataset=fashion_mnist threat.goal=targeted,untargeted", panel: "{dataset}, {threat.goal}"}
-  - {run: "dataset=cifar10,caltech7 threat.goal=targeted,untargeted", reference: pool=64 threat.queries=500, panel: "{dataset}, {threat.goal}"}
-  - {run: "dataset=credit,real_sim,imdb threat.goal=untargeted", reference: pool=64 threat.queries=500, panel: "{dataset}"}
+  - {run: "dataset=cifar10,caltech7 threat.goal=targeted,untargeted", panel: "{dataset}, {threat.goal}"}
+  - {run: "dataset=credit,real_sim,imdb threat.goal=untargeted", panel: "{dataset}"}
 plots:
   - {measure: asr_by_epoch, kind: curves, xlabel: Round, ylabel: ASR, compare: [E-TS, TS]}
 replicates: 10

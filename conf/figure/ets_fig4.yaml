@@ -9,7 +9,7 @@ base: >-
   dataset.warmup=null
 redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=32 batch_size=32 threat.queries=127
-reference: dataset.clients=16 threat.corrupt=2 rounds=480 pool=32 batch_size=32 threat.queries=127 dataset.samples=14000 model.epochs=3 measure_arms=false
+reference: pool=32 batch_size=32 threat.queries=127 dataset.samples=14000 model.epochs=3 measure_arms=false
 every_sweep:
   panel: "{dataset.clients} clients, C={threat.corrupt}"
   series: "{bandit}"
@@ -18,7 +18,7 @@ sweeps:
   - {run: dataset.clients=16 threat.corrupt=2 rounds=480, quick: rounds=480}
   - {run: dataset.clients=16 threat.corrupt=3 rounds=2240, quick: rounds=2240}
   - {run: dataset.clients=28 threat.corrupt=2 rounds=1512, quick: rounds=1512}
-  - {run: dataset.clients=28 threat.corrupt=3 rounds=13104, quick: rounds=8190}
+  - {run: dataset.clients=28 threat.corrupt=3 rounds=13104, quick: rounds=8190, reference: rounds=8190}
 columns: 2
 plots:
   - {measure: asr_by_twentieth, kind: curves, xlabel: Round, ylabel: ASR, compare: [E-TS, TS]}

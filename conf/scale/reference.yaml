@@ -6,12 +6,11 @@ defaults:
 name: reference
 variant: reference
 studies:
-  evasion: pool=128 resample=true
   leakage: images=24 batch_size=8 rounds=180
 datasets:
   evasion:
-    fashion_mnist: model=small model.batch_size=128
-    cifar10: model=small model.batch_size=512 model.epochs=3
-    credit: model.batch_size=512
-    real_sim: model.batch_size=128
-    imdb: dataset.samples=1000 model.batch_size=128
+    fashion_mnist: pool=128 resample=true model=small model.batch_size=128
+    cifar10: pool=64 resample=true threat.queries=500 model=small model.batch_size=512 model.epochs=3
+    real_sim: pool=128 resample=true
+    caltech7: pool=64 resample=true
+    imdb: pool=64 resample=true
