@@ -1,4 +1,5 @@
-# The figures in outputs/reference: every replicate that a claim needs, within about one CPU hour in all.
+# The figures in outputs/reference: every replicate that a claim needs, within a few CPU hours in all.
+# Credit is left at the paper's settings.
 defaults:
   - paper
   - _self_
