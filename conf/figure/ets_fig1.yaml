@@ -3,7 +3,7 @@ title: Attack success rate by round
 about: >-
   Means of 25 rounds. The paper gives C=2, β=0.15 and Q=2000 for targeted FashionMNIST; using them
   elsewhere, and clients 1 and 2 as the fixed arm, is our choice. A task of two classes has one panel.
-  A bandit is near the best arm once its last 25 arms close 90% of the gap to it from the average arm.
+  For the verdicts, a bandit is near the best arm once its last 25 arms close 90% of the gap to it from the average arm.
   Without a pool, each arm's ASR is the one that the run saw.
 base: >-
   study=evasion protocol=authors model=paper bandit=ets,ts,random,fixed threat.beta=0.15

@@ -1,8 +1,9 @@
 name: ets_fig4
 title: Larger federations
 about: >-
-  FashionMNIST in runs of pixels, with 120 to 3,276 arms. Our choice: untargeted, β=0.15, t0=2N,
-  and 4N rounds.
+  FashionMNIST in runs of pixels, with N=120 to 3,276 arms. Our choice: untargeted, β=0.15, a warm-up
+  of 2N rounds, and 4N rounds in all. Only the largest federation's are ever cut short. The verdicts
+  average over all rounds, the warm-up included.
 base: >-
   study=evasion protocol=authors model=paper dataset=fashion_mnist dataset.layout=pixels
   threat.goal=untargeted threat.beta=0.15 threat.queries=2000 seed=range(10) bandit=ets,ts

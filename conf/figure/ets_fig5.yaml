@@ -5,7 +5,6 @@ base: >-
   study=evasion protocol=authors model=paper dataset=credit,real_sim,cifar10,caltech7,imdb
   threat.goal=untargeted threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
-reference: threat.corrupt=1,3 rounds=150 pool=32 threat.queries=500 measure_arms=false
 sweeps:
   - {run: "threat.corrupt=1,2,3", x: threat.corrupt, panel: "{dataset}", series: E-TS, measures: [final_asr]}
 plots:

@@ -65,7 +65,7 @@ METRICS = (
     Metric("exact_clients", "Through these clients"),
     Metric("queries", "Queries spent", at_most=None),
     Metric("regret", "Cumulative regret", compared=True, at_most=None),
-    Metric("best_clients", "Most exposed clients"),
+    Metric("best_clients", "Most exposed of the clients tried"),
     Metric("best_client_names", "Their names"),
     Metric("best_asr", "Their ASR", worse="higher"),
     Metric("best_asr_interval", "Its 95% interval"),
