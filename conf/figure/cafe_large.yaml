@@ -8,7 +8,7 @@ quick: seed=0
 sweeps:
   - run: images=2040 batch_size=40 rounds=40800
     quick: images=48 batch_size=8 rounds=360
-    reference: images=48 batch_size=8 rounds=360
+    reference: images=2040 batch_size=40 rounds=4182 model.channels=[16,64]
     panel: horizontal
     series: "N={images}"
     measures: [psnr_by_epoch, psnr_by_image]
