@@ -6,7 +6,7 @@ base: >-
   threat.beta=0.15 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: rounds=150 batch_size=16 threat.queries=250
-reference: threat.goal=targeted rounds=50 batch_size=8 threat.queries=250 measure_arms=false
+reference: rounds=50 batch_size=8 threat.queries=250 measure_arms=false
 sweeps:
   - run: defense=none,smoothing,dropout,manifold
     panel: "{threat.goal}"
