@@ -7,7 +7,7 @@ base: >-
   study=leakage protocol=authors inversion=cafe dataset=cifar10,cifar100,linnaeus5
   federation=horizontal,vertical images=400 batch_size=40 rounds=8000 labels_given=false seed=range(5)
 quick: seed=0 images=24 batch_size=8 rounds=180
-reference: dataset=cifar10 federation=vertical images=8 batch_size=4 rounds=120 model.channels=[16,32]
+reference: dataset=cifar10 federation=vertical
 every_sweep: {panel: "{dataset}, {federation}", measures: [psnr_by_image]}
 sweeps:
   - {run: "", series: All terms}

@@ -162,7 +162,7 @@ def test_a_subfolder_is_redrawn_as_another_run(run, tmp_path):
     stored = ROOT / "outputs/reference"
     run("study=paper", "figure=cafe_table6", f"redraw={stored}", folder=tmp_path)
     found = result.load_scales(tmp_path / "cafe_table6")
-    assert set(map(str, found)) == {".", "five_runs", "paper_size"}
+    assert set(map(str, found)) == {".", "paper_size"}
     assert found[Path("paper_size")].scale == "paper"
     assert "| paper, with departures |" in (tmp_path / "claims.md").read_text()
     assert "| paper, with" not in (tmp_path / "cafe_table6/claims.md").read_text()
