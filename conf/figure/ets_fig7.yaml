@@ -9,7 +9,7 @@ base: >-
   threat.beta=0.8 threat.queries=2000 rounds=750 seed=range(10)
 redraws: [model.seed, pool_seed, attack_seed]
 quick: pool=64 rounds=150
-reference: pool=32 rounds=40 threat.corrupt=2,7 threat.queries=500 measure_arms=false
+reference: pool=32 resample=true rounds=100 threat.queries=500 measure_arms=false
 every_sweep: {panel: Corrupted clients C, x: threat.corrupt, measures: [queries_to_half]}
 sweeps:
   - {run: "dataset=credit threat.corrupt=range(1,8)", series: Credit}

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from vfl_repro.analysis.figures.measures import MEASURES, caveats, measure_rows
+from vfl_repro.records.doubts import Doubt, withhold
 from vfl_repro.records.record import Record
 
 
@@ -14,6 +15,15 @@ def test_a_figure_says_when_psnr_was_still_rising(curve, rising):
     record = Record("leakage", {}, pd.DataFrame(), notes=["Own."], tables={"timeline": timeline})
     assert caveats(record)[0] == "Own."
     assert any("still rising" in line for line in caveats(record)) == rising
+
+
+def test_a_caption_names_a_want_of_rows_only_for_what_the_figure_shows():
+    record = Record("evasion", {"recall": 0.5, "asr": 0.1}, pd.DataFrame())
+    withhold(record, [Doubt("few_samples", "Too few defaults.", ["recall"])])
+    assert caveats(record, ["asr_by_epoch"]) == []
+    assert caveats(record, ["recall"]) == ["Withheld: recall. Too few defaults."]
+    withhold(record, [Doubt("few_samples", "Too few rows.", ["asr"])])
+    assert caveats(record, ["asr_by_epoch"]) == ["Withheld: asr. Too few rows."]
 
 
 def test_following_the_authors_code_is_no_departure(run):

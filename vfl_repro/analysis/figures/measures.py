@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.statistics import block_means, thinning
+from vfl_repro.records.doubts import doubts_of
 from vfl_repro.records.notes import HINT, PROTOCOL, Note, as_note
 from vfl_repro.records.record import Record
 
@@ -21,6 +22,7 @@ TEST_EPOCH = 25  # rounds
 SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
 NEAR_BEST = 0.9  # of the way from the average arm's ASR to the best arm's
 CURVE_POINTS = 60
+FOR_WANT_OF_ROWS = ("few_samples", "missing_class")  # kinds of doubt
 RISING_DB = 0.5  # gained in the last tenth of a run
 
 
@@ -104,13 +106,14 @@ MEASURES: dict[str, Callable[[Record], Any]] = {
 }
 
 
-def caveats(record: Record) -> list[Note]:
+def caveats(record: Record, measures: Sequence[str] = ()) -> list[Note]:
     """How this record departs from the paper: its notes, and whether it was cut short."""
+    unplotted = _doubts_on_other_metrics(record, measures)
     # The caption itself names the protocol, and a hint is for whoever ran the job.
     notes = [
         Note(note.values.get("caption", note), note.kind, **note.values)
         for note in map(as_note, record.notes)
-        if note.kind not in (PROTOCOL, HINT)
+        if note.kind not in (PROTOCOL, HINT) and not note.endswith(unplotted)
     ]
     if record.study == "inference" or record.choices.get("inversion") == "solve":
         # One run's findings are not the figure's.
@@ -118,6 +121,16 @@ def caveats(record: Record) -> list[Note]:
     if record.study == "leakage" and _still_rising(_psnr_by_epoch(record)):
         notes.append(Note("PSNR was still rising when some runs ended."))
     return notes
+
+
+def _doubts_on_other_metrics(record: Record, measures: Sequence[str]) -> tuple[str, ...]:
+    """The texts of doubts for want of rows, where they touch nothing that the figure shows."""
+    shown = {"asr", *measures}  # the measures by round rest on the ASR
+    return tuple(
+        doubt.text
+        for doubt in doubts_of(record)
+        if doubt.kind in FOR_WANT_OF_ROWS and doubt.metrics and shown.isdisjoint(doubt.metrics)
+    )
 
 
 def _still_rising(curve: pd.Series) -> bool:

@@ -106,7 +106,7 @@ def _measure(
         frames += measure_rows(record, job.sweep["measures"], job.place(STORED_NAMES), replicate)
         option = record.choices.get("dataset", "")
         dataset = STORED_NAMES.get(option, option)
-        for note in caveats(record):
+        for note in caveats(record, job.sweep["measures"]):
             notes.setdefault(note, []).append(dataset)
         if record.data_checksum:
             checksums[dataset] = record.data_checksum
