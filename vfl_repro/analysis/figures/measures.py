@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from vfl_repro.analysis.statistics import block_means, thinning
-from vfl_repro.records.doubts import doubts_of
+from vfl_repro.records.doubts import FEW_SAMPLES, MISSING_CLASS, doubts_of
 from vfl_repro.records.notes import HINT, PROTOCOL, Note, as_note
 from vfl_repro.records.record import Record
 
@@ -22,7 +22,6 @@ TEST_EPOCH = 25  # rounds
 SETTLED_BY = 140  # the round by which the paper's Figure 6 has E-TS settled
 NEAR_BEST = 0.9  # of the way from the average arm's ASR to the best arm's
 CURVE_POINTS = 60
-FOR_WANT_OF_ROWS = ("few_samples", "missing_class")  # kinds of doubt
 RISING_DB = 0.5  # gained in the last tenth of a run
 
 
@@ -129,7 +128,9 @@ def _doubts_on_other_metrics(record: Record, measures: Sequence[str]) -> tuple[s
     return tuple(
         doubt.text
         for doubt in doubts_of(record)
-        if doubt.kind in FOR_WANT_OF_ROWS and doubt.metrics and shown.isdisjoint(doubt.metrics)
+        if doubt.kind in (FEW_SAMPLES, MISSING_CLASS)
+        and doubt.metrics
+        and shown.isdisjoint(doubt.metrics)
     )
 
 
